@@ -1,0 +1,60 @@
+"""Train a stock Hugging Face model on many devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    from hyper_parallel.config import Strategy
+    from hyper_parallel.core.fully_shard.api import HSDPModule, fully_shard, hsdp_sync_stream
+    from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+    from hyper_parallel.core.fully_shard.states import OptimizerLevel
+    from hyper_parallel.core.optimizer.clip import clip_grad_norm_
+    from hyper_parallel.distributed import forward_backward, parallelize, plan_of
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "DTensor",
+    "DeviceMesh",
+    "HSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "OptimizerLevel",
+    "Partial",
+    "Replicate",
+    "Shard",
+    "Strategy",
+    "clip_grad_norm_",
+    "distribute_tensor",
+    "forward_backward",
+    "fully_shard",
+    "hsdp_sync_stream",
+    "init_device_mesh",
+    "parallelize",
+    "plan_of",
+]
+
+# Imported on first use, so that `--help` and config errors answer without loading torch.
+_HOMES = {
+    "torch.distributed.device_mesh": ("DeviceMesh", "init_device_mesh"),
+    "torch.distributed.tensor": ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"),
+    ".config": ("Strategy",),
+    ".core.fully_shard.api": ("HSDPModule", "fully_shard", "hsdp_sync_stream"),
+    ".core.fully_shard.policies": ("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
+    ".core.fully_shard.states": ("OptimizerLevel",),
+    ".core.optimizer.clip": ("clip_grad_norm_",),
+    ".distributed": ("forward_backward", "parallelize", "plan_of"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
