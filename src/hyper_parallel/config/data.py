@@ -1,0 +1,75 @@
+"""The `data` section."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from hyper_parallel.config.section import Section
+from hyper_parallel.config.values import Location, NotBoolean, Positive
+from hyper_parallel.errors import ConfigError
+
+RecordField = Literal[
+    "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "system",
+    "input_ids", "labels",
+]  # fmt: skip
+
+
+class Source(Section):
+    """Where records come from."""
+
+    prefix = "data.<source>."
+
+    path: Location = Field(description="A file, a folder, a glob or a data set on the Hugging Face Hub.")
+    name: str | None = Field(default=None, description="The subset of a Hub data set.")
+    split: str | None = Field(default=None, description="The split of a data set, such as train or test[:100].")
+    revision: str | None = Field(default=None, description="The branch, tag or commit of a Hub data set.")
+    columns: dict[RecordField, str] = Field(
+        default={}, description="Record fields to the columns that hold them, such as {prompt: question}."
+    )
+    weight: Positive | None = Field(default=None, description="This source's share of the tokens in a mix.")
+
+
+class DataConfig(Section):
+    """The records, and how they become rows of tokens."""
+
+    prefix = "data."
+
+    train: tuple[Source, ...] = Field(default=(), description="A source to train on, or a list of them.")
+    eval: tuple[Source, ...] | float | None = Field(
+        default=None, description="Sources to evaluate on, or the share of the training records to hold out."
+    )
+    seq_len: Annotated[int, Field(ge=2), NotBoolean] = Field(default=2048, description="The longest row, in tokens.")
+    overlong: Literal["auto", "split", "truncate", "drop", "error"] = Field(
+        default="auto", description="What to do with a longer record. auto splits plain text and truncates the rest."
+    )
+    packing: bool = Field(default=True, description="Fill each row with several documents, which stay apart.")
+    shuffle: bool = Field(default=True, description="Visit the rows in a new seeded order each epoch.")
+    streaming: bool = Field(default=False, description="Read records while training, with no token cache.")
+    cache_dir: Location = Field(default="auto", description="The token cache. auto is in the user's cache folder.")
+    chat_template: Location | None = Field(
+        default=None, description="A Jinja file, or a model to borrow the template from. It is saved with the export."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(default={}, description="Variables for the chat template.")
+    train_on: Literal["assistant", "last", "all"] = Field(
+        default="assistant", description="The labelled part of a chat: every answer, the last answer or every token."
+    )
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _list_sources(cls, value: Any) -> list[Any]:
+        if value is None:
+            return []
+        sources = value if isinstance(value, list | tuple) else [value]
+        return [{"path": source} if isinstance(source, str | os.PathLike) else source for source in sources]
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _list_sources_or_check_share(cls, value: Any) -> Any:
+        if not isinstance(value, int | float):
+            return cls._list_sources(value) or None
+        if not 0 < value < 1:
+            raise ConfigError(
+                f"data.eval={value} is not a share between 0 and 1. Use a share such as 0.02, a source or null."
+            )
+        return value

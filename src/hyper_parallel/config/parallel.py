@@ -1,0 +1,61 @@
+"""The `parallel` and `memory` sections: where the model lives, and what it keeps."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from hyper_parallel.config.section import Section
+from hyper_parallel.config.values import Auto, NonNegativeInt, NotBoolean, Positive, PositiveInt
+
+BlockPart = Literal["attention", "mlp", "norm"]
+BlockRecompute = Literal["none", "selective", "full", BlockPart] | tuple[BlockPart, ...]
+
+
+class Strategy(Section):
+    """How a model is spread over ranks. ranks = dp_replicate * dp_shard * tp * cp * pp."""
+
+    prefix = "parallel."
+
+    dp_replicate: PositiveInt = Field(default=1, description="Copies of the sharded model.")
+    dp_shard: PositiveInt | Auto = Field(default="auto", description="Ranks that share a copy. auto is all those left.")
+    zero: Annotated[Literal[1, 2, 3], NotBoolean] = Field(
+        default=3, description="What is sharded: 1 the optimizer's state, 2 also gradients, 3 also parameters."
+    )
+    tp: PositiveInt = Field(default=1, description="Ranks that split each layer's tensors.")
+    sp: bool = Field(default=False, description="Also split the sequence between tensor-parallel layers.")
+    cp: PositiveInt = Field(default=1, description="Ranks that split each row's tokens.")
+    cp_mode: Literal["auto", "ulysses", "ring"] = Field(default="auto", description="How attention spans those ranks.")
+    ep: PositiveInt = Field(default=1, description="Ranks that split the experts, out of the dp_shard * cp ranks.")
+    pp: PositiveInt = Field(default=1, description="Ranks in a pipeline.")
+    pp_schedule: Literal["1f1b", "gpipe", "interleaved", "zbv"] = Field(
+        default="1f1b", description="The order of a pipeline's forward and backward passes."
+    )
+    pp_chunks: PositiveInt | Auto = Field(default="auto", description="Pipeline stages on each rank.")
+    pp_layers: tuple[NonNegativeInt, ...] | Auto = Field(default="auto", description="Blocks in each stage, as a list.")
+    transport: Literal["auto", "process_group", "peer_memory"] = Field(
+        default="auto", description="How shards travel: by collectives, or through memory shared on one host."
+    )
+    plan_overrides: dict[str, Any] = Field(
+        default={}, description="Module names or globs to their sharding specs. An exact name beats a glob."
+    )
+    timeout_s: Positive = Field(default=600.0, description="Seconds that a rank waits for the others.")
+
+
+class MemoryConfig(Section):
+    """Ways to trade time for memory."""
+
+    prefix = "memory."
+
+    recompute: Auto | BlockRecompute | tuple[BlockRecompute, ...] = Field(
+        default="auto",
+        description="Activations to compute again in the backward pass: none, selective, full, a list of attention, "
+        "mlp and norm, or a list with one of these for each block. auto is the least that fits.",
+    )
+    swap: Literal["none", "attention", "blocks", "auto"] = Field(
+        default="none", description="Activations to park in host memory."
+    )
+    offload: Literal["none", "optimizer", "all"] = Field(default="none", description="State to keep in host memory.")
+    loss: Literal["chunked", "full"] = Field(
+        default="chunked", description="chunked never builds the full logits. full is the model's own loss."
+    )
+    budget_gib: Positive | Auto = Field(default="auto", description="What `auto` settings may use on a device.")

@@ -1,0 +1,148 @@
+"""The sections that steer a run, and the config that holds every section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from hyper_parallel.config.data import DataConfig
+from hyper_parallel.config.model import ModelConfig
+from hyper_parallel.config.parallel import MemoryConfig, Strategy
+from hyper_parallel.config.section import Section
+from hyper_parallel.config.values import (
+    Auto,
+    Location,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    PositiveInt,
+    Ratio,
+    RatioBelowOne,
+)
+from hyper_parallel.errors import ConfigError
+
+_SHORT_DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+class TrainConfig(Section):
+    """The length, batches and arithmetic of a run."""
+
+    prefix = "train."
+
+    steps: PositiveInt | None = Field(default=None, description="Optimizer steps. It wins over epochs.")
+    epochs: PositiveInt = Field(default=1, description="Passes over the training rows.")
+    max_minutes: Positive | None = Field(default=None, description="Save and stop after this long.")
+    global_batch: PositiveInt | Auto = Field(
+        default="auto", description="Rows a step over all ranks. auto is micro_batch * dp_replicate * dp_shard."
+    )
+    micro_batch: PositiveInt = Field(default=1, description="Rows that a rank runs at once.")
+    precision: Literal["auto", "fp32", "bf16", "bf16-mixed"] = Field(
+        default="auto",
+        description="bf16-mixed keeps fp32 master weights. auto is bf16-mixed on an accelerator and fp32 on CPU.",
+    )
+    compile: bool | Auto = Field(default="auto", description="Compile the model's blocks.")
+    clip_norm: NonNegative = Field(default=1.0, description="The largest gradient norm. 0 turns clipping off.")
+    seed: Annotated[NonNegativeInt, Field(lt=2**63)] = Field(
+        default=0, description="Seeds the order of rows, the held-out records, random weights and dropout."
+    )
+    eval_every: PositiveInt | None = Field(default=None, description="Steps between evaluations.")
+
+
+class OptimizerConfig(Section):
+    """The optimizer and its learning rate."""
+
+    prefix = "optimizer."
+
+    name: Literal["adamw", "muon", "sgd"] = Field(default="adamw", description="The optimizer. sgd has no momentum.")
+    lr: NonNegative = Field(default=2e-5, description="The peak learning rate.")
+    betas: tuple[RatioBelowOne, RatioBelowOne] = Field(default=(0.9, 0.999), description="AdamW's two decay rates.")
+    eps: Positive = Field(default=1e-8, description="What AdamW adds to its denominator.")
+    weight_decay: NonNegative = Field(default=0.0, description="Weight decay. It skips norms and biases.")
+    schedule: Literal["cosine", "constant", "linear", "wsd"] = Field(
+        default="cosine", description="The learning rate after the warmup. wsd holds it, then decays."
+    )
+    warmup_steps: NonNegativeInt = Field(default=0, description="Steps over which the learning rate rises.")
+    warmup_ratio: Ratio | None = Field(default=None, description="The warmup as a share of the run instead.")
+    min_lr_ratio: Ratio = Field(default=0.0, description="Where the decay ends, as a share of lr.")
+    decay_ratio: Ratio = Field(default=0.1, description="The last share of a wsd run, over which it decays.")
+
+    @model_validator(mode="after")
+    def _refuse_keys_without_effect(self) -> Self:
+        for key, ignored, reason in (
+            ("betas", self.name == "sgd", "name"),
+            ("eps", self.name == "sgd", "name"),
+            ("decay_ratio", self.schedule != "wsd", "schedule"),
+            ("min_lr_ratio", self.schedule == "constant", "schedule"),
+            ("warmup_steps", self.warmup_ratio is not None, "warmup_ratio"),
+        ):
+            if ignored and not self.is_default(key):
+                raise ConfigError(f"{self.setting(key)} has no effect with {self.setting(reason)}. Remove one of them.")
+        return self
+
+
+class OutputConfig(Section):
+    """What a run writes."""
+
+    prefix = "output."
+
+    dir: Location = Field(default="auto", description="The run's folder. auto is runs/<the config file's stem>.")
+    save_every: PositiveInt | None = Field(
+        default=None, description="Steps between checkpoints. When set, the last step is saved too."
+    )
+    save_minutes: Positive | None = Field(default=30.0, description="Minutes between checkpoints. null is off.")
+    keep: PositiveInt = Field(default=2, description="How many of the newest checkpoints to keep.")
+    keep_every: PositiveInt | None = Field(default=None, description="Multiples of this step are never deleted.")
+    resume: Location = Field(default="auto", description="auto, never or a checkpoint's path.")
+    export: bool = Field(default=True, description="Write the trained model as a Hugging Face folder.")
+    export_dtype: Literal["source", "fp32", "bf16", "fp16"] = Field(
+        default="source", description="The exported weights' type. source is the type that they were loaded from."
+    )
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = Field(default=(), description="Where else metrics go.")
+
+    @field_validator("export_dtype", mode="before")
+    @classmethod
+    def _shorten_dtype(cls, value: Any) -> Any:
+        return _SHORT_DTYPE_NAMES.get(str(value).removeprefix("torch."), value)
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _list_reporters(cls, value: Any) -> Any:
+        if value in (None, "none"):
+            return ()
+        return (value,) if isinstance(value, str) else value
+
+
+class EstimateConfig(Section):
+    """What-ifs for estimates. Training does not read them."""
+
+    prefix = "estimate."
+
+    token_factor: Positive = Field(default=1.0, description="The busiest expert rank's tokens over an even share.")
+    seq_chunks: PositiveInt = Field(default=1, description="Pieces in which a row passes through a pipeline.")
+    low_memory_interleave: bool = Field(default=False, description="Assume the interleaved schedule's leaner form.")
+
+
+class RunConfig(Section):
+    """Everything that describes a run."""
+
+    model: ModelConfig = Field(description="Set model.path to a Hub name or a folder.")
+    data: DataConfig = Field(default=DataConfig(), description="The records, and how they become rows.")
+    parallel: Strategy = Field(default=Strategy(), description="How the model is spread over ranks.")
+    memory: MemoryConfig = Field(default=MemoryConfig(), description="Ways to trade time for memory.")
+    train: TrainConfig = Field(default=TrainConfig(), description="The run's length, batches and arithmetic.")
+    optimizer: OptimizerConfig = Field(default=OptimizerConfig(), description="The optimizer and its learning rate.")
+    output: OutputConfig = Field(default=OutputConfig(), description="What the run writes.")
+    estimate: EstimateConfig = Field(default=EstimateConfig(), description="What-ifs for estimates.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _allow_empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @model_validator(mode="after")
+    def _refuse_evaluation_without_data(self) -> Self:
+        if self.train.eval_every is not None and self.data.eval is None:
+            raise ConfigError(
+                f"{self.train.setting('eval_every')} has nothing to evaluate. "
+                "Set data.eval to a source or to a share such as 0.02, or remove train.eval_every."
+            )
+        return self

@@ -1,0 +1,34 @@
+"""The kinds of value that config keys take."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+
+def _refuse_boolean(value: Any) -> Any:
+    # Python counts True as 1, which would turn `tp: yes` into tp=1.
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _expand_home(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and value.partition("/")[0] == "~":
+        return f"{Path.home()}{value[1:]}"
+    return value
+
+
+NotBoolean = BeforeValidator(_refuse_boolean)
+
+Auto = Literal["auto"]
+PositiveInt = Annotated[int, Field(gt=0), NotBoolean]
+NonNegativeInt = Annotated[int, Field(ge=0), NotBoolean]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NotBoolean]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NotBoolean]
+Ratio = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NotBoolean]
+RatioBelowOne = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), NotBoolean]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home)]

@@ -1,0 +1,100 @@
+"""YAML as people type it.
+
+PyYAML's own reading follows YAML 1.1, where `2e-5` is text, `010` is 8 and a repeated key silently wins. So it only
+parses here, and this module gives the nodes their values.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from hyper_parallel.errors import ConfigError
+
+_WORDS = {
+    **dict.fromkeys(("", "~", "null")),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+}
+_DIGITS = r"[0-9]+(_[0-9]+)*"
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}")
+_FLOAT = re.compile(rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
+
+# Keys that name something, so that a folder called 2024 or a revision 1.10 stays as it was typed.
+_NAME_KEY = re.compile(
+    r"model\.(path|generated)|output\.(dir|resume)|data\.(train|eval|cache_dir|chat_template)"
+    r"|data\.(train|eval)\.(path|name|split|revision|columns\..+)"
+)
+_UNTAGGED = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
+_MAX_DEPTH = 32
+
+
+def parse_yaml(text: str, origin: str, key: str = "") -> Any:
+    """The value of `text`, which stands at the dotted `key`. Messages name `origin`."""
+    try:
+        node = yaml.compose(text, Loader=yaml.BaseLoader)
+        return None if node is None else _value_of(node, key, depth=0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and not key else ""
+        raise ConfigError(f"{origin}{line}: {', '.join(filter(None, (error.context, error.problem)))}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not YAML: {error}") from None
+
+
+def parse_override_value(text: str, key: str) -> Any:
+    # In a path, `*` and `#` are not YAML's alias and comment.
+    if _NAME_KEY.fullmatch(key) and not text.startswith(("[", "{", "'", '"')):
+        return _scalar(text, key)
+    return parse_yaml(text, f"{key}={text}", key)
+
+
+def format_yaml(values: dict[str, Any]) -> str:
+    """Text that `parse_yaml` reads back as `values`."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _scalar(text: str, key: str = "") -> Any:
+    value: Any = _WORDS.get(text.lower(), text)
+    if _INTEGER.fullmatch(text):
+        value = int(text)
+    elif _FLOAT.fullmatch(text):
+        value = float(text)
+    is_share_or_off = key == "data.eval" and not isinstance(value, str)
+    return text if _NAME_KEY.fullmatch(key) and value is not None and not is_share_or_off else value
+
+
+def _value_of(node: yaml.Node, key: str, depth: int) -> Any:
+    if node.tag not in _UNTAGGED:
+        raise _problem(node, f"{key or 'the config'} has the tag {node.tag}, but a config is never evaluated")
+    if depth > _MAX_DEPTH:
+        raise _problem(node, f"the config is nested more than {_MAX_DEPTH} levels deep")
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else _scalar(node.value, key)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value_of(item, key, depth + 1) for item in node.value]
+
+    mapping = {}
+    for name_node, value_node in node.value:
+        name = name_node.value
+        if not isinstance(name, str):
+            raise _problem(name_node, "a key must be a name, not a list or a mapping")
+        full_name = f"{key}.{name}" if key else name
+        if name in mapping:
+            raise _problem(name_node, f"{full_name} is a duplicate key. Keep one")
+        if ":" in name and not value_node.value:
+            raise _problem(name_node, f"{name} needs a space after its colon")
+        mapping[name] = _value_of(value_node, full_name, depth + 1)
+    return mapping
+
+
+def _problem(node: yaml.Node, message: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=message, problem_mark=node.start_mark)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        looks_like_text = isinstance(_scalar(text), str)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if looks_like_text else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
