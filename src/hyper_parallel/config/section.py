@@ -17,6 +17,7 @@ _PLAIN_WORDS = {
     "a valid tuple": "a list",
     "a valid list": "a list",
     "a valid dictionary": "a mapping",
+    "Unable to parse input string as an integer": "a smaller number",
 }
 
 
@@ -68,6 +69,7 @@ def _expectation(findings: Sequence[Mapping[str, Any]]) -> str:
     wanted = []
     for finding in findings:
         text = finding["msg"].removeprefix("Value error, ").split(" should ", 1)[-1].removeprefix("be ")
+        text = text.replace(" after validation", "")
         if finding["type"] == "missing":
             text = "a longer list"
         wanted.append(next((plain for start, plain in _PLAIN_WORDS.items() if text.startswith(start)), text))
