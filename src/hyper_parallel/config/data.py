@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -66,6 +67,8 @@ class DataConfig(Section):
     @field_validator("eval", mode="before")
     @classmethod
     def _list_sources_or_check_share(cls, value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"0?\.[0-9]+", value):
+            value = float(value)  # a share in quotes
         if not isinstance(value, int | float):
             return cls._list_sources(value) or None
         if not 0 < value < 1:
