@@ -75,7 +75,9 @@ def read_table(stream: TextIO, name: str, usual_delimiter: str) -> Iterator[Reco
     header_line, header_text = start
     delimiter = max((usual_delimiter, ",", "\t", ";", "|"), key=header_text.count)
     csv.field_size_limit(2**31 - 1)  # the default refuses a cell of over 128 KiB
-    reader = csv.reader(itertools.chain([header_text], stream), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in header_text  # otherwise a cell's first space is part of its text
+    lines = itertools.chain([header_text], stream)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = header_line
     try:
         header = next(reader)

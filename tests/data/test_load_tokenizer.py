@@ -1,0 +1,45 @@
+import pytest
+from transformers import AutoTokenizer
+
+from hyper_parallel.config import DataConfig, ModelConfig
+from hyper_parallel.data import load_tokenizer
+from hyper_parallel.errors import DataError
+
+TEMPLATE = "{{ messages[0].content }}"
+
+
+@pytest.fixture
+def model(tmp_path, tokenizer):
+    tokenizer.save_pretrained(tmp_path / "model")
+    return ModelConfig(path=tmp_path / "model")
+
+
+@pytest.mark.parametrize("files", [["config.json"], ["config.json", "tokenizer_config.json"]])
+def test_a_model_without_a_vocabulary_has_no_tokenizer(tmp_path, files):
+    for file in files:
+        (tmp_path / file).write_text('{"model_type": "gpt2"}')
+    assert load_tokenizer(ModelConfig(path=tmp_path), DataConfig()) is None
+
+
+def test_a_broken_tokenizer_is_not_taken_for_a_missing_one(tmp_path, model):
+    (tmp_path / "model" / "tokenizer.json").write_text("{")
+    with pytest.raises(DataError, match="Cannot load the tokenizer"):
+        load_tokenizer(model, DataConfig())
+
+
+def test_a_template_file_is_saved_with_the_tokenizer(tmp_path, model):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    load_tokenizer(model, DataConfig(chat_template=tmp_path / "chat.jinja")).save_pretrained(tmp_path / "export")
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").chat_template == TEMPLATE
+
+
+def test_a_template_is_borrowed_from_another_model(tmp_path, model, tokenizer):
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / "lender")
+    assert load_tokenizer(model, DataConfig(chat_template=tmp_path / "lender")).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("name", ["absent.jinja", "model"])
+def test_a_missing_template_is_named(tmp_path, model, name):
+    with pytest.raises(DataError, match=rf"data\.chat_template=.*{name}"):
+        load_tokenizer(model, DataConfig(chat_template=tmp_path / name))
