@@ -1,0 +1,119 @@
+"""Collectives on plain tensors. Each starts at once and returns a `Transfer`; a group of `None` is this rank alone."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_parallel.platform import get_platform
+
+# torch 2.13 renamed both.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_subgroups: WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = WeakKeyDictionary()
+
+
+class Transfer:
+    """Work under way. Until `wait`, its results are not there and its inputs must not change."""
+
+    def __init__(self, *steps_left: Callable[[], object]) -> None:
+        self._steps_left = steps_left
+
+    def wait(self) -> None:
+        """Finish, and let go of the buffers. Waiting again does nothing."""
+        steps, self._steps_left = self._steps_left, ()
+        for step in steps:
+            step()
+
+
+def all_gather(rows: Tensor, group: ProcessGroup | None, tag: int = 0) -> Transfer:
+    """Fill `rows`, one for each rank, of which this rank has written its own."""
+    if group is None:
+        return Transfer()
+    rows = rows.view(torch.uint8)  # no backend knows every type
+    own = rows[group.rank()]
+    if rows.is_cpu:
+        return _exchange([(peer, own, rows[peer]) for peer in _peers(group)], group, tag)
+    return _transfer_of(_all_gather(rows.view(-1), own, group=group, async_op=True))
+
+
+def reduce_scatter(
+    out: Tensor, rows: Tensor, group: ProcessGroup, tag: int = 0, empty_like: Callable[..., Tensor] = torch.empty_like
+) -> Transfer:
+    """Write the sum over ranks of this rank's row to `out`. `empty_like` supplies scratch space."""
+    if not rows.is_cpu:
+        return _transfer_of(_reduce_scatter(out, rows.view(-1), group=group, async_op=True))
+    peers = _peers(group)
+    scratch = [empty_like(out) for _ in peers[1:]]
+    exchange = _exchange([(peer, rows[peer], into) for peer, into in zip(peers, [out, *scratch], strict=True)], group, tag)
+
+    def add_up() -> None:
+        for part in (rows[group.rank()], *scratch):
+            out.add_(part)
+
+    return Transfer(exchange.wait, add_up)
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup, op: Any = ReduceOp.SUM) -> Transfer:
+    return _transfer_of(dist.all_reduce(tensor, op, group=group, async_op=True))
+
+
+def reduce_over(tensor: Tensor, groups: Iterable[ProcessGroup], op: Any = ReduceOp.SUM) -> Tensor:
+    """Reduce a small `tensor` in place over each group in turn, wherever it lives, and return it."""
+    for group in groups:
+        sent = sendable(tensor, group)
+        dist.all_reduce(sent, op, group=group)
+        tensor.copy_(sent)
+    return tensor
+
+
+def broadcast_over(tensor: Tensor, groups: Iterable[ProcessGroup]) -> None:
+    """Give every rank the values of the one that is first in all `groups`."""
+    for group in groups:
+        sent = sendable(tensor, group).contiguous()
+        if sent.numel():
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+            tensor.copy_(sent)
+
+
+def sendable(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """`tensor`, or a copy on the accelerator if it is on the host and the group has no backend for that."""
+    if tensor.is_cpu and "cpu:" not in dist.get_backend_config(group):
+        return tensor.to(get_platform().device)
+    return tensor
+
+
+def groups_of(mesh: DeviceMesh, axes: Iterable[int] | None = None) -> tuple[ProcessGroup, ...]:
+    """The process groups of those `axes` (default: all) that have more than one rank."""
+    return tuple(mesh.get_group(axis) for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1)
+
+
+def neighbours_of(group: ProcessGroup, size: int) -> ProcessGroup:
+    """The run of `size` consecutive ranks of `group` that this rank is in."""
+    known = _subgroups.setdefault(group, {})
+    if size not in known:
+        first = group.rank() // size * size
+        ranks = dist.get_process_group_ranks(group)[first : first + size]
+        known[size] = dist.new_group(ranks, use_local_synchronization=True)
+    return known[size]
+
+
+def _peers(group: ProcessGroup) -> list[int]:
+    return [(group.rank() + step) % group.size() for step in range(1, group.size())]
+
+
+def _exchange(messages: list[tuple[int, Tensor, Tensor]], group: ProcessGroup, tag: int) -> Transfer:
+    # Gloo's gather and scatter take over three times as long as paired sends of the same bytes.
+    receives = [dist.irecv(into, group=group, group_src=peer, tag=tag) for peer, _, into in messages]
+    sends = [dist.isend(sent, group=group, group_dst=peer, tag=tag) for peer, sent, _ in messages]
+    return _transfer_of(*receives, *sends)
+
+
+def _transfer_of(*works: Any) -> Transfer:
+    return Transfer(*(work.wait for work in works))

@@ -1,0 +1,1 @@
+"""Descriptions of tensors that are spread over ranks."""

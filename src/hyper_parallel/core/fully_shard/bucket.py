@@ -1,0 +1,92 @@
+"""Groups of parameters that travel in one transfer."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core.buffers import aligned_offsets
+from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.fully_shard.options import ShardOptions
+from hyper_parallel.core.fully_shard.param import ShardedParam
+
+_ALIGNMENT = 16  # elements, so that vectorised kernels apply to every shard
+
+
+class Bucket:
+    """Parameters of one type, cut over the same ranks.
+
+    A row holds a rank's shard of each, and then one *mark* for each. In a row of gradients a mark is
+    nonzero if any rank had a gradient, so the news that a parameter was used needs no message of its own.
+    """
+
+    def __init__(self, params: Sequence[ShardedParam], options: ShardOptions, label: str) -> None:
+        first, mesh, policy = params[0], options.mesh, options.mp_policy
+        self.params, self.options, self.label = tuple(params), options, label
+        self.tag = zlib.crc32(label.encode()) >> 2  # ranks that fall out of step must not mix up two buckets
+
+        self.parts, self.rank = first.cut.parts, first.rank
+        groups = groups_of(mesh)
+        self.group = groups[-1] if self.parts > 1 else None
+        self.replica_groups = groups[:-1] if self.parts > 1 else groups
+
+        self.dtype = first.shard.dtype
+        self.compute_dtype = _compute_dtype(first, options)
+        self.reduce_dtype = (policy.reduce_dtype if self.dtype.is_floating_point else None) or self.compute_dtype
+
+        sizes = [param.cut.largest_numel for param in params]
+        *self.offsets, self._marks_offset, self.row_numel = aligned_offsets([*sizes, len(params)], _ALIGNMENT)
+
+    @property
+    def computes_on_shards(self) -> bool:
+        """Whether the shards already have the type and device that compute needs."""
+        return self.dtype == self.compute_dtype and not self.options.is_offloaded
+
+    def shards_in(self, row: Tensor) -> list[Tensor]:
+        """This rank's shards, as views of its `row`."""
+        return [p.cut.shard_in(row, offset, self.rank) for p, offset in zip(self.params, self.offsets, strict=True)]
+
+    def marks_in(self, rows: Tensor) -> Tensor:
+        return rows[..., self._marks_offset : self._marks_offset + len(self.params)]
+
+    def matching_views(self, wholes: Sequence[Tensor | None], rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Two lists of views: copying one to the other moves `wholes` into or out of all ranks' `rows`."""
+        pairs = [
+            pair
+            for param, offset, whole in zip(self.params, self.offsets, wholes, strict=True)
+            if whole is not None
+            for pair in param.cut.matching_views(whole, rows, offset)
+        ]
+        return [in_whole for in_whole, _ in pairs], [in_rows for _, in_rows in pairs]
+
+    def mark_gradients(self, gradients: Sequence[Tensor | None], rows: Tensor) -> None:
+        """Mark in `rows` which gradients this rank has, and write zeros for the others."""
+        marks = self.marks_in(rows).fill_(1)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                marks[..., index] = 0
+                rows.narrow(-1, self.offsets[index], self.params[index].cut.largest_numel).zero_()
+
+
+def make_buckets(params: Sequence[ShardedParam], options: ShardOptions, label: str) -> list[Bucket]:
+    """As few buckets as types, cuts and the options allow."""
+    runs: defaultdict[object, list[list[ShardedParam]]] = defaultdict(lambda: [[]])
+    for param in params:
+        alone = param.has_gather_extension or not options.comm_fusion
+        kind = runs[param if alone else (param.shard.dtype, _compute_dtype(param, options), param.cut.parts)]
+        if options.bucket_size and kind[-1] and _gathered_bytes([*kind[-1], param], options) > options.bucket_size:
+            kind.append([])
+        kind[-1].append(param)
+    return [Bucket(run, options, f"{label}.{run[0].name}") for kind in runs.values() for run in kind]
+
+
+def _compute_dtype(param: ShardedParam, options: ShardOptions) -> torch.dtype:
+    own = param.shard.dtype
+    is_quantised = own.itemsize == 1  # float8 weights come with scales that expect them as they are
+    return own if is_quantised or not own.is_floating_point else options.mp_policy.param_dtype or own
+
+
+def _gathered_bytes(params: Sequence[ShardedParam], options: ShardOptions) -> int:
+    return sum(param.cut.shape.numel() * _compute_dtype(param, options).itemsize for param in params)

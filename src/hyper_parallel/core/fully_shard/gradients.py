@@ -1,0 +1,87 @@
+"""From the gradients of unsharded weights to the averaged gradients of shards."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core.buffers import BufferPool
+from hyper_parallel.core.fully_shard.bucket import Bucket
+from hyper_parallel.core.fully_shard.states import OptimizerLevel
+from hyper_parallel.core.fully_shard.transport.base import Transport
+from hyper_parallel.core.torch_private import add_each, local_of
+
+Reduction = Iterator[None]
+"""Work in stages. Each `next` waits for the transfer under way and starts the following one."""
+
+
+class Gradients:
+    """The gradients of one bucket of trainable parameters."""
+
+    def __init__(self, bucket: Bucket, transport: Transport) -> None:
+        self._bucket, self._transport, options = bucket, transport, bucket.options
+        self._host_pool = BufferPool(options.home, options.is_pinned) if options.is_offloaded else None
+        self._unreduced: list[Tensor | None] = [None] * len(bucket.params)
+        self._unshared_row: Tensor | None = None  # reduced over the shards, but not yet over the replicas
+        self._accumulators: list[Tensor] = []
+        if options.level is OptimizerLevel.SHARD_OPT:
+            device, dtype = options.platform.device, bucket.reduce_dtype
+            self._accumulators = [torch.zeros(p.cut.shape, dtype=dtype, device=device) for p in bucket.params]
+
+    def collect(self) -> None:
+        """Take the new gradients off the unsharded weights, and add them to those not yet reduced."""
+        for index, param in enumerate(self._bucket.params):
+            if param.unsharded is None or param.unsharded.grad is None:
+                continue
+            new, earlier = param.unsharded.grad.to_dense(), self._unreduced[index]
+            param.unsharded.grad = None
+            if earlier is not None:
+                self._unreduced[index] = earlier.to(self._bucket.reduce_dtype).add_(new)
+            else:
+                self._unreduced[index] = self._accumulators[index].copy_(new) if self._accumulators else new
+
+    def reduce(self, over_replicas: bool) -> Reduction:
+        """Average what was collected over the ranks, and add it to the shards' `grad`."""
+        bucket, transport = self._bucket, self._transport
+        used = [gradient is not None for gradient in self._unreduced]
+        row = transport.pool.empty(bucket.row_numel, bucket.reduce_dtype)
+        transfer = transport.reduce(bucket, self._unreduced, row)
+        self._unreduced = [None] * len(used)
+        yield
+        transfer.wait()
+
+        if self._unshared_row is not None:
+            row, self._unshared_row = self._unshared_row.add_(row), None
+        if bucket.replica_groups and not over_replicas:
+            self._unshared_row = row
+            return
+        for group in bucket.replica_groups:
+            transfer = transport.all_reduce(row, group)
+            yield
+            transfer.wait()
+
+        if not all(used):  # only then need the host wait for the other ranks' marks
+            used = bucket.marks_in(row).bool().tolist()
+        if bucket.options.mesh.size() > 1:
+            row.div_(bucket.options.mesh.size())
+        if row.dtype != bucket.dtype:
+            row = transport.pool.empty(bucket.row_numel, bucket.dtype).copy_(row)
+        if self._host_pool is not None:
+            with bucket.options.platform.side_stream() as copied:
+                on_host = self._host_pool.empty_like(row).copy_(row, non_blocking=True)
+            yield
+            copied.synchronize()
+            row = on_host
+        self._deliver(bucket.shards_in(row), used)
+
+    def _deliver(self, gradients: Sequence[Tensor], used: Sequence[bool]) -> None:
+        sums, addends = [], []
+        for param, gradient, is_used in zip(self._bucket.params, gradients, used, strict=True):
+            if not is_used:
+                continue
+            if param.sharded.grad is None:
+                param.sharded.grad = param.as_dtensor(gradient)
+            else:
+                sums.append(local_of(param.sharded.grad))
+                addends.append(gradient)
+        add_each(sums, addends)

@@ -1,0 +1,142 @@
+"""The methods that a module gains from `fully_shard`."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from typing import Any, NoReturn, cast
+
+from torch import Tensor, nn
+
+from hyper_parallel.core.fully_shard.hooks import Site
+from hyper_parallel.core.fully_shard.states import FSDPSchedulerState, ShardedState
+from hyper_parallel.core.fully_shard.unit import Unit
+from hyper_parallel.errors import ConfigError
+
+
+class UnshardHandle:
+    """An `unshard` that is under way."""
+
+    def __init__(self, units: Iterable[Unit]) -> None:
+        self._units = units
+
+    def wait(self) -> None:
+        for unit in self._units:
+            unit.unshard()
+
+
+class HSDPModule:
+    """A module that `fully_shard` has been applied to. Call these methods on every rank."""
+
+    _hsdp_site: Site
+
+    @property
+    def sharded_state(self) -> ShardedState:
+        return self._hsdp_site.unit.state
+
+    @property
+    def scheduler_state(self) -> FSDPSchedulerState | None:
+        return self._hsdp_site.phase
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Gather this module's own parameters, but not those of sharded modules inside it."""
+        site = self._hsdp_site
+        scheduler = site.driver.scheduler
+        for unit in site.units:
+            (scheduler.gather if site.driver.is_in_pass else scheduler.request)(unit)
+        handle = UnshardHandle(site.units)
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reshard(self) -> None:
+        """Go back to the sharded parameters."""
+        for unit in self._hsdp_site.units:
+            self._hsdp_site.driver.scheduler.release(unit)
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """While false, whole gradients add up on each rank and nothing is sent."""
+        for unit in self._hsdp_units(recurse):
+            unit.requires_gradient_sync = unit.requires_all_reduce = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """While false, gradients are reduced over the shards, but their average over the replicas waits."""
+        for unit in self._hsdp_units(recurse):
+            unit.requires_all_reduce = requires_all_reduce
+
+    def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        """While false, the whole weights stay after backward, for the step's next micro-batch."""
+        for unit in self._hsdp_units(recurse):
+            unit.reshard_after_backward = reshard_after_backward
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """False promises another backward before the weights change.
+
+        Reductions may then run on into the next forward, and weights that were kept are not gathered again.
+        """
+        self._hsdp_site.driver.scheduler.is_last_backward = is_last_backward
+
+    def set_modules_to_forward_prefetch(self, modules: Iterable["HSDPModule"]) -> None:
+        """Gather `modules` while this one runs forward, in place of the one that came next in the last pass."""
+        self._hsdp_site.forward_prefetch = _sites_of(modules)
+
+    def set_modules_to_backward_prefetch(self, modules: Iterable["HSDPModule"]) -> None:
+        """Gather `modules` while this one runs backward, in place of the one that ran before it."""
+        self._hsdp_site.backward_prefetch = _sites_of(modules)
+
+    def _hsdp_units(self, recurse: bool) -> list[Unit]:
+        return [site.unit for site in (sites_under([cast(nn.Module, self)]) if recurse else [self._hsdp_site])]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `to_empty`, `half` and their kind, which replace the shards."""
+        self._hsdp_site.driver.scheduler.unbind()
+        return super()._apply(fn, recurse)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ConfigError(
+            f"A sharded {type(self).__name__} cannot be copied or pickled. "
+            "Copy it before fully_shard, or save its state_dict()."
+        )
+
+
+def attach(module: nn.Module, site: Site) -> None:
+    """Make `module` an `HSDPModule`, whose forward drives `site`."""
+    module.__class__ = _sharded_class(type(module))
+    cast(HSDPModule, module)._hsdp_site = site
+    module.register_forward_pre_hook(site.before_forward, prepend=True, with_kwargs=True)
+    module.register_forward_hook(site.after_forward, always_call=True)
+    if callable(getattr(module, "generate", None)):
+        # On the instance: wrappers such as peft's find `generate` through `__getattr__`, or assign their own.
+        vars(module)["generate"] = _in_lockstep(module.generate, site)  # type: ignore[arg-type]
+
+
+def sites_under(modules: Iterable[nn.Module]) -> list[Site]:
+    sharded = (inner for module in modules for inner in module.modules() if isinstance(inner, HSDPModule))
+    return list(dict.fromkeys(module._hsdp_site for module in sharded))
+
+
+@cache
+def _sharded_class(original: type) -> type:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """A slice of a sharded `Sequential` is built from `type(self)`, and is not itself sharded."""
+        return original(*args, **kwargs)
+
+    # transformers finds a model's recorded outputs and its exported `architectures` by these names.
+    identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(original)(original.__name__, (HSDPModule, original), identity | {"__new__": new})  # type: ignore[misc]
+
+
+def _in_lockstep(method: Callable[..., Any], site: Site) -> Callable[..., Any]:
+    @wraps(method)
+    def in_lockstep(*args: Any, **kwargs: Any) -> Any:
+        with site.driver.in_lockstep(site):
+            return method(*args, **kwargs)
+
+    return in_lockstep
+
+
+def _sites_of(modules: Iterable[HSDPModule]) -> list[Site]:
+    modules = list(modules)
+    for module in modules:
+        if not isinstance(module, HSDPModule):
+            raise ConfigError(f"{type(module).__name__} cannot be prefetched. Apply fully_shard to it first.")
+    return [module._hsdp_site for module in modules]

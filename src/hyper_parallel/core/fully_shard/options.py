@@ -1,0 +1,101 @@
+"""The checked arguments of one `fully_shard` call."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.core.fully_shard.states import OptimizerLevel
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.platform import Platform, get_platform
+
+if TYPE_CHECKING:
+    from hyper_parallel.core.fully_shard.transport.base import Transport
+
+TRANSPORTS = ("auto", "process_group", "peer_memory")
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    mesh: DeviceMesh
+    level: OptimizerLevel
+    reshard_after_forward: bool | int | None
+    mp_policy: MixedPrecisionPolicy
+    offload_policy: OffloadPolicy
+    comm_async: bool
+    comm_fusion: bool
+    bucket_size: int | None
+    transport: "str | type[Transport]"
+
+    def __post_init__(self) -> None:
+        if self.mesh.ndim not in (1, 2):
+            raise ConfigError(
+                f"fully_shard got a mesh of shape {tuple(self.mesh.shape)}. "
+                "Pass a 1-D mesh to shard over, or a 2-D mesh to replicate over its first axis and shard over its last."
+            )
+        if not isinstance(self.offload_policy, OffloadPolicy | fsdp.OffloadPolicy):
+            raise ConfigError(f"offload_policy={self.offload_policy!r} is no policy. Pass CPUOffloadPolicy() or nothing.")
+        self._check_reshard_after_forward()
+        self._check_transfers()
+
+    @property
+    def platform(self) -> Platform:
+        return get_platform(self.mesh.device_type)
+
+    @property
+    def is_offloaded(self) -> bool:
+        return isinstance(self.offload_policy, CPUOffloadPolicy | fsdp.CPUOffloadPolicy)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.platform.is_accelerator and getattr(self.offload_policy, "pin_memory", False)
+
+    @property
+    def home(self) -> torch.device:
+        """Where shards and their gradients live."""
+        return torch.device("cpu") if self.is_offloaded else self.platform.device
+
+    @property
+    def post_forward_size(self) -> int | None:
+        """The size of the smaller group that keeps the weights between forward and backward, if there is one."""
+        size = self.reshard_after_forward
+        return None if size is None or isinstance(size, bool) or size in (1, self.mesh.size(-1)) else size
+
+    def reshards_after_forward(self, is_root: bool) -> bool:
+        choice = self.reshard_after_forward
+        if choice is None:  # the root's weights are the first that backward needs
+            return self.level is OptimizerLevel.SHARD_OPT_GRAD_PARAM and not is_root
+        return choice if isinstance(choice, bool) else choice > 1
+
+    def _check_reshard_after_forward(self) -> None:
+        choice, ranks = self.reshard_after_forward, self.mesh.size(-1)
+        if choice is None:
+            return
+        if not isinstance(choice, bool) and (not isinstance(choice, int) or choice < 1 or ranks % choice):
+            sizes = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+            raise ConfigError(
+                f"reshard_after_forward={choice!r} does not divide the {ranks} ranks that shard. "
+                f"Use True, False or one of {sizes}."
+            )
+        if self.level is not OptimizerLevel.SHARD_OPT_GRAD_PARAM and self.reshards_after_forward(is_root=False):
+            raise ConfigError(
+                f"reshard_after_forward={choice!r} frees the weights that level {self.level.name} keeps. "
+                "Leave it out, or use level=OptimizerLevel.SHARD_OPT_GRAD_PARAM."
+            )
+
+    def _check_transfers(self) -> None:
+        if self.bucket_size is not None:
+            if type(self.bucket_size) is not int or self.bucket_size < 1:
+                raise ConfigError(f"bucket_size={self.bucket_size!r} is no size. Pass a positive number of bytes.")
+            if not self.comm_fusion:
+                raise ConfigError("bucket_size limits fused transfers, but comm_fusion is False. Leave one of them out.")
+        if not isinstance(self.transport, type) and self.transport not in TRANSPORTS:
+            raise ConfigError(f"transport={self.transport!r} is unknown. Use one of {', '.join(TRANSPORTS)}.")
+        if self.transport == "peer_memory" and self.platform.is_accelerator:
+            raise ConfigError(
+                f"transport=peer_memory is for CPU ranks, and these are on {self.mesh.device_type}. "
+                "Use transport=auto or process_group."
+            )

@@ -1,0 +1,88 @@
+"""Which unit owns which parameter."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from weakref import ref
+
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hyper_parallel.core.fully_shard.options import ShardOptions
+from hyper_parallel.core.fully_shard.param import ParamModuleInfo, ShardedParam
+from hyper_parallel.core.fully_shard.unit import Unit
+from hyper_parallel.errors import ConfigError
+
+PlacementFn = Callable[[nn.Parameter], Shard | None]
+
+# A module outside a unit may still hold the stock parameter that the unit replaced: a tied head, say.
+_replaced: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+@dataclass
+class Claim:
+    """The parameters under some modules that no unit inside them owns."""
+
+    own: dict[nn.Parameter, tuple[str, ParamModuleInfo]] = field(default_factory=dict)
+    tied: list[tuple[Unit, ShardedParam, nn.Module, str]] = field(default_factory=list)
+    """Slots that hold a parameter which another unit owns."""
+
+
+def find_claim(modules: Sequence[nn.Module], inner_units: Sequence[Unit], ignored: Collection[nn.Parameter]) -> Claim:
+    owners = {id(param.sharded): (unit, param) for unit in inner_units for param in unit.params}
+    claim = Claim()
+    for prefix, module in (named for root in modules for named in root.named_modules()):
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if param in ignored:
+                continue
+            path = f"{prefix}.{name}".lstrip(".")
+            if owner := owners.get(id(param)) or _owner_of_replaced(param):
+                if (module, name) not in owner[1].info.slots():
+                    claim.tied.append((*owner, module, name))
+            elif isinstance(param, DTensor):
+                raise ConfigError(
+                    f"{path} is a DTensor already. Apply fully_shard to inner modules before outer ones; "
+                    "if something else distributes it, list it in ignored_params."
+                )
+            else:
+                claim.own.setdefault(param, (path, ParamModuleInfo(module, name)))[1].add(module, name)
+    return claim
+
+
+def make_unit(
+    name: str,
+    claim: Claim,
+    options: ShardOptions,
+    placement_fn: PlacementFn | None,
+    replicated: Collection[nn.Parameter],
+) -> Unit:
+    """Shard the claimed parameters. If this raises, the modules are as they were."""
+    params = []
+    for param, (path, info) in claim.own.items():
+        dim = None if param in replicated or param.ndim == 0 else _shard_dim(path, param, placement_fn)
+        params.append(ShardedParam(path, param, info, options.mesh, dim, options.home))
+    unit = Unit(name, params, options)
+    for stock, param in zip(claim.own, params, strict=True):
+        _replaced[stock] = ref(unit), ref(param)
+        param.show(param.sharded)
+    for _, param, module, slot in claim.tied:
+        param.info.add(module, slot)
+        param.show(param.sharded)
+    return unit
+
+
+def _owner_of_replaced(stock: nn.Parameter) -> tuple[Unit, ShardedParam] | None:
+    unit, param = (weak() for weak in _replaced[stock]) if stock in _replaced else (None, None)
+    return (unit, param) if unit and param else None
+
+
+def _shard_dim(path: str, param: nn.Parameter, placement_fn: PlacementFn | None) -> int:
+    placement = placement_fn(param) if placement_fn else None
+    if placement is None:
+        return 0
+    if not isinstance(placement, Shard) or not -param.ndim <= placement.dim < param.ndim:
+        raise ConfigError(
+            f"shard_placement_fn returned {placement!r} for {path}, of shape {tuple(param.shape)}. "
+            f"Return None or Shard(0) to Shard({param.ndim - 1}); to replicate it, list it in replicate_params."
+        )
+    return placement.dim % param.ndim

@@ -1,0 +1,131 @@
+"""One parameter in its two forms, and the module attributes that hold it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from hyper_parallel.core.fully_shard.cut import Cut
+from hyper_parallel.core.torch_private import DTensorMaker, local_of, parameter_slots, set_local
+from hyper_parallel.errors import ConfigError
+
+
+@dataclass
+class ParamModuleInfo:
+    """Where a parameter is registered: its first owner, and the modules tied to it."""
+
+    module: nn.Module
+    param_name: str
+    shared_modules: list[nn.Module] = field(default_factory=list)
+    shared_param_names: list[str] = field(default_factory=list)
+
+    def slots(self) -> list[tuple[nn.Module, str]]:
+        return [(self.module, self.param_name), *zip(self.shared_modules, self.shared_param_names, strict=True)]
+
+    def add(self, module: nn.Module, name: str) -> None:
+        if (module, name) not in self.slots():
+            self.shared_modules.append(module)
+            self.shared_param_names.append(name)
+
+
+class ShardedParam:
+    """Cuts `param` along `dim` over the mesh's last axis, or replicates it if `dim` is `None`."""
+
+    def __init__(
+        self,
+        name: str,
+        param: nn.Parameter,
+        info: ParamModuleInfo,
+        mesh: DeviceMesh,
+        dim: int | None,
+        home: torch.device,
+    ) -> None:
+        self.name, self.info, self.mesh = name, info, mesh
+        last: Placement = Replicate() if dim is None else Shard(dim)
+        self.placements = (*[Replicate()] * (mesh.ndim - 1), last)
+        self.cut = Cut(param.shape, dim or 0, 1 if dim is None else mesh.size(-1))
+        self.rank = 0 if dim is None else mesh.get_local_rank(mesh.ndim - 1)
+        self.as_dtensor = DTensorMaker(mesh, self.placements, param.shape)
+
+        shard = self.cut.shard_of(param.detach(), self.rank)
+        shard = shard.to(param.device if param.is_meta else home, copy=True, memory_format=torch.contiguous_format)
+        self.sharded = nn.Parameter(self.as_dtensor(shard), param.requires_grad)
+        vars(self.sharded).update(vars(param))
+        self.unsharded: nn.Parameter | None = None
+        self.is_trainable = param.requires_grad
+        self._bound: Tensor | None = None
+
+    @property
+    def shard(self) -> Tensor:
+        return local_of(self.sharded)
+
+    @property
+    def has_gather_extension(self) -> bool:
+        return hasattr(self.shard, "fsdp_pre_all_gather")
+
+    def show(self, form: Tensor | None) -> None:
+        """Register `form` with every module that holds this parameter."""
+        for module, name in self.info.slots():
+            parameter_slots(module)[name] = form
+
+    @torch.no_grad()
+    def bind(self, storage: Tensor | None) -> None:
+        """Move the shard into the transport's `storage`, if there is any for it."""
+        if storage is not None:
+            set_local(self.sharded, storage.copy_(self.shard))
+        self._bound = self.shard
+
+    def unbind(self) -> None:
+        self._bound = self.unsharded = None
+
+    def follow_module(self) -> bool:
+        """Take over what the user did to the parameter since the last pass. False if it needs binding anew."""
+        held = [parameter_slots(module).get(name) for module, name in self.info.slots()]
+        if any(other is not held[0] for other in held):
+            raise ConfigError(
+                f"{self.name} was tied to another parameter when it was sharded, and is no longer. "
+                "Untie it before fully_shard, or tie it again."
+            )
+        if held[0] is not self.sharded and held[0] is not self.unsharded:
+            self.replace(held[0])
+        self._follow_requires_grad()
+        return self.shard is self._bound
+
+    def replace(self, value: Tensor | None) -> None:
+        """Make `value` the sharded parameter, in every module that holds this one."""
+        conformed = None if value is None else self.conform(value)
+        if value is None or conformed is None:
+            found = "removed" if value is None else f"replaced by a tensor of shape {tuple(value.shape)}"
+            raise ConfigError(
+                f"{self.name}, of shape {tuple(self.cut.shape)}, was {found} after it was sharded. "
+                "Change the model's parameters before fully_shard."
+            )
+        if conformed is not value or not isinstance(value, nn.Parameter):
+            value = nn.Parameter(conformed, value.requires_grad)
+        self.sharded = value
+        self.show(value)
+
+    def conform(self, value: Tensor) -> DTensor | None:
+        """`value` placed like this parameter, from a `DTensor`, this rank's shard or the whole tensor."""
+        if isinstance(value, DTensor):
+            if value.shape != self.cut.shape:
+                return None
+            if value.device_mesh == self.mesh and value.placements == self.placements:
+                return value
+            value = value.full_tensor()
+        if value.shape == self.cut.shard_shape(self.rank):
+            return self.as_dtensor(value.detach().contiguous())
+        if value.shape == self.cut.shape:
+            shard = self.cut.shard_of(value.detach(), self.rank)
+            return self.as_dtensor(shard.clone(memory_format=torch.contiguous_format))
+        return None
+
+    def _follow_requires_grad(self) -> None:
+        # The user changes whichever form the module held at the time.
+        forms = [form for form in (self.sharded, self.unsharded) if form is not None]
+        if any(form.requires_grad != self.is_trainable for form in forms):
+            self.is_trainable = not self.is_trainable
+            for form in forms:
+                form.requires_grad_(self.is_trainable)

@@ -1,0 +1,144 @@
+"""When the units under one root are bound, gathered and reduced."""
+
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+
+from hyper_parallel.core.fully_shard.gradients import Reduction
+from hyper_parallel.core.fully_shard.lockstep import Lockstep
+from hyper_parallel.core.fully_shard.states import OptimizerLevel
+from hyper_parallel.core.fully_shard.transport.base import Transport
+from hyper_parallel.core.fully_shard.transport.choose import open_transports
+from hyper_parallel.core.fully_shard.unit import Unit
+
+# Ordered, since finishing a reduction may issue collectives.
+_with_reductions: "WeakKeyDictionary[Scheduler, None]" = WeakKeyDictionary()
+
+
+class Scheduler:
+    """Driven by the hooks on the modules, or directly by code that knows the order itself.
+
+    All that it decides follows from the calls made on it, never from one rank's data, so that ranks
+    which make the same calls issue the same collectives.
+    """
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.units = tuple(units)
+        self.is_last_backward = True
+        self.lockstep: Lockstep | None = None
+        self._transports: list[Transport] = []
+        self._reductions: list[Reduction] = []
+        self._requested: set[Unit] = set()  # unsharded by the user, for the next forward
+        self._is_mid_step = False  # the last backward was declared not to end a step, so no shard has changed
+
+    def begin_forward(self) -> None:
+        self._prepare(unit for unit in self.units if unit not in self._requested)
+        self._requested.clear()
+
+    def end_pass(self) -> None:
+        """After this, any rank may change its shards."""
+        for transport in self._transports:
+            transport.fence()
+
+    def gather(self, unit: Unit) -> None:
+        if self.lockstep and unit.sends_weights and not unit.is_gathered:
+            self.lockstep.announce(unit)
+        unit.gather()
+
+    def prefetch(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            if unit.options.comm_async:
+                self.gather(unit)
+
+    def unshard(self, unit: Unit) -> None:
+        self.gather(unit)
+        unit.unshard()
+
+    def request(self, unit: Unit) -> None:
+        """Start gathering `unit` for the user, between passes."""
+        if unit not in self._requested:
+            self._prepare([unit])
+            self._requested.add(unit)
+        unit.gather()
+
+    def release(self, unit: Unit) -> None:
+        unit.reshard()
+        if unit in self._requested:
+            self._requested.remove(unit)
+            self.end_pass()
+
+    def reduce(self, unit: Unit) -> None:
+        """Collect the unit's gradients, and start reducing them unless they are to accumulate further."""
+        unit.collect_gradients()
+        is_due = self.is_last_backward or unit.options.level is not OptimizerLevel.SHARD_OPT
+        if not (unit.has_gradients_to_reduce and unit.requires_gradient_sync and is_due):
+            return
+        _with_reductions[self] = None
+        # Earlier units have had a whole unit's backward to finish in, and their buffers are needed now.
+        self._reductions = _advance(self._reductions)
+        for reduction in unit.reduce():
+            self._reductions += _advance([reduction])
+            if not unit.options.comm_async:
+                self.finish_reductions()
+
+    def end_backward(self) -> None:
+        for unit in reversed(self.units):
+            if unit.reshard_after_backward:
+                unit.reshard()
+            self.reduce(unit)
+        if self.is_last_backward:
+            self.finish_reductions()
+        is_synchronised = any(unit.requires_gradient_sync for unit in self.units)
+        self._is_mid_step = not (self.is_last_backward and is_synchronised)
+        self._requested.clear()
+        self.end_pass()
+
+    def finish_reductions(self) -> None:
+        while self._reductions:
+            self._reductions = _advance(self._reductions)
+
+    def forget_weights(self, units: Iterable[Unit]) -> None:
+        """The shards of `units` are about to be overwritten."""
+        self._is_mid_step = False
+        for unit in units:
+            self.release(unit)
+
+    def unbind(self) -> None:
+        """Let go of the transports' storage. The next pass moves the shards to new storage."""
+        self.finish_reductions()
+        for unit in self.units:
+            unit.unbind()
+        self._transports, self._requested, self._is_mid_step = [], set(), False
+
+    def _prepare(self, units: Iterable[Unit]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            still_bound = [unit.follow_modules() for unit in self.units]
+            if not all(still_bound):
+                self._bind()
+            for unit in self.units:
+                unit.track_trainable()
+        if not self._is_mid_step:
+            # Not every way of changing a shard leaves a trace, so gathered weights are trusted only within a step.
+            for unit in units:
+                unit.invalidate()
+        self.end_pass()
+
+    def _bind(self) -> None:
+        self.unbind()
+        buckets = [unit.plan_buckets(str(index)) for index, unit in enumerate(self.units)]
+        transports = open_transports([bucket for of_unit in buckets for bucket in of_unit])
+        self._transports = list(dict.fromkeys(transports.values()))
+        for unit, of_unit in zip(self.units, buckets, strict=True):
+            unit.bind(transports, of_unit)
+
+
+def finish_all_reductions() -> None:
+    for scheduler in list(_with_reductions):
+        scheduler.finish_reductions()
+
+
+@torch.no_grad()
+def _advance(reductions: list[Reduction]) -> list[Reduction]:
+    """Run one stage of each reduction, oldest first, and return those that have more."""
+    return [reduction for reduction in reductions if next(reduction, True) is None]

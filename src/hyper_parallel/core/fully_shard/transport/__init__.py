@@ -1,0 +1,1 @@
+"""The ways of storing shards and moving them between ranks."""

@@ -1,0 +1,56 @@
+"""Shards in private memory, sent through NCCL, HCCL or gloo."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core import collectives
+from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.fully_shard.bucket import Bucket
+from hyper_parallel.core.fully_shard.transport.base import Transport
+from hyper_parallel.core.torch_private import copy_each
+
+
+class ProcessGroupTransport(Transport):
+    """Rank-major: a rank's shards of a bucket are one row, and a transfer is one collective on all ranks' rows."""
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        super().__init__(buckets)
+        self._own_rows: dict[Bucket, Tensor] = {}
+        self._reads_host = any(bucket.options.is_offloaded for bucket in buckets)
+
+    def allocate(self, bucket: Bucket) -> list[Tensor]:
+        options = bucket.options
+        row = torch.zeros(bucket.row_numel, dtype=bucket.dtype, device=options.home, pin_memory=options.is_pinned)
+        self._own_rows[bucket] = row
+        return bucket.shards_in(row)
+
+    def wholes_in_place(self, bucket: Bucket) -> list[Tensor] | None:
+        return bucket.shards_in(self._own_rows[bucket]) if self.group is None else None
+
+    def gather(self, bucket: Bucket, wholes: Sequence[Tensor]) -> Transfer:
+        rows = self._empty_rows(bucket, bucket.compute_dtype)
+        with self.platform.side_stream() as staged:
+            # Moved first and cast second, since a cast on the host would hold up the host.
+            rows[bucket.rank].copy_(self._own_rows[bucket].to(rows.device, non_blocking=True))
+            transfer = self.all_gather(rows, self.group, bucket.tag)
+        return Transfer(staged.wait, transfer.wait, lambda: copy_each(*bucket.matching_views(wholes, rows)))
+
+    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], row: Tensor) -> Transfer:
+        rows = row.view(1, -1) if self.group is None else self._empty_rows(bucket, row.dtype)
+        in_gradients, in_rows = bucket.matching_views(gradients, rows)
+        copy_each(in_rows, in_gradients)
+        bucket.mark_gradients(gradients, rows)
+        return Transfer() if self.group is None else self.reduce_scatter(row, rows, self.group, bucket.tag)
+
+    def fence(self) -> None:
+        if self._reads_host:  # the host is not ordered with the streams that copy from it
+            self.platform.finish_side_stream()
+
+    def reduce_scatter(self, row: Tensor, rows: Tensor, group: ProcessGroup, tag: int) -> Transfer:
+        return collectives.reduce_scatter(row, rows, group, tag, self.pool.empty_like)
+
+    def _empty_rows(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
+        return self.pool.empty(bucket.parts * bucket.row_numel, dtype).view(bucket.parts, -1)

@@ -1,0 +1,1 @@
+"""Clipping and optimizers that work on the local shards of parameters."""

@@ -1,0 +1,87 @@
+"""Every private name of torch that this package uses. A new torch release is checked against this file."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+
+class DTensorMaker:
+    """Wraps local tensors as `DTensor`s. Unlike `from_local` it is cheap, and leaves host tensors on the host."""
+
+    def __init__(self, mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size) -> None:
+        self._mesh, self._placements, self._shape = mesh, placements, shape
+        self._specs: dict[torch.dtype, DTensorSpec] = {}
+
+    def __call__(self, local: Tensor) -> DTensor:
+        if local.dtype not in self._specs:
+            meta = TensorMeta(self._shape, torch.empty(self._shape, device="meta").stride(), local.dtype)
+            self._specs[local.dtype] = DTensorSpec(self._mesh, self._placements, meta)
+        return DTensor(local, self._specs[local.dtype], requires_grad=False)
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`, outside autograd. It is the same object on every call."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_local(dtensor: Any, local: Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters by name. Writing here skips the checks and hooks of `setattr`."""
+    return module._parameters
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor shares this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2  # `tensor` and `storage`
+
+
+def backward_id() -> int | None:
+    """The running backward pass, if any. A pass nested in another has the larger number."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as they are made, and runs them from the highest down."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(list(targets), list(sources))
+
+
+def scale_each(targets: Sequence[Tensor], factor: Tensor) -> None:
+    if targets:
+        torch._foreach_mul_(list(targets), factor)
+
+
+def norm_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order, dtype=dtype)

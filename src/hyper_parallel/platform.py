@@ -1,0 +1,128 @@
+"""The one place that knows how cuda, npu and cpu differ."""
+
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.errors import ConfigError
+
+# Accelerators get gloo beside their own backend, so that ranks can agree on host values without a device sync.
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}
+
+
+class Event:
+    """A point in a stream's work. On the CPU, work is done by the time it has been issued."""
+
+    def __init__(self, device_module: Any) -> None:
+        self._event = device_module.Event()
+
+    def record(self) -> None:
+        self._event.record()
+
+    def wait(self) -> None:
+        """Hold the current stream's later work until this point. The host goes on."""
+        self._event.wait()
+
+    def synchronize(self) -> None:
+        """Hold the host until this point."""
+        self._event.synchronize()
+
+
+class Platform:
+    """A kind of device, with its process-group backend, streams and memory counters."""
+
+    def __init__(self, device_type: str) -> None:
+        if device_type not in _BACKENDS:
+            raise ConfigError(f"Devices of type {device_type!r} are not supported. Use one of {', '.join(_BACKENDS)}.")
+        self.device_type = device_type
+        self.is_accelerator = device_type != "cpu"
+        self._module: Any = torch.get_device_module(device_type)
+
+    @property
+    def device(self) -> torch.device:
+        """The device that this rank computes on."""
+        return torch.device(self.device_type, self._module.current_device() if self.is_accelerator else None)
+
+    def device_count(self) -> int:
+        return self._module.device_count()
+
+    def get_rank(self) -> int:
+        return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+    def get_world_size(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+    def join_world(self, timeout_s: float | None = None) -> None:
+        """Join the launcher's ranks, or form a world of one. A world that exists is left as it is."""
+        if dist.is_initialized():
+            return
+        if self.is_accelerator:
+            self._module.set_device(int(os.environ.get("LOCAL_RANK", 0)) % self.device_count())
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        timeout = None if timeout_s is None else timedelta(seconds=timeout_s)
+        dist.init_process_group(_BACKENDS[self.device_type], timeout=timeout, **alone)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[Event]:
+        """Issue copies beside compute, after all that is queued so far. The event marks their end.
+
+        Keep every tensor that they touch alive until the event has been waited for: the allocator
+        knows only of the stream that a tensor was made on.
+        """
+        done = Event(self._module)
+        self._side_stream.wait_stream(self._module.current_stream())
+        with self._module.stream(self._side_stream):
+            yield done
+            done.record()
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return self._module.Stream(priority=-1)
+
+    def finish_side_stream(self) -> None:
+        if self.is_accelerator:
+            self._side_stream.synchronize()
+
+    def synchronize(self) -> None:
+        self._module.synchronize()
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Draw random numbers from `seed`, and leave the generators as they were."""
+        devices = [self.device] if self.is_accelerator else []
+        with torch.random.fork_rng(devices, device_type=self.device_type):
+            torch.default_generator.manual_seed(seed)
+            if self.is_accelerator:
+                self._module.manual_seed(seed)
+            yield
+
+    def peak_memory_bytes(self) -> int:
+        """The most that this rank has held: allocated on an accelerator, resident on the CPU."""
+        if self.is_accelerator:
+            return self._module.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def get_platform(device_type: str | None = None) -> Platform:
+    """The platform for `device_type`; by default the first of npu, cuda and cpu that this machine has."""
+    return _platform(device_type or _detect_device_type())
+
+
+_platform: Callable[[str], Platform] = cache(Platform)
+
+
+@cache
+def _detect_device_type() -> str:
+    if find_spec("torch_npu") and import_module("torch_npu").npu.is_available():
+        return "npu"
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,55 @@
+"""Comparing a sharded model with the stock one in one process."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+TOLERANCE = 1e-4
+
+
+def whole(tensor):
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_near(actual, expected, what="", floor=0.0):
+    """Within `TOLERANCE` of the expected tensor's norm, or of `floor` if that is more."""
+    actual, expected = whole(actual).double().cpu(), whole(expected).double().cpu()
+    assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
+    error, scale = (actual - expected).norm().item(), max(expected.norm().item(), floor)
+    assert error <= TOLERANCE * scale, f"{what}: off by {error:.3g} in {scale:.3g}"
+
+
+def assert_same_gradients(model, stock):
+    expected = dict(stock.named_parameters())
+    assert [name for name, _ in model.named_parameters()] == list(expected)
+    # A gradient that is zero in exact arithmetic (a key's bias) is only the rounding noise of the others.
+    noise = 1e-4 * max((param.grad.norm().item() for param in expected.values() if param.grad is not None), default=0)
+    for name, param in model.named_parameters():
+        if expected[name].grad is None:
+            assert param.grad is None, f"{name} has a gradient, and the stock one has none"
+        else:
+            assert param.grad is not None, f"{name} has no gradient"
+            assert_near(param.grad, expected[name].grad, f"gradient of {name}", noise)
+
+
+def assert_same_weights(model, stock):
+    expected = stock.state_dict()
+    actual = model.state_dict()
+    assert list(actual) == list(expected)
+    for name, tensor in actual.items():
+        assert_near(tensor, expected[name], name)
+
+
+def assert_trains_alike(model, stock, loss_of, steps=3, optimizer=lambda params: torch.optim.SGD(params, lr=0.1)):
+    """`loss_of(model, step, rank)` on each rank's model, against its mean over ranks on the stock one."""
+    optimizers = [optimizer([p for p in each.parameters() if p.requires_grad]) for each in (model, stock)]
+    for step in range(steps):
+        loss_of(model, step, dist.get_rank()).backward()
+        for rank in range(dist.get_world_size()):
+            (loss_of(stock, step, rank) / dist.get_world_size()).backward()
+        assert_same_gradients(model, stock)
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+    assert_same_weights(model, stock)

@@ -1,0 +1,5 @@
+"""Imported once by the process that ranks are forked from, so that a new pool starts in a moment."""
+
+import peft  # noqa: F401
+import torch.distributed.tensor  # noqa: F401
+import transformers.modeling_utils  # noqa: F401

@@ -1,0 +1,116 @@
+"""Runs test bodies on real ranks, which stay alive from one test to the next."""
+
+import atexit
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+
+TIMEOUT_S = int(os.environ.get("RANK_TIMEOUT_S", 120))
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+_pools = {}
+
+
+def on_ranks(*sizes, device="cpu"):
+    """Run the test on every rank of a world of each size. Its arguments must pickle."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(*, ranks, **arguments):
+            run_on_ranks(ranks, body, device=device, **arguments)
+
+        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in inspect.signature(body).parameters.values()]
+        test.__signature__ = inspect.Signature([inspect.Parameter("ranks", inspect.Parameter.KEYWORD_ONLY), *own])
+        return pytest.mark.parametrize("ranks", sizes, ids=lambda size: f"{size}ranks")(test)
+
+    return decorate
+
+
+def run_on_ranks(size, function, *, device="cpu", **arguments):
+    """Each rank's result of `function(**arguments)`."""
+    pool = _pools.pop((size, device), None) or _Pool(size, device)
+    try:
+        results = pool.run(function, arguments)
+    except BaseException:
+        pool.close()  # the other ranks may be stuck in a collective
+        raise
+    _pools[size, device] = pool
+    return results
+
+
+class _Pool:
+    def __init__(self, size, device):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            arguments = (rank, size, device, f"{self._folder.name}/store", theirs, dict(os.environ))
+            self._processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def run(self, function, arguments):
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, arguments))
+        results, deadline = {}, time.monotonic() + TIMEOUT_S
+        while len(results) < len(self._pipes):
+            waiting = {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in results}
+            ready = wait(list(waiting), deadline - time.monotonic())
+            if not ready:
+                pytest.fail(f"ranks {list(waiting.values())} did not finish in {TIMEOUT_S} s", pytrace=False)
+            for pipe in ready:
+                try:
+                    error, results[waiting[pipe]] = pipe.recv()
+                except EOFError:
+                    error = "the process died"
+                if error:
+                    pytest.fail(f"rank {waiting[pipe]}: {error}", pytrace=False)
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+def _serve(rank, size, device, store, pipe, environment):
+    os.environ.update(environment)
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import faulthandler
+
+    import torch
+    import torch.distributed as dist
+
+    faulthandler.enable()
+    backend = "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size <= torch.cuda.device_count():  # NCCL refuses two ranks on one card
+            backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+    while True:
+        module, name, arguments = pipe.recv()
+        try:
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            torch.manual_seed(0)
+            pipe.send((None, function(**arguments)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+@atexit.register
+def _close_pools():
+    for pool in _pools.values():
+        pool.close()
