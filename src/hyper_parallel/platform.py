@@ -4,11 +4,12 @@ import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class Platform:
     @property
     def device(self) -> torch.device:
         """The device that this rank computes on."""
-        return torch.device(self.device_type, self._module.current_device() if self.is_accelerator else None)
+        return torch.device(f"{self.device_type}:{self._module.current_device()}" if self.is_accelerator else "cpu")
 
     def device_count(self) -> int:
         return self._module.device_count()
@@ -62,15 +63,27 @@ class Platform:
     def get_world_size(self) -> int:
         return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
-    def join_world(self, timeout_s: float | None = None) -> None:
-        """Join the launcher's ranks, or form a world of one. A world that exists is left as it is."""
+    def join_world(self, timeout_s: float | None = None, meeting_file: Path | None = None) -> None:
+        """Join the launcher's ranks, or form a world of one. A world that exists is left as it is.
+
+        Ranks on one host can find each other through a `meeting_file`, and then open no port for it.
+        """
         if dist.is_initialized():
             return
         if self.is_accelerator:
             self._module.set_device(int(os.environ.get("LOCAL_RANK", 0)) % self.device_count())
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        timeout = None if timeout_s is None else timedelta(seconds=timeout_s)
-        dist.init_process_group(_BACKENDS[self.device_type], timeout=timeout, **alone)
+        store: dist.Store | None = None
+        if meeting_file:
+            store = dist.FileStore(str(meeting_file), self.get_world_size())
+        elif "RANK" not in os.environ:
+            store = dist.HashStore()
+        dist.init_process_group(
+            _BACKENDS[self.device_type],
+            timeout=None if timeout_s is None else timedelta(seconds=timeout_s),
+            store=store,
+            rank=self.get_rank(),
+            world_size=self.get_world_size(),
+        )
 
     @contextmanager
     def side_stream(self) -> Iterator[Event]:
@@ -119,6 +132,18 @@ def get_platform(device_type: str | None = None) -> Platform:
 
 
 _platform: Callable[[str], Platform] = cache(Platform)
+
+
+def calm_gloo_threads() -> None:
+    """Stop gloo's socket threads from preempting other threads.
+
+    They spin on a lock. When every core is busy, one that preempts the lock's holder spins for a whole
+    time slice, and a small message takes milliseconds.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 @cache

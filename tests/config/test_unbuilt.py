@@ -1,6 +1,6 @@
 import pytest
 
-from hyper_parallel.config import Strategy, load_config, refuse_unbuilt, refuse_unbuilt_strategy
+from hyper_parallel.config import Strategy, load_config, refuse_unbuilt, refuse_unbuilt_sections
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.unbuilt import UNBUILT
 from hyper_parallel.errors import ConfigError
@@ -41,9 +41,9 @@ def test_source_weights_are_refused(key):
 
 
 def test_a_strategy_is_checked_alone():
-    refuse_unbuilt_strategy(Strategy(dp_shard=2, dp_replicate=2, zero=1))
+    refuse_unbuilt_sections(Strategy(dp_shard=2, dp_replicate=2, zero=1))
     with pytest.raises(ConfigError, match=r"parallel\.ep=2"):
-        refuse_unbuilt_strategy(Strategy(ep=2))
+        refuse_unbuilt_sections(Strategy(ep=2))
 
 
 def test_the_table_names_real_keys():

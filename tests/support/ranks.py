@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 import pytest
 
-TIMEOUT_S = int(os.environ.get("RANK_TIMEOUT_S", 120))
+TIMEOUT_S = int(os.environ.get("RANK_TIMEOUT_S", 120))  # lower it to find a hang sooner
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -28,7 +28,9 @@ def on_ranks(*sizes, device="cpu"):
         def test(*, ranks, **arguments):
             run_on_ranks(ranks, body, device=device, **arguments)
 
-        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in inspect.signature(body).parameters.values()]
+        own = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in inspect.signature(body).parameters.values()
+        ]
         test.__signature__ = inspect.Signature([inspect.Parameter("ranks", inspect.Parameter.KEYWORD_ONLY), *own])
         return pytest.mark.parametrize("ranks", sizes, ids=lambda size: f"{size}ranks")(test)
 
@@ -93,6 +95,8 @@ def _serve(rank, size, device, store, pipe, environment):
     import torch
     import torch.distributed as dist
 
+    from hyper_parallel.platform import calm_gloo_threads
+
     faulthandler.enable()
     backend = "gloo"
     if device == "cuda":
@@ -102,6 +106,7 @@ def _serve(rank, size, device, store, pipe, environment):
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         module, name, arguments = pipe.recv()
+        calm_gloo_threads()
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)

@@ -5,7 +5,7 @@ from hyper_parallel.config.files import dump_config, load_config
 from hyper_parallel.config.model import LoraSettings, ModelConfig
 from hyper_parallel.config.parallel import MemoryConfig, Strategy
 from hyper_parallel.config.run import EstimateConfig, OptimizerConfig, OutputConfig, RunConfig, TrainConfig
-from hyper_parallel.config.unbuilt import refuse_unbuilt, refuse_unbuilt_strategy
+from hyper_parallel.config.unbuilt import refuse_unbuilt, refuse_unbuilt_sections
 
 __all__ = [
     "DataConfig",
@@ -22,5 +22,5 @@ __all__ = [
     "dump_config",
     "load_config",
     "refuse_unbuilt",
-    "refuse_unbuilt_strategy",
+    "refuse_unbuilt_sections",
 ]

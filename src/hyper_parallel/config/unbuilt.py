@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.run import RunConfig
 from hyper_parallel.config.section import Section
 from hyper_parallel.errors import ConfigError
@@ -46,15 +45,10 @@ UNBUILT = (
 def refuse_unbuilt(config: RunConfig) -> None:
     """Raise `ConfigError` if the config asks for something that is not supported yet."""
     eval_sources = config.data.eval if isinstance(config.data.eval, tuple) else ()
-    _refuse(*(section for _, section in config), *config.data.train, *eval_sources)
+    refuse_unbuilt_sections(*(section for _, section in config), *config.data.train, *eval_sources)
 
 
-def refuse_unbuilt_strategy(strategy: Strategy) -> None:
-    """Raise `ConfigError` if the strategy asks for something that is not supported yet."""
-    _refuse(strategy)
-
-
-def _refuse(*sections: Section) -> None:
+def refuse_unbuilt_sections(*sections: Section) -> None:
     unbuilt_by_key = {unbuilt.key: unbuilt for unbuilt in UNBUILT}
     messages = [
         f"{section.setting(key)} is not supported yet. Use {unbuilt.instead}."

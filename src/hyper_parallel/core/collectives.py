@@ -51,7 +51,9 @@ def reduce_scatter(
         return _transfer_of(_reduce_scatter(out, rows.view(-1), group=group, async_op=True))
     peers = _peers(group)
     scratch = [empty_like(out) for _ in peers[1:]]
-    exchange = _exchange([(peer, rows[peer], into) for peer, into in zip(peers, [out, *scratch], strict=True)], group, tag)
+    exchange = _exchange(
+        [(peer, rows[peer], into) for peer, into in zip(peers, [out, *scratch], strict=True)], group, tag
+    )
 
     def add_up() -> None:
         for part in (rows[group.rank()], *scratch):
@@ -92,6 +94,10 @@ def sendable(tensor: Tensor, group: ProcessGroup) -> Tensor:
 def groups_of(mesh: DeviceMesh, axes: Iterable[int] | None = None) -> tuple[ProcessGroup, ...]:
     """The process groups of those `axes` (default: all) that have more than one rank."""
     return tuple(mesh.get_group(axis) for axis in (range(mesh.ndim) if axes is None else axes) if mesh.size(axis) > 1)
+
+
+def all_ranks() -> tuple[ProcessGroup, ...]:
+    return () if dist.group.WORLD is None else (dist.group.WORLD,)
 
 
 def neighbours_of(group: ProcessGroup, size: int) -> ProcessGroup:

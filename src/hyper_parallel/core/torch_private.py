@@ -1,11 +1,13 @@
 """Every private name of torch that this package uses. A new torch release is checked against this file."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -66,6 +68,10 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def set_timeout(group: ProcessGroup, seconds: float) -> None:
+    distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

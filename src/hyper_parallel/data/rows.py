@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-IGNORE = -100
-"""The label of a token that is not trained on."""
+from hyper_parallel.models.batch import IGNORE
 
 # Each is a flat file. A document ends at an index into the tokens, and a row at an index into the documents.
 _COLUMNS = {"input_ids": "<i4", "shift_labels": "<i4", "document_ends": "<i8", "row_ends": "<i8"}
@@ -60,7 +59,9 @@ class Rows:
             np.memmap(folder / name, dtype=dtype, mode="r") for name, dtype in _COLUMNS.items()
         )
         self.tokens = len(self._input_ids)
-        self.labelled_tokens: int = json.loads((folder / "counts.json").read_text())["labelled_tokens"]
+        counts = json.loads((folder / "counts.json").read_text())
+        self.labelled_tokens: int = counts["labelled_tokens"]
+        self.longest: int = counts["longest"]
 
     def __len__(self) -> int:
         return len(self._row_ends) - 1
@@ -84,7 +85,7 @@ class RowWriter:
         folder.mkdir()
         self._folder = folder
         self._files = {name: open_files.enter_context((folder / name).open("wb")) for name in _COLUMNS}
-        self._tokens = self._documents = self.labelled_tokens = 0
+        self._tokens = self._documents = self._longest = self.labelled_tokens = 0
         self._append("document_ends", 0)
         self._append("row_ends", 0)
 
@@ -96,10 +97,12 @@ class RowWriter:
             self._append("shift_labels", np.append(document.labels[1:], IGNORE))
             self._append("document_ends", self._tokens)
         self._documents += len(row)
+        self._longest = max(self._longest, sum(map(len, row)))
         self._append("row_ends", self._documents)
 
     def finish(self) -> None:
-        (self._folder / "counts.json").write_text(json.dumps({"labelled_tokens": self.labelled_tokens}))
+        counts = {"labelled_tokens": self.labelled_tokens, "longest": self._longest}
+        (self._folder / "counts.json").write_text(json.dumps(counts))
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())

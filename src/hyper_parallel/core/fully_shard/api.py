@@ -1,7 +1,7 @@
 """`fully_shard`: ZeRO data parallelism for any module, applied in place."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -38,6 +38,7 @@ def fully_shard(
     comm_fusion: bool = True,
     bucket_size: int | None = None,
     transport: str | type[Transport] = "auto",
+    uncast_params: Iterable[nn.Parameter] | None = None,
 ) -> Modules:
     """Shard the parameters of `module` that no earlier call took, as one unit, and return it.
 
@@ -59,6 +60,7 @@ def fully_shard(
         comm_fusion: Whether parameters share transfers. If false each has its own.
         bucket_size: The most gathered bytes in one transfer. A larger parameter travels alone.
         transport: `process_group`, `peer_memory` (CPU ranks on one host), or `auto` for the faster that works.
+        uncast_params: Computed in their own type, whatever `mp_policy.param_dtype` is.
     """
     modules = _checked_modules(module)
     options = ShardOptions(
@@ -80,7 +82,9 @@ def fully_shard(
     for driver in dict.fromkeys(site.driver for site in inner_sites):
         driver.scheduler.unbind()
     claim = find_claim(modules, [site.unit for site in inner_sites], ignored)
-    unit = make_unit(type(modules[0]).__name__, claim, options, shard_placement_fn, replicated)
+    unit = make_unit(
+        type(modules[0]).__name__, claim, options, shard_placement_fn, replicated, set(uncast_params or ())
+    )
     site = Site(modules, unit, borrowed=list(dict.fromkeys(owner for owner, *_ in claim.tied)))
     _become_root(site, inner_sites)
     register_state_dict_hooks(site)
@@ -105,7 +109,7 @@ def _become_root(root: Site, inner_sites: Sequence[Site]) -> None:
 
 
 def _checked_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
-    modules = list(module) if isinstance(module, list | tuple) else [module]
+    modules: list[Any] = list(module) if isinstance(module, list | tuple) else [module]
     if not modules or not all(isinstance(member, nn.Module) for member in modules):
         raise ConfigError(f"fully_shard takes a module or a list of modules, and got {module!r}.")
     for member in modules:

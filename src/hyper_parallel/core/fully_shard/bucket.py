@@ -84,8 +84,9 @@ def make_buckets(params: Sequence[ShardedParam], options: ShardOptions, label: s
 
 def _compute_dtype(param: ShardedParam, options: ShardOptions) -> torch.dtype:
     own = param.shard.dtype
-    is_quantised = own.itemsize == 1  # float8 weights come with scales that expect them as they are
-    return own if is_quantised or not own.is_floating_point else options.mp_policy.param_dtype or own
+    # float8 weights come with scales that expect them as they are.
+    is_cast = param.is_cast and own.is_floating_point and own.itemsize > 1
+    return (options.mp_policy.param_dtype or own) if is_cast else own
 
 
 def _gathered_bytes(params: Sequence[ShardedParam], options: ShardOptions) -> int:

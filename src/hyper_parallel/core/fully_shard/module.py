@@ -100,7 +100,8 @@ class HSDPModule:
 
 def attach(module: nn.Module, site: Site) -> None:
     """Make `module` an `HSDPModule`, whose forward drives `site`."""
-    module.__class__ = _sharded_class(type(module))
+    original: type = type(module)
+    module.__class__ = _sharded_class(original)
     cast(HSDPModule, module)._hsdp_site = site
     module.register_forward_pre_hook(site.before_forward, prepend=True, with_kwargs=True)
     module.register_forward_hook(site.after_forward, always_call=True)
@@ -122,7 +123,7 @@ def _sharded_class(original: type) -> type:
 
     # transformers finds a model's recorded outputs and its exported `architectures` by these names.
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original)(original.__name__, (HSDPModule, original), identity | {"__new__": new})  # type: ignore[misc]
+    return type(original)(original.__name__, (HSDPModule, original), identity | {"__new__": new})
 
 
 def _in_lockstep(method: Callable[..., Any], site: Site) -> Callable[..., Any]:

@@ -37,7 +37,9 @@ class ShardOptions:
                 "Pass a 1-D mesh to shard over, or a 2-D mesh to replicate over its first axis and shard over its last."
             )
         if not isinstance(self.offload_policy, OffloadPolicy | fsdp.OffloadPolicy):
-            raise ConfigError(f"offload_policy={self.offload_policy!r} is no policy. Pass CPUOffloadPolicy() or nothing.")
+            raise ConfigError(
+                f"offload_policy={self.offload_policy!r} is no policy. Pass CPUOffloadPolicy() or nothing."
+            )
         self._check_reshard_after_forward()
         self._check_transfers()
 
@@ -91,7 +93,9 @@ class ShardOptions:
             if type(self.bucket_size) is not int or self.bucket_size < 1:
                 raise ConfigError(f"bucket_size={self.bucket_size!r} is no size. Pass a positive number of bytes.")
             if not self.comm_fusion:
-                raise ConfigError("bucket_size limits fused transfers, but comm_fusion is False. Leave one of them out.")
+                raise ConfigError(
+                    "bucket_size limits fused transfers, but comm_fusion is False. Leave one of them out."
+                )
         if not isinstance(self.transport, type) and self.transport not in TRANSPORTS:
             raise ConfigError(f"transport={self.transport!r} is unknown. Use one of {', '.join(TRANSPORTS)}.")
         if self.transport == "peer_memory" and self.platform.is_accelerator:

@@ -55,12 +55,13 @@ def make_unit(
     options: ShardOptions,
     placement_fn: PlacementFn | None,
     replicated: Collection[nn.Parameter],
+    uncast: Collection[nn.Parameter],
 ) -> Unit:
     """Shard the claimed parameters. If this raises, the modules are as they were."""
     params = []
-    for param, (path, info) in claim.own.items():
-        dim = None if param in replicated or param.ndim == 0 else _shard_dim(path, param, placement_fn)
-        params.append(ShardedParam(path, param, info, options.mesh, dim, options.home))
+    for stock, (path, info) in claim.own.items():
+        dim = None if stock in replicated or stock.ndim == 0 else _shard_dim(path, stock, placement_fn)
+        params.append(ShardedParam(path, stock, info, options.mesh, dim, options.home, is_cast=stock not in uncast))
     unit = Unit(name, params, options)
     for stock, param in zip(claim.own, params, strict=True):
         _replaced[stock] = ref(unit), ref(param)

@@ -41,8 +41,9 @@ class ShardedParam:
         mesh: DeviceMesh,
         dim: int | None,
         home: torch.device,
+        is_cast: bool,
     ) -> None:
-        self.name, self.info, self.mesh = name, info, mesh
+        self.name, self.info, self.mesh, self.is_cast = name, info, mesh, is_cast
         last: Placement = Replicate() if dim is None else Shard(dim)
         self.placements = (*[Replicate()] * (mesh.ndim - 1), last)
         self.cut = Cut(param.shape, dim or 0, 1 if dim is None else mesh.size(-1))

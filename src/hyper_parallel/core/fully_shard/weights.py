@@ -65,7 +65,9 @@ class CopiedWeights(Weights):
         offsets = aligned_offsets((shape.numel() for shape in shapes), _ALIGNMENT)
         numel = aligned_offsets(offsets[-1:], bucket.parts * _ALIGNMENT)[-1]  # any smaller group divides this
         self._flat = torch.empty(numel, dtype=bucket.compute_dtype, device=bucket.options.platform.device)
-        self._wholes = [self._flat[start : start + s.numel()].view(s) for start, s in zip(offsets, shapes, strict=False)]
+        self._wholes = [
+            self._flat[start : start + s.numel()].view(s) for start, s in zip(offsets, shapes, strict=False)
+        ]
         self._slice: Tensor | None = None
         self._publish([alias_of(whole) for whole in self._wholes])
         self.free()

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.linalg import vector_norm
 
 from hyper_parallel.core.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.api import hsdp_sync_stream
 from hyper_parallel.core.torch_private import local_of, norm_each, scale_each
 from hyper_parallel.errors import ConfigError, RunError
+
+_RUN_LENGTH = 1024
 
 
 @torch.no_grad()
@@ -62,8 +65,17 @@ def _norm(gradients: dict[Tensor, Tensor], order: float) -> Tensor:
 
 
 def _norm_each(shards: list[Tensor], order: float) -> list[Tensor]:
-    norms = []
+    norms: list[Tensor] = []
     for dtype in dict.fromkeys(shard.dtype for shard in shards):
         wide = torch.promote_types(dtype, torch.float32)
-        norms += [norm.float() for norm in norm_each([s for s in shards if s.dtype == dtype], order, wide)]
-    return norms
+        alike = [shard for shard in shards if shard.dtype == dtype]
+        norms += [_norm_on_host(s, order, wide) for s in alike] if alike[0].is_cpu else norm_each(alike, order, wide)
+    return [norm.float() for norm in norms]
+
+
+def _norm_on_host(tensor: Tensor, order: float, dtype: torch.dtype) -> Tensor:
+    # torch's CPU norm keeps one running sum, which can be tenths of a percent short for an embedding.
+    flat = tensor.reshape(-1)
+    in_runs, rest = flat.tensor_split([len(flat) // _RUN_LENGTH * _RUN_LENGTH])
+    run_norms = vector_norm(in_runs.view(-1, _RUN_LENGTH), order, dim=1, dtype=dtype)
+    return vector_norm(torch.cat([run_norms.double(), rest.double()]), order)

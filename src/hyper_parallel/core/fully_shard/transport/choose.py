@@ -10,12 +10,14 @@ from hyper_parallel.core.fully_shard.transport.peer_memory import PeerMemoryTran
 from hyper_parallel.core.fully_shard.transport.process_group import ProcessGroupTransport
 from hyper_parallel.core.fully_shard.transport.shared_memory import NotOneHostError
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.platform import calm_gloo_threads
 
 logger = logging.getLogger(__name__)
 
 
 def open_transports(buckets: Sequence[Bucket]) -> dict[Bucket, Transport]:
     """One transport for all buckets that are cut over the same ranks, so that they share its buffers."""
+    calm_gloo_threads()
     alike = defaultdict(list)
     for bucket in buckets:
         alike[bucket.group, bucket.options.platform, bucket.options.transport].append(bucket)

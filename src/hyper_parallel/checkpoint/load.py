@@ -1,0 +1,54 @@
+"""Giving a parallel model its first weights. Each rank reads, or keeps, only its own part of each."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.core.dtensor.layout import Sliceable, layout_of
+from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.models.initial_values import draw_initial_values
+from hyper_parallel.models.lora import draw_adapters, stock_name
+from hyper_parallel.platform import get_platform
+
+
+def fill_model(model: nn.Module, source: Source, seed: int, adapted_twin: nn.Module | None = None) -> None:
+    """Move `model` off the meta device. What `source` does not hold is initialised as transformers would.
+
+    Args:
+        adapted_twin: For a model with adapters, its copy from before it was made parallel.
+    """
+    platform = get_platform()
+    model.to_empty(device=platform.device)
+    tensors = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
+    stock_tensors = (
+        *source.stock.named_parameters(remove_duplicate=False),
+        *source.stock.named_buffers(remove_duplicate=False),
+    )
+    first_name: dict[Tensor, str] = {}
+    canonical = {name: first_name.setdefault(tensor, name) for name, tensor in stock_tensors}
+
+    # One stock tensor may be the start of several, when peft trains a copy beside the frozen original.
+    copies: defaultdict[str, set[Tensor]] = defaultdict(set)
+    for name, tensor in tensors.items():
+        if stock_name(name) in canonical:
+            copies[canonical[stock_name(name)]].add(tensor)
+
+    for name in copies.keys() & source.tensors.keys():
+        _fill(copies[name], source.tensors[name])
+    for name, value in draw_initial_values(source.stock, copies.keys() - source.tensors.keys(), seed, platform):
+        _fill(copies[name], value)
+    if adapted_twin is not None:
+        for name, value in draw_adapters(adapted_twin, seed, platform, lambda name: whole(tensors[name])):
+            _fill({tensors[name]}, value)
+
+
+def whole(tensor: Tensor, owner: int | None = None) -> Tensor:
+    return layout_of(tensor).assemble(local_of(tensor), owner)
+
+
+@torch.no_grad()
+def _fill(tensors: set[Tensor], stock: Sliceable) -> None:
+    for tensor in tensors:
+        layout_of(tensor).take(stock, local_of(tensor))

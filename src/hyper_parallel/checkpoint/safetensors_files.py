@@ -1,0 +1,122 @@
+"""Reading slices of a model's safetensors files, and writing such files one tensor at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.core.dtensor.layout import Region
+from hyper_parallel.errors import ModelError
+
+MAX_FILE_BYTES = 5 * 10**9
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
+    """The tensors of a model in a folder or on the Hub, by key. Only the files' headers are read."""
+    tensors = {}
+    for path in _weight_files(model_path):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    stored = file.get_slice(key)
+                    tensors[key] = LazyTensor(
+                        stored.get_shape(), _DTYPES[stored.get_dtype()], partial(_read, path, key)
+                    )
+        except SafetensorError as error:
+            raise ModelError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
+    return tensors
+
+
+def write_model_files(folder: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+    """Write `values` under the keys of `shapes`, in their order, as `from_pretrained` expects to find them."""
+    files: list[dict[str, Tensor]] = []
+    room = 0
+    for key, like in shapes.items():
+        if not files or like.nbytes > room:
+            files.append({})
+            room = MAX_FILE_BYTES
+        files[-1][key] = like
+        room -= like.nbytes
+    if len(files) == 1:
+        write_file(folder / SAFE_WEIGHTS_NAME, files[0], values)
+        return
+    file_of: dict[str, str] = {}
+    for number, content in enumerate(files, 1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        write_file(folder / name, content, values)
+        file_of |= dict.fromkeys(content, name)
+    index = {"metadata": {"total_size": sum(like.nbytes for like in shapes.values())}, "weight_map": file_of}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_file(path: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+    """The library's own writer needs all of a file's tensors in memory at once."""
+    starts, end = {}, 0
+    for key in sorted(shapes, key=lambda key: -shapes[key].itemsize):  # widest first keeps each aligned
+        starts[key], end = end, end + shapes[key].nbytes
+    entries = {
+        key: {
+            "dtype": _DTYPE_NAMES[like.dtype],
+            "shape": list(like.shape),
+            "data_offsets": [starts[key], starts[key] + like.nbytes],
+        }
+        for key, like in shapes.items()
+    }
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for key, like in shapes.items():
+            value = next(values).to("cpu", like.dtype).reshape(like.shape).contiguous()
+            file.seek(8 + len(header) + starts[key])
+            file.write(value.view(-1).view(torch.uint8).numpy().data)
+
+
+def _read(path: str, key: str, region: Region) -> Tensor:
+    # Opened anew each time, so that the pages already read do not stay mapped.
+    with safe_open(path, "pt") as file:
+        return file.get_slice(key)[region] if region else file.get_tensor(key)
+
+
+def _weight_files(model_path: str) -> list[str]:
+    if single := _find(model_path, SAFE_WEIGHTS_NAME):
+        return [single]
+    index = _find(model_path, SAFE_WEIGHTS_INDEX_NAME)
+    if index is None:
+        raise ModelError(
+            f"model.path={model_path} has no {SAFE_WEIGHTS_NAME}. Convert other formats with from_pretrained "
+            "and save_pretrained, or set model.init=random to train from scratch."
+        )
+    files = {name: _find(model_path, name) for name in set(json.loads(Path(index).read_text())["weight_map"].values())}
+    if missing := sorted(name for name, path in files.items() if path is None):
+        raise ModelError(f"model.path={model_path} lacks {', '.join(missing)}. Download or copy it again.")
+    return sorted(filter(None, files.values()))
+
+
+def _find(model_path: str, name: str) -> str | None:
+    try:
+        return cached_file(model_path, name)
+    except OSError:
+        return None

@@ -1,0 +1,143 @@
+"""A model's files, seen under the names and in the shapes that the model has in memory."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.checkpoint.safetensors_files import open_stored_tensors
+from hyper_parallel.core.dtensor.layout import Region
+from hyper_parallel.errors import ModelError
+from hyper_parallel.models.transformers_private import (
+    Conversion,
+    find_conversions,
+    may_be_missing,
+    may_be_unused,
+    to_stored_form,
+)
+
+logger = logging.getLogger(__name__)
+
+_COMPARED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class KeyGroup:
+    """Tensors of the model that are stored together: usually one under one key, or all experts under many."""
+
+    names: tuple[str, ...]
+    dtype: torch.dtype
+    key: str | None
+    """The one key, unless the tensors are converted."""
+
+
+class Source:
+    """Where the weights of `stock`, a model on the meta device, come from, and so the form to export them in."""
+
+    def __init__(self, stock: Any, stored: Mapping[str, LazyTensor]) -> None:
+        self.stock = stock
+        self.tensors: dict[str, LazyTensor] = {}
+        self.groups: list[KeyGroup] = []
+        self.unused_keys = {key for key in stored if not may_be_unused(stock, key)}
+        for conversion in find_conversions(stock, stored):
+            converted = _convert(conversion, stock, stored)
+            first_key = next(iter(conversion.patterns_by_key))
+            only_key = None if conversion.converter else first_key
+            self.groups.append(KeyGroup(tuple(converted), stored[first_key].dtype, only_key))
+            self.tensors |= converted
+            self.unused_keys -= conversion.patterns_by_key.keys()
+
+    @classmethod
+    def pretrained(cls, stock: Any, model_path: str) -> Self:
+        source = cls(stock, open_stored_tensors(model_path))
+        source._follow_ties()
+        source._check_complete(model_path)
+        return source
+
+    @classmethod
+    def without_files(cls, stock: Any, dtype: torch.dtype) -> Self:
+        """For a model that starts from random weights: nothing to read, and the keys of `save_pretrained`."""
+        tensors = stock.state_dict(keep_vars=True)
+        saved = {name: tensor.detach() for name, tensor in tensors.items() if name not in stock.all_tied_weights_keys}
+        shapes = {
+            key: LazyTensor(like.shape, dtype if like.is_floating_point() else like.dtype, _unreadable)
+            for key, like in to_stored_form(stock, saved).items()
+        }
+        source = cls(stock, shapes)
+        source.tensors.clear()
+        return source
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that most weights are stored in."""
+        types = Counter(group.dtype for group in self.groups if group.dtype.is_floating_point)
+        return types.most_common(1)[0][0]
+
+    def to_stored(self, group: KeyGroup, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {group.key: tensors[group.names[0]]} if group.key else to_stored_form(self.stock, tensors)
+
+    def _follow_ties(self) -> None:
+        """Let a tied parameter be found under any of its names. Files that hold two values untie it, as stock."""
+        first_name: dict[Tensor, str] = {}
+        named = list(self.stock.named_parameters(remove_duplicate=False))
+        for name, param in named:
+            if name not in self.tensors:
+                continue
+            first = first_name.setdefault(param, name)
+            if first != name and not _are_equal(self.tensors[first], self.tensors[name]):
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.stock.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(param)))
+                self.stock.config.tie_word_embeddings = False
+                logger.warning("The config ties %s to %s, but the files differ, so they stay apart.", name, first)
+        for name, param in named:
+            if name not in self.tensors and param in first_name:
+                self.tensors[name] = self.tensors[first_name[param]]
+
+    def _check_complete(self, model_path: str) -> None:
+        way_out = "Check model.overrides, or set model.init=random to train from scratch."
+        names = [name for name, _ in self.stock.named_parameters()]
+        if missing := [name for name in names if name not in self.tensors and not may_be_missing(self.stock, name)]:
+            raise ModelError(f"model.path={model_path} lacks {len(missing)} weights, such as {missing[0]}. {way_out}")
+        for name, tensor in self.stock.state_dict().items():
+            if name in self.tensors and self.tensors[name].shape != tensor.shape:
+                raise ModelError(
+                    f"{name} has shape {list(self.tensors[name].shape)} in model.path={model_path}, "
+                    f"but the config gives it {list(tensor.shape)}. {way_out}"
+                )
+        if self.unused_keys:
+            logger.warning(
+                "%s has no use for %d stored tensors, such as %s. They are neither trained nor exported.",
+                type(self.stock).__name__,
+                len(self.unused_keys),
+                min(self.unused_keys),
+            )
+
+
+def _convert(conversion: Conversion, stock: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    try:
+        return conversion.apply(stock, stored)
+    except (TypeError, AttributeError):  # it does more than rearrange, so it needs these few tensors whole
+        pass
+
+    def read(name: str, region: Region) -> Tensor:
+        return conversion.apply(stock, {key: stored[key].whole() for key in conversion.patterns_by_key})[name][region]
+
+    shapes = conversion.apply(stock, {key: stored[key].on_meta() for key in conversion.patterns_by_key})
+    return {name: LazyTensor(like.shape, like.dtype, partial(read, name)) for name, like in shapes.items()}
+
+
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    pieces = zip(first.split(_COMPARED_ROWS), second.split(_COMPARED_ROWS), strict=True)
+    return all(ours.whole().float().equal(theirs.whole().float()) for ours, theirs in pieces)
+
+
+def _unreadable(_region: Region) -> NoReturn:
+    raise ModelError("This model has no stored weights.")

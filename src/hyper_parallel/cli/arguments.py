@@ -1,0 +1,29 @@
+"""Arguments that the commands share."""
+
+import argparse
+from pathlib import Path
+
+from hyper_parallel.config import RunConfig, load_config, refuse_unbuilt
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="CONFIG.yaml | section.key=value",
+        help="a config file, then overrides such as optimizer.lr=1e-5; overrides alone are enough",
+    )
+
+
+def read_config(arguments: argparse.Namespace) -> RunConfig:
+    settings = list(arguments.settings)
+    has_file = bool(settings) and ("=" not in settings[0] or Path(settings[0]).is_file())
+    config = load_config(settings.pop(0) if has_file else None, settings)
+    refuse_unbuilt(config)
+    return config
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,8 @@
+"""Planning how a stock model is spread over ranks, applying the plan, and running a step on it."""
+
+from hyper_parallel.distributed.apply import parallelize, plan_of
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.step import forward_backward
+
+__all__ = ["Plan", "ShardingPlanner", "forward_backward", "parallelize", "plan_of"]

@@ -1,0 +1,1 @@
+"""All knowledge of transformers and peft: building a model, finding its parts, and computing its loss."""

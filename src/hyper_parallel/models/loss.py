@@ -1,0 +1,141 @@
+"""The next-token loss of any causal language model."""
+
+import logging
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.batch import IGNORE, MicroBatch
+from hyper_parallel.models.chunked_loss import (
+    LogitTransform,
+    VocabularyRange,
+    linear_cross_entropy,
+    recomputed_cross_entropy,
+)
+from hyper_parallel.models.forward import head_replaced, run_model
+from hyper_parallel.models.probe import Traits, probe
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.platform import Platform
+
+logger = logging.getLogger(__name__)
+
+
+class Losses(NamedTuple):
+    cross_entropy: Tensor
+    """Summed over the labelled tokens."""
+    balance: Tensor | None
+    """The routers' balance loss, before its weight, if the model has one."""
+
+
+class LanguageModelLoss:
+    """Runs the model's own forward. If `chunked`, and the model allows it, takes over at the head's input."""
+
+    def __init__(self, model: nn.Module, platform: Platform, chunked: bool) -> None:
+        self._model, self._platform, self._wants_chunks = model, platform, chunked
+        self._name = type(stock_model(model)).__name__
+        self._said: set[str] = set()
+
+    @cached_property
+    def traits(self) -> Traits:
+        """Probed at first use, when the model has weights. All ranks must get there together."""
+        traits = probe(self._model, self._platform)
+        if self._wants_chunks and not traits.loss_is_cross_entropy:
+            self._say_once("adds terms of its own to the loss, so that loss is used, with full logits.")
+        elif self._wants_chunks and traits.transform is None:
+            self._say_once("does more than scale or cap its head's output, so its own loss is used, with full logits.")
+        if not traits.is_causal:
+            self._say_once("lets tokens see later ones. If its config has is_decoder, override that with true.")
+        return traits
+
+    def split(self, batch: MicroBatch) -> list[MicroBatch]:
+        """`batch`, or pieces of it where one forward would mix what must stay apart."""
+        self._check_targets(batch)
+        has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
+        pieces = batch.rows() if has_balance_loss else [batch]
+        if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):
+            return pieces
+        self._say_once("cannot keep packed documents apart, so each runs as a row of its own.")
+        if has_balance_loss:
+            return [MicroBatch.stack(piece.documents()) for piece in pieces]
+        return _stack_within(batch.documents(), batch.input_ids.numel())
+
+    def __call__(self, batch: MicroBatch) -> Losses:
+        inputs = {"input_ids": batch.input_ids, **batch.extras}
+        if batch.position_ids is not None:
+            inputs["position_ids"] = batch.position_ids
+        # transformers finds packed documents only when there is no mask, and has faster kernels then too.
+        needs_mask = not (self.traits.is_causal and batch.padding_is_harmless) or bool(batch.extras)
+        if not batch.is_packed and (needs_mask or self.traits.has_balance_loss):
+            inputs["attention_mask"] = batch.is_real.long()
+        inputs = {key: self._on_device(value) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+        if self._wants_chunks and self.traits.loss_is_cross_entropy and self.traits.transform:
+            return self._chunked_loss(batch, inputs, self.traits.transform)
+        return self._own_loss(batch, inputs)
+
+    def _chunked_loss(self, batch: MicroBatch, inputs: dict[str, Any], transform: LogitTransform) -> Losses:
+        head = stock_model(self._model).get_output_embeddings()
+        real_forward = head.forward
+        is_linear = getattr(real_forward, "__func__", None) is nn.Linear.forward
+        labelled = (batch.targets.flatten() != IGNORE).nonzero()[:, 0]
+        targets = self._on_device(batch.targets.flatten()[labelled])
+        losses = []
+
+        def take_over(hidden: Tensor) -> Tensor:
+            chosen = hidden.flatten(0, 1).index_select(0, self._on_device(labelled))
+            if is_linear:
+                loss = linear_cross_entropy(chosen, head.weight, head.bias, targets, transform, VocabularyRange())
+            else:
+                loss = recomputed_cross_entropy(chosen, real_forward, targets, transform)
+            losses.append(loss)
+            return hidden.new_zeros(1, 1, self.traits.vocabulary_size)
+
+        def as_output(_module: nn.Module, _args: Any, output: Any) -> Losses:
+            return Losses(losses[0], self._balance_loss(output))
+
+        # As the model's output, the loss tells the hooks around the model where its backward starts.
+        with head_replaced(head, take_over), self._model.register_forward_hook(as_output, prepend=True):
+            return run_model(self._model, **inputs)
+
+    def _own_loss(self, batch: MicroBatch, inputs: dict[str, Any]) -> Losses:
+        if not batch.labelled_tokens:  # the model's mean over no tokens would be NaN
+            output = run_model(self._model, **inputs)
+            return Losses(output.logits[:, :0].float().sum(), self._balance_loss(output))
+        labels = batch.targets
+        if self.traits.shifts_labels:
+            if (labels[:, -1] != IGNORE).any():
+                raise DataError(f"The loss of {self._name} cannot train a row's last token. Set its label to -100.")
+            labels = functional.pad(labels[:, :-1], (1, 0), value=IGNORE)
+        output = run_model(self._model, **inputs, labels=self._on_device(labels))
+        balance = self._balance_loss(output)
+        mean = output.loss.float() - (0 if balance is None else self.traits.balance_weight * balance)
+        return Losses(mean * batch.labelled_tokens, balance)
+
+    def _balance_loss(self, output: Any) -> Tensor | None:
+        return output.aux_loss.float() if self.traits.has_balance_loss else None
+
+    def _check_targets(self, batch: MicroBatch) -> None:
+        size = self.traits.vocabulary_size
+        wrong = batch.targets[(batch.targets != IGNORE) & ((batch.targets < 0) | (batch.targets >= size))]
+        if len(wrong):
+            raise DataError(f"The label {wrong[0]} is outside the {size} tokens of {self._name}. -100 means no label.")
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._platform.device, non_blocking=True)
+
+    def _say_once(self, fact: str) -> None:
+        if fact not in self._said and self._platform.get_rank() == 0:
+            logger.warning("%s %s", self._name, fact)
+        self._said.add(fact)
+
+
+def _stack_within(rows: list[MicroBatch], budget: int) -> list[MicroBatch]:
+    """Micro-batches of at most `budget` positions with their padding, so that memory stays as planned."""
+    groups: list[list[MicroBatch]] = []
+    for row in sorted(rows, key=lambda row: -row.tokens):
+        if not groups or (len(groups[-1]) + 1) * groups[-1][0].tokens > budget:
+            groups.append([])
+        groups[-1].append(row)
+    return [MicroBatch.stack(group) for group in groups]

@@ -1,0 +1,151 @@
+"""Finding out how a model behaves by running it on a few tokens, so that no model needs code of its own."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hyper_parallel.models.chunked_loss import LogitTransform
+from hyper_parallel.models.forward import head_replaced, run_model
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.platform import Platform
+
+_LENGTH, _FIRST_DOCUMENT = 12, 5
+_TINY, _HUGE = 2.0**-20, 2.0**60  # where a soft cap is linear, and where it is flat
+_BALANCE_WEIGHT_FIELDS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+
+
+@dataclass(frozen=True)
+class Traits:
+    vocabulary_size: int
+    transform: LogitTransform | None
+    """What follows the head. `None` if that is not the same scale and cap for every token."""
+    loss_is_cross_entropy: bool
+    """Whether the model's own loss has no other term than the routers' balance loss."""
+    shifts_labels: bool
+    """Whether the model's own loss expects labels that line up with the inputs."""
+    has_balance_loss: bool
+    """Whether the model's config turns on a balance loss for its routers."""
+    balance_weight: float
+    is_causal: bool
+    separates_documents: bool
+    """Whether a document packed behind another, with positions that restart, behaves as it does alone."""
+
+
+def probe(model: nn.Module, platform: Platform) -> Traits:
+    """Every rank must call this, and gets the same answer. Weights, gradients and random state stay as they are."""
+    stock = stock_model(model)
+    table_size = stock.config.get_text_config(decoder=True).vocab_size
+    with torch.inference_mode(False), platform.seeded(0):
+        ids = torch.randint(table_size, (1, _LENGTH), device="cpu").to(platform.device)
+        with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
+            output = run_model(model, input_ids=ids, labels=ids)
+        has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
+        balance_weight = _balance_weight(stock) if has_balance_loss else 0.0
+        is_cross_entropy, shifts_labels = _explain_loss(output, ids, balance_weight)
+        with _in_mode(model, training=False), torch.enable_grad():
+            alone, influence = _logits_and_influence(model, slice(0, 3), input_ids=ids[:, _FIRST_DOCUMENT:])
+            is_causal = not influence[3:].any()
+            return Traits(
+                vocabulary_size=output.logits.size(-1),
+                transform=_fit_transform(model, ids),
+                loss_is_cross_entropy=is_cross_entropy,
+                shifts_labels=shifts_labels,
+                has_balance_loss=has_balance_loss,
+                balance_weight=balance_weight,
+                is_causal=is_causal,
+                separates_documents=_separates_documents(model, ids, alone) and is_causal,
+            )
+
+
+def _balance_weight(stock: Any) -> float:
+    config = stock.config.get_text_config(decoder=True)
+    weights = (getattr(holder, field, None) for holder in (stock, config) for field in _BALANCE_WEIGHT_FIELDS)
+    return next((float(weight) for weight in weights if weight is not None), 0.0)
+
+
+def _explain_loss(output: Any, ids: Tensor, balance_weight: float) -> tuple[bool, bool]:
+    own = output.loss.float() - (balance_weight * output.aux_loss if balance_weight else 0)
+    logits = output.logits[0].float()
+    shifted = functional.cross_entropy(logits[:-1], ids[0, 1:])
+    unshifted = functional.cross_entropy(logits, ids[0])
+    shifts_labels = bool((own - shifted).abs() <= (own - unshifted).abs())
+    return _is_near(own, shifted if shifts_labels else unshifted, output.loss.dtype), shifts_labels
+
+
+def _fit_transform(model: nn.Module, ids: Tensor) -> LogitTransform | None:
+    """Let the head return known logits, and see what the model makes of them."""
+    head = stock_model(model).get_output_embeddings()
+    if head is None:
+        return None
+    given: list[Tensor] = []
+    real_forward = head.forward
+
+    def known_logits(hidden: Tensor) -> Tensor:
+        logits = torch.randn_like(real_forward(hidden.detach()).detach(), dtype=torch.float32) * 30
+        logits.view(-1)[:2] = torch.tensor([_TINY, _HUGE])
+        given.append(logits)
+        return logits.clone()
+
+    with head_replaced(head, known_logits):
+        final = run_model(model, input_ids=ids).logits
+    # Logits that need a gradient have passed through parameters beyond the head.
+    if len(given) != 1 or given[0].shape != (*ids.shape, final.size(-1)) or final.requires_grad:
+        return None
+    at_tiny, at_huge = final.reshape(-1)[:2].tolist()
+    scale = at_tiny / _TINY
+    transform = LogitTransform(scale, cap=at_huge if 0 < at_huge < scale * _HUGE / 2 else None)
+    tolerance = _tolerance(final.dtype)
+    return transform if torch.allclose(final.float(), transform(given[0]), rtol=tolerance, atol=0) else None
+
+
+def _separates_documents(model: nn.Module, ids: Tensor, second_alone: Tensor) -> bool:
+    stock = stock_model(model)
+    # A convolution reads across documents, even if its weights happen to hide that today.
+    has_convolution = any(isinstance(module, nn.Conv1d) for module in stock.get_decoder().modules())
+    if has_convolution or "position_ids" not in inspect.signature(stock.forward).parameters:
+        return False
+    positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_LENGTH - _FIRST_DOCUMENT)]).to(ids.device)
+    second = slice(_FIRST_DOCUMENT, None)
+    packed, influence = _logits_and_influence(model, second, input_ids=ids, position_ids=positions[None])
+    return not influence[:_FIRST_DOCUMENT].any() and _is_near(packed[second], second_alone, influence.dtype)
+
+
+def _logits_and_influence(model: nn.Module, watched: slice, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """One row's logits, and each token's gradient from the `watched` ones: exactly zero if they cannot see it."""
+    nudges: list[Tensor] = []
+
+    def add_nudge(_module: nn.Module, _args: Any, embedded: Tensor) -> Tensor:
+        nudges.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + nudges[-1]
+
+    with stock_model(model).get_input_embeddings().register_forward_hook(add_nudge):
+        logits = run_model(model, **inputs).logits[0]
+    if not nudges:  # the model reads the table without calling it, so assume the worst
+        return logits.detach(), torch.ones_like(logits)
+    (influence,) = torch.autograd.grad(logits[watched], nudges[0], torch.randn_like(logits[watched]))
+    return logits.detach(), influence.reshape(inputs["input_ids"].numel(), -1)
+
+
+def _is_near(actual: Tensor, expected: Tensor, computed_in: torch.dtype) -> bool:
+    return bool((actual.float() - expected.float()).norm() <= _tolerance(computed_in) * expected.float().norm())
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return max(2e-5, 4 * torch.finfo(dtype).eps)
+
+
+@contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training

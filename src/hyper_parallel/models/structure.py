@@ -1,0 +1,87 @@
+"""Finding the parts of a stock model, from its structure and never from its name."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from hyper_parallel.errors import ModelError
+from hyper_parallel.models.transformers_private import block_class_names, must_stay_fp32
+
+
+def stock_model(model: nn.Module) -> Any:
+    """The transformers model inside any wrappers, such as peft's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ModelError(f"{type(model).__name__} is not a transformers model. Use fully_shard for other modules.")
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The text decoder's repeated blocks, by name and in order.
+
+    Those of a vision or audio tower are not among them: ranks may call a tower unequally.
+    """
+    stock = stock_model(model)
+    embedding = stock.get_input_embeddings()
+    around_embedding = [m for m in stock.modules() if isinstance(m, PreTrainedModel) and embedding in set(m.modules())]
+    for decoder in reversed(around_embedding or [stock]):
+        if blocks := _blocks_in(decoder, block_class_names(stock) | block_class_names(decoder)):
+            return {name: module for name, module in model.named_modules() if module in blocks}
+    return {}
+
+
+def fp32_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that the model's authors want computed in fp32 at any precision."""
+    stock = stock_model(model)
+    return {param for name, param in stock.named_parameters() if must_stay_fp32(stock, name)}
+
+
+def norms_and_biases(model: nn.Module) -> set[str]:
+    """The names of the parameters that weight decay skips."""
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name, param in module.named_parameters(recurse=False)
+        if param.ndim < 2 or name.endswith("bias") or (is_norm(module) and name == "weight")
+    }
+
+
+def hidden_matrices(model: nn.Module) -> set[str]:
+    """The names of the blocks' weight matrices and stacks of them: all but tables, convolutions, norms and biases."""
+    names = {
+        f"{prefix}.{name}"
+        for block_name, block in find_blocks(model).items()
+        for prefix, module in block.named_modules(prefix=block_name)
+        if not isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d)
+        for name, param in module.named_parameters(recurse=False)
+        if param.ndim in (2, 3) and min(param.shape[-2:]) > 1
+    }
+    return names - norms_and_biases(model)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
+def _blocks_in(decoder: nn.Module, class_names: set[str]) -> set[nn.Module]:
+    lists = [[member for member in each if _size(member)] for each in _outermost_lists(decoder)]
+    declared = {
+        member
+        for members in lists
+        for member in members
+        if isinstance(member, GradientCheckpointingLayer) or type(member).__name__ in class_names
+    }
+    largest = max(lists, key=lambda members: sum(map(_size, members)), default=[])
+    return declared or {member for member in largest if type(member).forward is not nn.Module.forward}
+
+
+def _outermost_lists(module: nn.Module) -> list[nn.ModuleList]:
+    if isinstance(module, nn.ModuleList):
+        return [module]
+    return [each for child in module.children() for each in _outermost_lists(child)]
+
+
+def _size(module: nn.Module | None) -> int:
+    return 0 if module is None else sum(param.numel() for param in module.parameters())

@@ -1,0 +1,88 @@
+"""Every private or internal name of transformers that this package uses. A new release is checked against this file."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+
+def block_class_names(model: Any) -> set[str]:
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def must_stay_fp32(model: Any, name: str) -> bool:
+    """Whether `from_pretrained` keeps this tensor in fp32 in a bf16 model."""
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return _matches((pattern.replace("*", ".*") for pattern in patterns), name)
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return _matches(model._keys_to_ignore_on_load_missing or (), name)
+
+
+def may_be_unused(model: Any, key: str) -> bool:
+    once_saved_buffers = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(masked_bias|attn\.bias)$")
+    return _matches((*(model._keys_to_ignore_on_load_unexpected or ()), *once_saved_buffers), key)
+
+
+def initialise_module(owner: Any, module: nn.Module) -> None:
+    """Run the initialisation that `owner`, the nearest enclosing `PreTrainedModel`, has for `module`."""
+    owner._init_weights(module)
+
+
+@dataclass
+class Conversion:
+    """How some tensors in a model's files become tensors of the model."""
+
+    name: str
+    """The first of the model's tensors that comes out."""
+    converter: Any = None
+    """`None` if the one key is only renamed."""
+    patterns_by_key: dict[str, str | None] = field(default_factory=dict)
+
+    def apply(self, model: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+        if self.converter is None:
+            return {self.name: stored[next(iter(self.patterns_by_key))]}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns_by_key.items():
+            converter.add_tensor(self.name, key, pattern, stored[key])
+        converted = converter.convert(self.name, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+def find_conversions(model: Any, keys: Iterable[str]) -> Sequence[Conversion]:
+    """Match `keys` to the model's tensors as `from_pretrained` does, and let `to_stored_form` undo just that."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    tensors = model.state_dict()
+    conversions: dict[str, Conversion] = {}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
+        if name not in tensors and key in tensors:
+            name, pattern = key, None
+        if name in tensors:
+            conversions.setdefault(name, Conversion(name, converter_of.get(pattern))).patterns_by_key[key] = pattern
+    model._weight_conversions = [each for each in transforms if each.was_used()]
+    return list(conversions.values())
+
+
+def to_stored_form(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The keys and tensors that `save_pretrained` would write for some of the model's tensors."""
+    return revert_weight_conversion(model, dict(tensors))
+
+
+def _matches(patterns: Iterable[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)

@@ -1,0 +1,45 @@
+"""Which optimizer updates which parameter, and at what learning rate."""
+
+import math
+from collections import defaultdict
+
+from torch import nn
+
+from hyper_parallel.config import OptimizerConfig
+from hyper_parallel.core.optimizer.base import Optimizer
+from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
+from hyper_parallel.core.optimizer.muon import Muon
+from hyper_parallel.models.structure import hidden_matrices, norms_and_biases
+
+
+def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimizer]:
+    """Together they cover each trainable parameter once. Muon leaves all but the blocks' matrices to AdamW."""
+    undecayed = norms_and_biases(model)
+    orthogonalised = hidden_matrices(model) if settings.name == "muon" else set()
+    groups: defaultdict[tuple[bool, float], dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            groups[name in orthogonalised, 0.0 if name in undecayed else settings.weight_decay][name] = param
+
+    def build(params: dict[str, nn.Parameter], is_muon: bool, decay: float) -> Optimizer:
+        if is_muon:
+            return Muon(params, decay)
+        return SGD(params, decay) if settings.name == "sgd" else AdamW(params, decay, settings.betas, settings.eps)
+
+    return [build(params, *kind) for kind, params in groups.items()]
+
+
+def learning_rate(settings: OptimizerConfig, steps_done: int, total_steps: int) -> float:
+    """As in transformers' schedules, a warmup starts at 0, and a decay would reach its end one step after the last."""
+    ratio = settings.warmup_ratio
+    warmup = settings.warmup_steps if ratio is None else math.ceil(round(ratio * total_steps, 6))
+    if steps_done < warmup:
+        return settings.lr * steps_done / warmup
+    decay_start = warmup
+    if settings.schedule == "wsd":
+        decay_start = max(warmup, total_steps - round(settings.decay_ratio * total_steps))
+    if settings.schedule == "constant" or steps_done < decay_start:
+        return settings.lr
+    progress = (steps_done - decay_start) / (total_steps - decay_start)
+    left = (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1 - progress
+    return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * left)

@@ -1,0 +1,53 @@
+"""What the user watches: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from hyper_parallel.trainer.loop import Metrics
+from hyper_parallel.trainer.reporters import Report
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextmanager
+def progress(total_steps: int) -> Iterator[Report]:
+    started = time.monotonic()
+
+    def status(metrics: Metrics) -> str:
+        left = (time.monotonic() - started) / metrics["step"] * (total_steps - metrics["step"])
+        loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
+        return (
+            f"step {metrics['step']}/{total_steps}  loss {loss}  "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        )
+
+    def announce_evaluation(metrics: Metrics) -> None:
+        if "eval_loss" in metrics:
+            print(f"Held-out loss after step {metrics['step']}: {metrics['eval_loss']:.4f}", flush=True)
+
+    if sys.stdout.isatty():
+        with Progress(BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)) as bar:
+            task = bar.add_task("first step", total=total_steps)
+
+            def move_bar(metrics: Metrics) -> None:
+                bar.update(task, completed=metrics["step"], description=status(metrics))
+                announce_evaluation(metrics)
+
+            yield move_bar
+        return
+
+    last_line = started
+
+    def print_line(metrics: Metrics) -> None:
+        nonlocal last_line
+        if metrics["step"] in (1, total_steps) or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            print(status(metrics), flush=True)
+            last_line = time.monotonic()
+        announce_evaluation(metrics)
+
+    yield print_line

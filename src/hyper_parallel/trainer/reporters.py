@@ -1,0 +1,58 @@
+"""Where each step's metrics go, besides the terminal."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+
+from hyper_parallel.config import RunConfig
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.trainer.folder import RunFolder
+from hyper_parallel.trainer.loop import Metrics
+
+Report = Callable[[Metrics], None]
+
+
+def check_reporters(config: RunConfig) -> None:
+    for name in config.output.report_to:
+        if find_spec(name) is None:
+            raise ConfigError(f"output.report_to names {name}, which is not installed. Run: pip install {name}")
+
+
+def reporters(config: RunConfig, folder: RunFolder) -> list[AbstractContextManager[Report]]:
+    extras = {"tensorboard": _tensorboard, "wandb": _wandb}
+    return [_metrics_file(folder), *(extras[name](config, folder) for name in dict.fromkeys(config.output.report_to))]
+
+
+@contextmanager
+def _metrics_file(folder: RunFolder) -> Iterator[Report]:
+    with folder.metrics_file.open("a", encoding="utf-8") as file:
+        # JSON has no NaN, so what is not a number is null.
+        yield lambda metrics: print(json.dumps(dict.fromkeys(metrics) | _numbers(metrics)), file=file, flush=True)
+
+
+@contextmanager
+def _tensorboard(_config: RunConfig, folder: RunFolder) -> Iterator[Report]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=1) as writer:
+
+        def report(metrics: Metrics) -> None:
+            for name, value in _numbers(metrics).items():
+                if name not in ("step", "time"):
+                    writer.add_scalar(name, value, metrics["step"], walltime=metrics["time"])
+
+        yield report
+
+
+@contextmanager
+def _wandb(config: RunConfig, folder: RunFolder) -> Iterator[Report]:
+    import wandb
+
+    with wandb.init(name=folder.path.resolve().name, dir=folder.path, config=config.model_dump(mode="json")) as run:
+        yield lambda metrics: run.log(_numbers(metrics), step=metrics["step"])
+
+
+def _numbers(metrics: Metrics) -> Metrics:
+    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}

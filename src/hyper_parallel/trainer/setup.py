@@ -1,0 +1,81 @@
+"""From a config to a parallel model with weights."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from hyper_parallel.checkpoint.load import fill_model
+from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.config import RunConfig
+from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.distributed import parallelize
+from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.build import build_on_meta, give_fp32_masters, load_model_config
+from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.platform import Platform
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_auto(config: RunConfig, platform: Platform) -> RunConfig:
+    """`config` with the values that `auto` stands for on these ranks."""
+    parallel = resolve_degrees(config.parallel, platform.get_world_size())
+    chosen = {
+        "global_batch": config.train.micro_batch * parallel.dp_replicate * int(parallel.dp_shard),
+        "precision": "bf16-mixed" if platform.is_accelerator else "fp32",
+    }
+    train = config.train.model_copy(update={k: v for k, v in chosen.items() if getattr(config.train, k) == "auto"})
+    return config.model_copy(update={"parallel": parallel, "train": train})
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that can be known of the model before the ranks meet, and without memory for its weights."""
+
+    config: RunConfig
+    source: Source
+    model: nn.Module
+    """On the meta device, with its adapters and in its training types."""
+
+    @classmethod
+    def of(cls, config: RunConfig) -> Self:
+        settings = config.model
+        model_config = load_model_config(settings)
+        stored_dtype = model_config.dtype or torch.float32
+        stock = build_on_meta(model_config, settings, DTYPES[config.train.precision])
+        if settings.init == "pretrained":
+            source = Source.pretrained(stock, settings.path)
+        else:
+            source = Source.without_files(stock, stored_dtype)
+        model = copy.deepcopy(stock)
+        if settings.lora:
+            model = add_adapters(model, settings.lora)
+        if config.train.precision == "bf16-mixed":
+            give_fp32_masters(model)
+        return cls(config, source, model.train())
+
+    @property
+    def text_config(self) -> Any:
+        return self.source.stock.config.get_text_config(decoder=True)
+
+    def check_length(self, longest_row: int) -> None:
+        """Refuse rows that would run off the end of a table of learned positions."""
+        limit = getattr(self.text_config, "max_position_embeddings", None)
+        if limit and longest_row > limit > 0 and not getattr(self.text_config, "rope_parameters", None):
+            raise ConfigError(
+                f"The data has a row of {longest_row} tokens, but {type(self.source.stock).__name__} "
+                f"knows {limit} positions. Set data.seq_len={limit} or less."
+            )
+
+    def build(self) -> nn.Module:
+        """Call on every rank."""
+        config = self.config
+        is_mixed = config.train.precision == "bf16-mixed"
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
+        model = parallelize(copy.deepcopy(self.model), config.parallel, memory=config.memory, mp_policy=policy)
+        fill_model(model, self.source, config.train.seed, self.model if config.model.lora else None)
+        return model
