@@ -20,3 +20,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def saved_models(tmp_path_factory):
+    """A folder with each tiny family, as `save_pretrained` writes it."""
+    from tests.support.models import FAMILIES, tiny_model
+
+    folder = tmp_path_factory.mktemp("models")
+    for family in FAMILIES:
+        tiny_model(family).save_pretrained(folder / family)
+    return folder

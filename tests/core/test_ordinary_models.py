@@ -163,7 +163,7 @@ def tied_stack():
     stock = Stack()
     stock.blocks[2].up.weight = stock.blocks[0].up.weight
     stock.first.bias = stock.blocks[1].down.bias
-    stock.blocks[1].norm.bias = stock.blocks[1].norm.weight
+    stock.blocks[1].norm.bias = stock.blocks[1].down.bias
     return stock
 
 

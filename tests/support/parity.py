@@ -1,8 +1,13 @@
 """Comparing a sharded model with the stock one in one process."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+
+from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.torch_private import local_of
 
 TOLERANCE = 1e-4
 
@@ -13,10 +18,16 @@ def whole(tensor):
 
 
 def assert_near(actual, expected, what="", floor=0.0):
-    """Within `TOLERANCE` of the expected tensor's norm, or of `floor` if that is more."""
-    actual, expected = whole(actual).double().cpu(), whole(expected).double().cpu()
-    assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, expected {expected.shape}"
-    error, scale = (actual - expected).norm().item(), max(expected.norm().item(), floor)
+    """Within `TOLERANCE` of the expected tensor's norm, or of `floor` if that is more.
+
+    Each rank checks its own part against its share of the allowed error, which takes no communication.
+    """
+    expected, layout, own = whole(expected).double().cpu(), layout_of(actual), local_of(actual).detach().double().cpu()
+    assert layout.shape == expected.shape, f"{what}: shape {layout.shape}, expected {expected.shape}"
+    own_expected = torch.full_like(own, torch.nan)
+    layout.take(expected, own_expected)
+    error = (own - own_expected).norm().item() * math.prod(group.size() for group in layout.split_over) ** 0.5
+    scale = max(expected.norm().item(), floor)
     assert error <= TOLERANCE * scale, f"{what}: off by {error:.3g} in {scale:.3g}"
 
 

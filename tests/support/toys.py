@@ -61,5 +61,5 @@ _meshes = {}
 def mesh_of(*shape, device="cpu"):
     """Cached, since each new mesh opens sockets that are never closed."""
     if (shape, device) not in _meshes:
-        _meshes[shape, device] = init_device_mesh(device, shape)
+        _meshes[shape, device] = init_device_mesh(device, shape, mesh_dim_names=tuple("abc"[: len(shape)]))
     return _meshes[shape, device]

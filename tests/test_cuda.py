@@ -1,0 +1,73 @@
+"""The paths that only a card can run: real streams, NCCL, pinned memory and bf16 kernels."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy
+from tests.support.models import tiny_model
+from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
+from tests.support.ranks import on_ranks, run_on_ranks
+from tests.support.runs import metrics_of, settings, train_with, write_records
+from tests.support.steps import assert_matches, blueprint_of
+from tests.support.toys import Stack, inputs, mesh_of, shard
+
+pytestmark = pytest.mark.cuda
+
+
+class Slow(Stack):
+    """Keeps the compute stream busy, so that the host runs ahead and a missing wait shows."""
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            torch.cuda._sleep(5_000_000)
+            x = block(x)
+        return self.last(x)
+
+
+def loss_on_card(model, step, rank):
+    return model(inputs(step, rank).cuda()).square().mean()
+
+
+@pytest.mark.parametrize("offload", [None, CPUOffloadPolicy(), CPUOffloadPolicy(pin_memory=False)], ids=str)
+@pytest.mark.parametrize("level", [1, 2, 3])
+@on_ranks(1, 2, device="cuda")
+def test_the_engine_on_streams(level, offload):
+    stock = Slow(depth=6)
+    mesh = mesh_of(dist.get_world_size(), device="cuda")
+    model = shard(copy.deepcopy(stock), mesh=mesh, level=level, offload_policy=offload)
+    assert_trains_alike(model, stock.cuda(), loss_on_card)
+    shard_of_last = model.last.weight.to_local()
+    assert (shard_of_last.is_cpu, shard_of_last.is_pinned()) == (bool(offload), bool(offload and offload.pin_memory))
+
+
+@on_ranks(1, 2, device="cuda")
+def test_mixed_precision_on_streams():
+    stock = Slow(depth=6)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = shard(copy.deepcopy(stock), mesh=mesh_of(dist.get_world_size(), device="cuda"), mp_policy=policy)
+    output, expected = model(inputs(rank=0)), stock.cuda().bfloat16()(inputs(rank=0).cuda().bfloat16())
+    (output.sum() + expected.sum()).backward()
+    assert_near(output, expected)
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe"])
+@on_ranks(1, 2, device="cuda")
+def test_stock_models_on_a_card(family, saved_models):
+    assert_matches(blueprint_of(saved_models / family, "train.precision=fp32").build(), tiny_model(family).cuda())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_run_in_mixed_precision_learns_and_exports(optimizer, ranks, saved_models, tmp_path):
+    write_records(tmp_path / "train.jsonl")
+    overrides = ["train={global_batch: 13, steps: 10}", f"optimizer={{name: {optimizer}, lr: 1e-2}}"]
+    run_on_ranks(ranks, train_with, device="cuda", overrides=settings(saved_models / "llama", tmp_path, *overrides))
+    metrics = metrics_of(tmp_path)
+    assert metrics[-1]["loss"] < 0.9 * metrics[0]["loss"]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == torch.float32

@@ -1,0 +1,30 @@
+"""Names that programs import."""
+
+from importlib import import_module
+
+import pytest
+import torch.distributed.tensor
+
+import hyper_parallel
+
+PATHS = {
+    "platform": "get_platform",
+    "core.dtensor.dtensor": "DTensor distribute_tensor",
+    "core.dtensor.placement_types": "Shard Replicate Partial",
+    "core.fully_shard.api": "fully_shard HSDPModule",
+    "core.fully_shard.utils": "MixedPrecisionPolicy OffloadPolicy CPUOffloadPolicy",
+    "core.fully_shard.hsdp_utils": "OptimizerLevel ShardedState FSDPSchedulerState ParamModuleInfo",
+    "distributed": "ShardingPlanner",
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_hyperparallel_paths_hold_the_same_objects(path):
+    for name in PATHS[path].split():
+        found = getattr(import_module(f"hyper_parallel.{path}"), name)
+        assert found is getattr(hyper_parallel, name, found)
+
+
+def test_every_lazy_export_resolves():
+    assert [getattr(hyper_parallel, name).__name__ for name in hyper_parallel.__all__] == hyper_parallel.__all__
+    assert hyper_parallel.DTensor is torch.distributed.tensor.DTensor
