@@ -17,7 +17,7 @@ from hyper_parallel.errors import ModelError
 Fields = dict[str, Any]
 
 VOCABULARY = 251  # A prime, so every split of it is uneven.
-HEAD_WIDTHS = (8, 16, 32)  # The first that the config class accepts is used.
+HEAD_WIDTHS = (8, 16, 32)  # The first that suits the rope and the config class is used.
 
 # Kinds of field, as patterns that match the whole name.
 _DEPTH = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks|num_layers_per_stack"
@@ -27,7 +27,7 @@ _HEADS = r"(num_)?(decoder_)?attention_heads|n_heads?|num_heads"
 _HEAD_WIDTH = r"(?!mamba).*head_(dim|size)|d_head|dim_head|d_kv|kv_channels|rotary_dim"
 _FOLLOWS_HIDDEN = (
     r".*(embed|embedding|embed_proj)_(dim|size)|(attention|out|backbone)_hidden_size|hidden_size_global|lru_width"
-    r"|mamba_(d_ssm|d_head|headdim)|(projector|vision|adapter)_(in|out)(put)?_dim"
+    r"|mamba_(d_ssm|d_head|headdim)|(projector|vision|adapter)_(in|out)(put)?_(dim|size)"
 )
 _FEED_FORWARD = r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|[nd]_inner|d_?ff|dim_ff|mlp_dim|feed_forward_size"
 _EXPERTS = r"(moe_)?num_(local_)?experts|n_routed_experts"
@@ -36,28 +36,30 @@ _RANDOM = r".*(dropout|pdrop|layerdrop|drop_?path|drop_rate|jitter|noise).*"
 _LIMITS = {
     r"(?!audio).*vocab_size(_per_layer_input|_base)?|.*_vocab": VOCABULARY,
     r"sliding_window(_size)?|(attention_|keep_)?window_size|local_attention(_window_len)?": 8,
-    r"(attention_|mamba_)?chunk_size|.*attn_chunk_length": 8,
+    r"(attention_|mamba_)?chunk_size|.*attn_chunk_length|index_topk|indexer_budget": 8,
     r"(ssm_)?state_size|mamba_(d_state|head_dim)|zero_expert_num|split_ngram_parts": 8,
     r".*rank|hidden_size_per_layer_input|router_hidden_size|moe_latent_size|prompt_mid_dim": 16,
+    r"n_layers_per_.*block": 1,
 }
-# Numbers that divide the blocks into two kinds: (block, depth, *the fields' values) -> its kind.
+# Numbers that divide the blocks into two kinds: (block, depth, a value for each pattern) -> its kind.
 _BLOCK_RULES: dict[tuple[str, ...], Callable[..., bool]] = {
-    **{
-        (name,): lambda block, depth, first: block < first
-        for name in ("first_k_dense_replace", "num_dense_layers", "num_dense_blocks", "moe_layer_start_index")
-    },
-    ("moe_layer_end_index",): lambda block, depth, last: block <= last,
+    ("first_k_dense_replace|num_dense_(layers|blocks)",): lambda block, depth, dense: block < dense,
     ("num_kv_shared_layers",): lambda block, depth, shared: block >= depth - shared,
-    **{
-        (name,): lambda block, depth, step: step > 0 and (block + 1) % step == 0
-        for name in ("decoder_sparse_step", "moe_layer_interval")
-    },
-    **{
-        (f"{name}_layer_period", f"{name}_layer_offset"): lambda block, depth, period, offset: (
-            period > 0 and block % period == offset
-        )
-        for name in ("attn", "expert")
-    },
+    ("decoder_sparse_step|moe_layer_interval",): lambda block, depth, step: (block + 1) % step == 0,
+    ("moe_layer_start_index", "moe_layer_end_index"): lambda block, depth, first, last: first <= block <= last,
+    (".*layer_index_start", ".*layer_index_end"): lambda block, depth, start, end: start <= block < end,
+    ("attn_layer_period", "attn_layer_offset"): lambda block, depth, period, offset: block % period == offset,
+    ("expert_layer_period", "expert_layer_offset"): lambda block, depth, period, offset: block % period == offset,
+}
+# Values for fields that some default configs leave as None, although their model needs them.
+_REQUIRED: dict[str, Callable[[Any], Any]] = {
+    "head_dim": lambda config: config.hidden_size // config.num_attention_heads,
+    "num_key_value_heads": lambda config: config.num_attention_heads,
+    "n_routed_experts|indexer_(budget|n_heads)": lambda config: 8,
+    "num_experts_per_tok|indexer_compress_ratio": lambda config: 2,
+    "n_shared_experts|indexer_kv_heads": lambda config: 1,
+    "indexer_head_dim": lambda config: config.head_dim,
+    "default_language": lambda config: config.languages[0],
 }
 
 
@@ -89,6 +91,11 @@ def default_config(model_type: str) -> PreTrainedConfig:
         config = AutoConfig.for_model(model_type)
     except Exception as error:
         raise ModelError(f"{model_type} has no default config: {' '.join(str(error).split())}") from error
+    text = config.get_text_config(decoder=True)
+    for name, value in list(vars(text).items()):
+        for pattern, fill in _REQUIRED.items():
+            if value is None and re.fullmatch(pattern, name):
+                setattr(text, name, fill(text))
     if "is_decoder" in vars(config):
         config.is_decoder = True
     return config
@@ -98,13 +105,10 @@ def _shrink(config: PreTrainedConfig, head_width: int, moved_tokens: dict[int, i
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
     fields = {name: value for name, value in config.to_dict().items() if name not in parts}
     fields |= _cut_depth(fields)
-    overrides = {
-        block: _cut_sizes(fields | changes, head_width, like=fields) for block, changes in _overrides(fields).items()
-    }
-    for block, changes in _overrides(fields).items():
-        changes |= {name: overrides[block][name] for name in changes}
-    fields = _cut_sizes(fields, head_width, like=fields)
-    fields |= _move_tokens(fields, moved_tokens)
+    for changes in fields.get("per_layer_config", {}).values():
+        block = _cut_sizes(fields | changes, head_width, whole=fields)
+        changes |= {name: block[name] for name in changes}
+    fields = _cut_sizes(fields, head_width, whole=fields) | _move_tokens(fields, moved_tokens)
     fields |= {name: _shrink(part, head_width, moved_tokens) for name, part in parts.items()}
     # The constructor validates, and recomputes what it derives, just as loading the saved config will.
     return type(config)(**fields, attn_implementation=config._attn_implementation)
@@ -118,58 +122,77 @@ def _first(fields: Fields, *patterns: str) -> int:
     return next((n for pattern in patterns for n in _numbers(fields, pattern).values()), 0)
 
 
-def _overrides(fields: Fields) -> dict[int, Fields]:
-    return {int(block): changes for block, changes in fields.get("per_layer_config", {}).items()}
-
-
 def _cut_depth(fields: Fields) -> Fields:
     """Keep the first block of each kind, and renumber whatever describes the blocks."""
     depth = _first(fields, "num_hidden_layers", _DEPTH) or len(fields.get("layers_block_type", ()))
-    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
+    lists = {name: value for name, value in fields.items() if isinstance(value, list) and "token" not in name}
+    if "block_types" in lists:  # A pattern that repeats.
+        lists["block_types"] = (lists["block_types"] * depth)[:depth]
     indices = {name: value for name, value in lists.items() if re.fullmatch(_LAYER_INDICES, name)}
-    columns = {
-        name: value
-        for name, value in lists.items()
-        if len(value) == depth and name not in indices and not re.search("token|architectures|multipliers", name)
-    }
-    rules = {names: rule for names, rule in _BLOCK_RULES.items() if all(_numbers(fields, name) for name in names[:1])}
-    overrides = _overrides(fields)
+    columns = {name: value for name, value in lists.items() if len(value) == depth and name not in indices}
+    overrides = {int(block): changes for block, changes in fields.get("per_layer_config", {}).items()}
+    rules = {}
+    for patterns, rule in _BLOCK_RULES.items():
+        names = tuple(name for pattern in patterns for name in fields if re.fullmatch(pattern, name))
+        if len(names) == len(patterns) and _numbers(fields, patterns[0]):
+            rules[names] = rule, [rule(block, depth, *(fields[name] for name in names)) for block in range(depth)]
 
-    def ruled(names: tuple[str, ...], block: int) -> bool:
-        return rules[names](block, depth, *(fields[name] for name in names))
+    traits = [*columns.values(), *(sides for _, sides in rules.values())]
+    traits += [[block in chosen for block in range(depth)] for chosen in indices.values()]
+    kinds = [[overrides.get(block), *(trait[block] for trait in traits)] for block in range(depth)]
+    # Hybrid blocks may share their weights, and it takes two to show that.
+    kept = [block for block, kind in enumerate(kinds) if kinds[:block].count(kind) < (2 if "hybrid" in kind else 1)]
+    kept = kept if len(kept) > 1 else list(range(min(depth, 2)))
+    while (changes := _fit_rules(rules, kept)) is None:  # A period cannot describe every choice of blocks.
+        kept = sorted([*kept, min(set(range(depth)) - set(kept))])
 
-    def kind(block: int) -> str:
-        listed = [column[block] for column in columns.values()] + [block in chosen for chosen in indices.values()]
-        return repr((listed, [ruled(names, block) for names in rules], overrides.get(block)))
-
-    kinds = [kind(block) for block in range(depth)]
-    kept = [block for block in range(depth) if kinds.index(kinds[block]) == block]
-    if len(kept) < 2:
-        kept = list(range(min(depth, 2)))
-    changes: Fields = {name: len(kept) if n == depth else min(n, 2) for name, n in _numbers(fields, _DEPTH).items()}
+    changes |= {name: len(kept) if n == depth else min(n, 2) for name, n in _numbers(fields, _DEPTH).items()}
     changes |= {name: [column[block] for block in kept] for name, column in columns.items()}
     changes |= {name: [new for new, old in enumerate(kept) if old in chosen] for name, chosen in indices.items()}
     if "per_layer_config" in fields:
         changes["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
-    for names, rule in rules.items():
-        for values in itertools.product(range(len(kept) + 2), repeat=len(names)):
-            if all(rule(new, len(kept), *values) == ruled(names, old) for new, old in enumerate(kept)):
-                changes |= zip(names, values, strict=True)
-                break
     return changes
 
 
-def _cut_sizes(fields: Fields, head_width: int, like: Fields) -> Fields:
-    """`fields` with everything but the depth cut, at the scale that suits the whole model, `like`."""
-    small = fields | _cut_widths(fields, head_width, like) | _cut_experts(fields)
-    degrees = math.lcm(48, _first(like, _HEADS) or 1)
+def _fit_rules(rules: dict[tuple[str, ...], tuple[Callable[..., bool], list[bool]]], kept: list[int]) -> Fields | None:
+    """The smallest values under which each kept block is of the kind that it was, if there are any."""
+    changes: Fields = {}
+    for names, (rule, sides) in rules.items():
+        for values in itertools.product(range(1, len(kept) + 2), *[range(len(kept) + 1)] * (len(names) - 1)):
+            if all(rule(new, len(kept), *values) == sides[old] for new, old in enumerate(kept)):
+                changes |= zip(names, values, strict=True)
+                break
+        else:
+            return None
+    return changes
+
+
+def _cut_sizes(fields: Fields, head_width: int, whole: Fields) -> Fields:
+    """`fields`, which may be one block's, with all but the depth cut at the scale of the `whole` model."""
+    small = fields | _cut_widths(fields, head_width, whole) | _cut_experts(fields)
+    heads = _first(whole, _HEADS) or 1
+    degrees = math.lcm(48, heads // math.gcd(heads, 1024))  # Odd factors of the heads are likely degrees too.
     for name, value in fields.items():
         if re.fullmatch(_FEED_FORWARD, name):
             small[name] = _each(value, lambda width: _feed_forward(width, degrees))
     for pattern, limit in _LIMITS.items():
         small |= {name: min(n, limit) for name, n in _numbers(fields, pattern).items()}
-    if not fields.get("rope_parameters"):  # Scaled rope derives its factors from the length, which costs it nothing.
-        small |= dict.fromkeys(_numbers(fields, "max_position_embeddings|n_positions|max_seq_len"), 256)
+    if fields.get("rope_parameters"):  # Its length stays: it costs nothing, and scaled rope derives factors from it.
+        head = _first(small, "head_dim") or _first(small, _HIDDEN) // heads
+        return small | {"rope_parameters": _cut_rope(fields["rope_parameters"], head)}
+    return small | dict.fromkeys(_numbers(fields, "max_position_embeddings|n_positions|max_seq_len"), 256)
+
+
+def _cut_rope(rope: Fields, head: int) -> Fields:
+    """Fit what is given for each frequency to the frequencies that are left."""
+    frequencies, odd = divmod(int(head * (rope.get("partial_rotary_factor") or 1)), 2)
+    if odd:
+        raise ValueError(f"Its partial rope would rotate an odd number of a head's {head} channels.")
+    small = {name: _cut_rope(value, head) if isinstance(value, dict) else value for name, value in rope.items()}
+    for name in {"short_factor", "long_factor"} & rope.keys():
+        small[name] = [rope[name][i * len(rope[name]) // frequencies] for i in range(frequencies)]
+    if axes := len(rope.get("mrope_section") or ()):
+        small["mrope_section"] = [len(range(axis, frequencies, axes)) for axis in range(axes)]
     return small
 
 
@@ -186,13 +209,13 @@ def _feed_forward(width: int, degrees: int) -> int:
     return min(width, small)
 
 
-def _cut_widths(fields: Fields, head_width: int, like: Fields) -> Fields:
+def _cut_widths(fields: Fields, head_width: int, whole: Fields) -> Fields:
     """Scale by common ratios, so that widths which were equal, or multiples of each other, still are."""
-    hidden = _first(like, _HIDDEN)
+    hidden = _first(whole, _HIDDEN)
     if not hidden:
         return {}
-    heads = _first(like, "num_attention_heads", "(num_)?decoder_attention_heads", _HEADS) or 4
-    head = _first(like, "v_head_dim", "head_dim") or hidden / heads
+    heads = _first(whole, "num_attention_heads", "(num_)?decoder_attention_heads", _HEADS) or 4
+    head = _first(whole, "v_head_dim", "head_dim") or hidden / heads
 
     def narrow(width: float) -> int:
         return 4 * math.ceil(width * min(1, head_width / head) / 4)
