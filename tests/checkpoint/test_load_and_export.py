@@ -18,7 +18,7 @@ from hyper_parallel import forward_backward
 from hyper_parallel.checkpoint import lazy, safetensors_files
 from hyper_parallel.checkpoint.export import export_model
 from hyper_parallel.checkpoint.lazy import LazyTensor
-from hyper_parallel.checkpoint.load import whole
+from hyper_parallel.core.dtensor.layout import assemble
 from hyper_parallel.errors import ConfigError, ModelError
 from tests.support.models import FAMILIES, tiny_config, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
@@ -151,7 +151,7 @@ def test_lazy_rearrangements_equal_eager_ones(data):
 def initial_weights(path, overrides):
     torch.manual_seed(dist.get_rank())
     model = blueprint_of(path, "model.init=random", *overrides).build()
-    return {name: whole(tensor).tolist() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    return {name: assemble(tensor).tolist() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "mamba"])

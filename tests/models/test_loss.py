@@ -42,8 +42,8 @@ def test_chunks_and_vocabulary_ranges_add_up_to_the_plain_loss(tokens, transform
     loss = linear_cross_entropy(hidden, weight[own], bias[own], targets, transform, vocabulary)
     assert_near(loss, expected)
     gradients = (torch.autograd.grad(3 * each, (hidden, weight, bias)) for each in (loss, expected))
-    for ours, theirs in zip(*gradients, strict=True):
-        assert_near(reduce_over(ours, all_ranks()), theirs)
+    for name, ours, theirs in zip(("hidden", "weight", "bias"), *gradients, strict=True):
+        assert_near(ours if name == "hidden" else reduce_over(ours, all_ranks()), theirs, name)
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,12 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def assert_near(actual, expected, what="", floor=0.0):
+def assert_near(actual, expected, what="", floor=0.0, layout=None):
     """Within `TOLERANCE` of the expected tensor's norm, or of `floor` if that is more.
 
     Each rank checks its own part against its share of the allowed error, which takes no communication.
     """
-    expected, layout, own = whole(expected).double().cpu(), layout_of(actual), local_of(actual).detach().double().cpu()
+    expected, layout, own = whole(expected).double().cpu(), layout or layout_of(actual), local_of(actual).detach().double().cpu()
     assert layout.shape == expected.shape, f"{what}: shape {layout.shape}, expected {expected.shape}"
     own_expected = torch.full_like(own, torch.nan)
     layout.take(expected, own_expected)
@@ -41,7 +41,7 @@ def assert_same_gradients(model, stock):
             assert param.grad is None, f"{name} has a gradient, and the stock one has none"
         else:
             assert param.grad is not None, f"{name} has no gradient"
-            assert_near(param.grad, expected[name].grad, f"gradient of {name}", noise)
+            assert_near(param.grad, expected[name].grad, f"gradient of {name}", noise, layout_of(param))
 
 
 def assert_same_weights(model, stock):

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from hyper_parallel.checkpoint.load import whole
 from hyper_parallel.checkpoint.safetensors_files import write_file, write_model_files
 from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.models.lora import adapter_keys, save_adapter_config
 
 _WRITER = 0
@@ -28,7 +29,7 @@ def export_model(
     model: nn.Module, source: Source, folder: Path, tokenizer: Any = None, dtype: torch.dtype | None = None
 ) -> None:
     """Call on every rank. `folder` appears whole or not at all. By default tensors have the source's types."""
-    tensors = model.state_dict()
+    tensors = model.state_dict(keep_vars=True)
     is_adapter = isinstance(model, PeftModel)
     shapes, values = _adapter(model, tensors, dtype) if is_adapter else _full_model(source, tensors, dtype)
     if dist.get_rank() != _WRITER:
@@ -48,10 +49,10 @@ def export_model(
 def _full_model(
     source: Source, tensors: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> tuple[dict[str, Tensor], Iterator[Tensor]]:
-    def stored(fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def stored(fetch: Callable[[Tensor, torch.dtype], Tensor]) -> Iterator[tuple[str, Tensor]]:
         for group in source.groups:
             stored_dtype = dtype if dtype and group.dtype.is_floating_point else group.dtype
-            fetched = {name: fetch(tensors[name].to(stored_dtype)) for name in group.names}
+            fetched = {name: fetch(tensors[name], stored_dtype) for name in group.names}
             yield from source.to_stored(group, fetched).items()
 
     return dict(stored(_on_meta)), (value for _, value in stored(_on_writer))
@@ -61,16 +62,17 @@ def _adapter(
     model: PeftModel, tensors: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> tuple[dict[str, Tensor], Iterator[Tensor]]:
     saved = {key: tensors[name] for key, name in adapter_keys(model).items()}
-    shapes = {key: _on_meta(tensor).to(dtype) for key, tensor in saved.items()}
-    return shapes, map(_on_writer, saved.values())
+    shapes = {key: _on_meta(tensor, dtype or tensor.dtype) for key, tensor in saved.items()}
+    return shapes, (_on_writer(tensor, shapes[key].dtype) for key, tensor in saved.items())
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _on_meta(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(layout_of(tensor).shape, dtype=dtype, device="meta")
 
 
-def _on_writer(tensor: Tensor) -> Tensor:
-    return whole(tensor, owner=0)  # the writer is the first rank of every group that it is in
+def _on_writer(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # The writer is the first rank of every group that it is in.
+    return layout_of(tensor).assemble(local_of(tensor).detach().to(dtype), owner=0)
 
 
 def _save_configs(stock: Any, dtype: torch.dtype, folder: Path) -> None:

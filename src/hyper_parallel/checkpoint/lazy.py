@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor.layout import Region
+from hyper_parallel.core.dtensor.layout import Region, replaced
 
 
 class LazyTensor:
@@ -39,13 +39,13 @@ class LazyTensor:
 
     def narrow(self, dim: int, start: int, length: int) -> "LazyTensor":
         def read(region: Region) -> Tensor:
-            return self[_replaced(region, dim, slice(region[dim].start + start, region[dim].stop + start))]
+            return self[replaced(region, dim, slice(region[dim].start + start, region[dim].stop + start))]
 
-        return LazyTensor(_replaced(self.shape, dim, length), self.dtype, read)
+        return LazyTensor(replaced(self.shape, dim, length), self.dtype, read)
 
     def transpose(self, dim0: int, dim1: int) -> "LazyTensor":
         def swapped(items: Sequence[Any]) -> tuple[Any, ...]:
-            return _replaced(_replaced(items, dim0, items[dim1]), dim1, items[dim0])
+            return replaced(replaced(items, dim0, items[dim1]), dim1, items[dim0])
 
         return LazyTensor(swapped(self.shape), self.dtype, lambda region: self[swapped(region)].transpose(dim0, dim1))
 
@@ -87,7 +87,7 @@ def _concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
             start = end - part.shape[dim]
             overlap = slice(max(region[dim].start, start) - start, min(region[dim].stop, end) - start)
             if overlap.start < overlap.stop:
-                pieces.append(part[_replaced(region, dim, overlap)])
+                pieces.append(part[replaced(region, dim, overlap)])
         return torch.cat(pieces, dim)
 
     return LazyTensor(like.shape, like.dtype, read)
@@ -95,12 +95,6 @@ def _concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
 
 def _stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     return _concatenate([part.unsqueeze(dim) for part in parts], dim)
-
-
-def _replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
-    changed = list(items)
-    changed[index] = item
-    return tuple(changed)
 
 
 def _is_range(index: object) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.source import Source
-from hyper_parallel.core.dtensor.layout import Sliceable, layout_of
+from hyper_parallel.core.dtensor.layout import Sliceable, assemble, layout_of
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.models.initial_values import draw_initial_values
 from hyper_parallel.models.lora import draw_adapters, stock_name
@@ -40,12 +40,8 @@ def fill_model(model: nn.Module, source: Source, seed: int, adapted_twin: nn.Mod
     for name, value in draw_initial_values(source.stock, copies.keys() - source.tensors.keys(), seed, platform):
         _fill(copies[name], value)
     if adapted_twin is not None:
-        for name, value in draw_adapters(adapted_twin, seed, platform, lambda name: whole(tensors[name])):
+        for name, value in draw_adapters(adapted_twin, seed, platform, lambda name: assemble(tensors[name])):
             _fill({tensors[name]}, value)
-
-
-def whole(tensor: Tensor, owner: int | None = None) -> Tensor:
-    return layout_of(tensor).assemble(local_of(tensor), owner)
 
 
 @torch.no_grad()

@@ -1,11 +1,12 @@
 """The `parallel` and `memory` sections: where the model lives, and what it keeps."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import Auto, NonNegativeInt, NotBoolean, Positive, PositiveInt
+from hyper_parallel.errors import ConfigError
 
 BlockPart = Literal["attention", "mlp", "norm"]
 BlockRecompute = Literal["none", "selective", "full", BlockPart] | tuple[BlockPart, ...]
@@ -39,6 +40,18 @@ class Strategy(Section):
         default={}, description="Module names or globs to their sharding specs. An exact name beats a glob."
     )
     timeout_s: Positive = Field(default=600.0, description="Seconds that a rank waits for the others.")
+
+    @model_validator(mode="after")
+    def _refuse_keys_without_effect(self) -> Self:
+        for key, degree in (("sp", "tp"), ("cp_mode", "cp")):
+            if not self.is_default(key) and getattr(self, degree) == 1:
+                raise ConfigError(f"{self.setting(key)} has no effect with {self.setting(degree)}. Change one of them.")
+        return self
+
+    @property
+    def fewest_ranks(self) -> int:
+        """The product of the degrees, with 1 for `auto`."""
+        return self.dp_replicate * (1 if self.dp_shard == "auto" else self.dp_shard) * self.tp * self.cp * self.pp
 
 
 class MemoryConfig(Section):

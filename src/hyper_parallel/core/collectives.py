@@ -66,6 +66,35 @@ def all_reduce(tensor: Tensor, group: ProcessGroup, op: Any = ReduceOp.SUM) -> T
     return _transfer_of(dist.all_reduce(tensor, op, group=group, async_op=True))
 
 
+def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """A new tensor with the sum over ranks, the same to the bit on each."""
+    if tensor.is_cpu and group.size() == 2:  # one exchange, where gloo takes two rounds and a thread
+        other = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        _exchange([(1 - group.rank(), tensor.contiguous(), other)], group, tag=0).wait()
+        return other.add_(tensor)
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def all_to_all(rows: Tensor, group: ProcessGroup) -> Tensor:
+    """Row r goes to rank r, and row r of the result comes from it."""
+    rows = rows.contiguous()
+    received = torch.empty_like(rows)
+    dist.all_to_all_single(received, rows, group=group)
+    return received
+
+
+def pass_along(sent: Tensor, into: Tensor, group: ProcessGroup) -> Transfer:
+    """Send to the next rank of a ring, and receive from the one before."""
+    following, preceding = ((group.rank() + step) % group.size() for step in (1, -1))
+    operations = [
+        dist.P2POp(dist.isend, sent, group=group, group_peer=following),
+        dist.P2POp(dist.irecv, into, group=group, group_peer=preceding),
+    ]
+    return _transfer_of(*dist.batch_isend_irecv(operations))
+
+
 def reduce_over(tensor: Tensor, groups: Iterable[ProcessGroup], op: Any = ReduceOp.SUM) -> Tensor:
     """Reduce a small `tensor` in place over each group in turn, wherever it lives, and return it."""
     for group in groups:

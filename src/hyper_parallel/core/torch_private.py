@@ -26,6 +26,9 @@ class DTensorMaker:
             self._specs[local.dtype] = DTensorSpec(self._mesh, self._placements, meta)
         return DTensor(local, self._specs[local.dtype], requires_grad=False)
 
+    def could_have_made(self, tensor: DTensor) -> bool:
+        return (tensor.device_mesh, tensor.placements, tensor.shape) == (self._mesh, self._placements, self._shape)
+
 
 def local_of(tensor: Tensor) -> Tensor:
     """What this rank holds of `tensor`, outside autograd. It is the same object on every call."""
@@ -72,6 +75,29 @@ def node_number(node: Node) -> int:
 
 def set_timeout(group: ProcessGroup, seconds: float) -> None:
     distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float) -> tuple[Any, ...]:
+    """Flash attention's output and log-sum-exp, and then whatever its backward needs."""
+    if query.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, is_causal, scale=scale
+        )
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=scale)
+
+
+def fused_attention_backward(
+    operands: Sequence[Tensor], saved: Sequence[Any], is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`operands` are the output's gradient, the query, key, value, output and log-sum-exp."""
+    if operands[0].is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *operands, 0.0, is_causal, scale=scale
+        )
+    lengths, random_state = saved[:4], saved[4:6]
+    return torch.ops.aten._scaled_dot_product_flash_attention_backward(
+        *operands, *lengths, 0.0, is_causal, *random_state, scale=scale
+    )
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

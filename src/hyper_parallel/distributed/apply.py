@@ -1,20 +1,23 @@
 """`parallelize`: plan a stock model and apply the plan to it, in place."""
 
+import logging
 from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.distributed.data_parallel import agree_on_weights, shard_data_parallel
-from hyper_parallel.distributed.mesh import build_mesh
+from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.loss import LanguageModelLoss
 from hyper_parallel.platform import get_platform
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,13 +29,13 @@ class Parallelism:
     """What `parallelize` attaches to a model."""
 
     plan: Plan
-    mesh: DeviceMesh
+    meshes: Meshes
     loss: LanguageModelLoss
 
 
 def parallelize(
     model: Model,
-    strategy: Strategy | None = None,
+    strategy: Strategy | Plan | None = None,
     *,
     memory: MemoryConfig | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
@@ -41,17 +44,21 @@ def parallelize(
 
     Parameter names and ties stay as they are. A model with weights keeps those of rank 0; one on the
     meta device needs `to_empty` and weights afterwards. Build the optimizer after this call.
+    In place of a strategy, it takes a plan that a `ShardingPlanner` made for this model.
     """
     if hasattr(model, _ATTRIBUTE):
         raise ConfigError(f"This {type(model).__name__} is parallel already. Call parallelize on a model once.")
     platform = get_platform()
-    plan = ShardingPlanner(strategy or Strategy(), platform.get_world_size(), memory).plan(model)
+    plan = _plan_for(model, strategy, memory, platform.get_world_size())
     platform.join_world(plan.strategy.timeout_s)
-    mesh = build_mesh(plan.strategy, platform)
-    agree_on_weights(model, mesh)
-    shard_data_parallel(model, plan, mesh, mp_policy or MixedPrecisionPolicy())
-    loss = LanguageModelLoss(model, platform, chunked=plan.memory.loss == "chunked")
-    vars(model)[_ATTRIBUTE] = Parallelism(plan, mesh, loss)
+    meshes = build_meshes(plan.strategy, platform)
+    agree_on_weights(model, meshes)
+    split_tensors(model, plan, meshes)
+    shard_data_parallel(model, plan, meshes, mp_policy or MixedPrecisionPolicy())
+    loss = LanguageModelLoss(model, platform, plan.memory.loss == "chunked", vocabulary_range(plan, meshes))
+    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, loss)
+    for note in plan.notes if platform.get_rank() == 0 else ():
+        logger.warning("%s", note)
     return model
 
 
@@ -64,3 +71,15 @@ def parallelism_of(model: nn.Module) -> Parallelism:
     if not hasattr(model, _ATTRIBUTE):
         raise ConfigError(f"This {type(model).__name__} has no plan. Call parallelize(model, strategy) first.")
     return getattr(model, _ATTRIBUTE)
+
+
+def _plan_for(model: nn.Module, given: Strategy | Plan | None, memory: MemoryConfig | None, world_size: int) -> Plan:
+    if not isinstance(given, Plan):
+        return ShardingPlanner(given, world_size, memory).plan(model)
+    resolve_degrees(given.strategy, world_size)
+    shapes = {name: param.shape for name, param in model.named_parameters()}
+    if shapes != {name: planned.shape for name, planned in given.parameters.items()}:
+        raise ConfigError(f"This plan is for a {given.architecture} with other parameters. Plan this model anew.")
+    if memory not in (None, given.memory):
+        raise ConfigError("A plan holds its own memory settings. Pass `memory` to the planner.")
+    return given

@@ -1,4 +1,4 @@
-"""Sharding a planned model over the data-parallel ranks."""
+"""Sharding a planned model over the data and context ranks."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,33 +6,29 @@ from functools import partial
 import torch
 from torch import nn
 from torch.distributed import ReduceOp
-from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core.collectives import broadcast_over, groups_of, reduce_over
 from hyper_parallel.core.fully_shard.api import fully_shard
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.structure import fp32_parameters
 
 
-def data_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    return mesh["dp_replicate", "dp_shard"] if mesh["dp_replicate"].size() > 1 else mesh["dp_shard"]
-
-
 @torch.no_grad()
-def agree_on_weights(model: nn.Module, mesh: DeviceMesh) -> None:
+def agree_on_weights(model: nn.Module, meshes: Meshes) -> None:
     """Give all ranks the weights of the first, since each may have drawn its new layers from another seed."""
     tensors = list({id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}.values())
     is_on_meta = torch.tensor([tensor.is_meta for tensor in tensors], dtype=torch.int32, device="cpu")
-    for tensor, anywhere in zip(tensors, reduce_over(is_on_meta, groups_of(mesh), ReduceOp.MAX), strict=True):
+    for tensor, anywhere in zip(tensors, reduce_over(is_on_meta, groups_of(meshes.named), ReduceOp.MAX), strict=True):
         if not anywhere:
-            broadcast_over(tensor, groups_of(mesh))
+            broadcast_over(tensor, groups_of(meshes.named))
 
 
-def shard_data_parallel(model: nn.Module, plan: Plan, mesh: DeviceMesh, mp_policy: MixedPrecisionPolicy) -> None:
+def shard_data_parallel(model: nn.Module, plan: Plan, meshes: Meshes, mp_policy: MixedPrecisionPolicy) -> None:
     shard = partial(
         fully_shard,
-        mesh=data_mesh(mesh),
+        mesh=meshes.sharding,
         level=plan.strategy.zero,
         transport=plan.strategy.transport,
         uncast_params=fp32_parameters(model),

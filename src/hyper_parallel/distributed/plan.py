@@ -1,11 +1,15 @@
 """The plan: where everything of a model lives, as plain data."""
 
-import math
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
 from hyper_parallel.config import MemoryConfig, Strategy
-from hyper_parallel.distributed.mesh import mesh_shape
+from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.distributed.mesh import AXES
+from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
+from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
+from hyper_parallel.distributed.tensor_parallel.region import Region
 
 
 class PlanData(BaseModel):
@@ -17,22 +21,53 @@ class ParameterPlan(PlanData):
     trainable: bool
     unit: str
     """The module whose forward gathers it; the empty name is the model itself."""
+    role: ParamRole
+    placements: NamedPlacement
+    """Before it is sharded over the data and context ranks."""
+    split: Split | None = None
+    """The exact ranges behind a `Shard` on `tp`."""
+    has_partial_gradient: bool = False
+    """Whether it is whole on the `tp` ranks, and its gradient is summed over them."""
 
 
 class Plan(PlanData):
     """Made in one process, with no device, weights or process group."""
 
+    format_version: int = 1
     architecture: str
     strategy: Strategy
-    """With a number for every degree."""
+    """With a number for every degree, and with `cp_mode` chosen if there is context parallelism."""
     memory: MemoryConfig
     blocks: tuple[str, ...]
     """The modules that are sharding units of their own, in order."""
-    parameters: dict[str, ParameterPlan]
+    parameters: dict[str, ParameterPlan] = {}
+    modules: dict[str, ModuleShardingSpec] = {}
+    """The boundaries, by module name. Parameters under none of them are replicated."""
+    regions: tuple[tuple[str, Region], ...] = ()
+    """What the `tp` ranks split, each with the name of the module that owns it."""
+    whole_sequence: tuple[str, ...] = ()
+    """With `sp`: the modules in the blocks that are given all tokens."""
+    notes: tuple[str, ...] = ()
+    """What stays replicated although `tp` might be expected to split it, and why."""
+
+    def to_json(self) -> str:
+        return self.model_dump_json()
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.model_validate_json(text)
 
     @property
     def world_size(self) -> int:
-        return math.prod(mesh_shape(self.strategy))
+        return self.strategy.fewest_ranks
+
+    @property
+    def summary(self) -> str:
+        """The strategy in a few words."""
+        strategy = self.strategy
+        degrees = [f"{axis} {getattr(strategy, axis)}" for axis in AXES if getattr(strategy, axis) > 1]
+        options = ["sp"] * strategy.sp + [strategy.cp_mode] * (strategy.cp > 1)
+        return ", ".join([*degrees, *options, f"ZeRO level {strategy.zero}"])
 
     @property
     def data_ranks(self) -> int:
@@ -42,3 +77,7 @@ class Plan(PlanData):
     def data_rank(self, rank: int) -> int:
         """Which of those parts `rank` runs."""
         return rank // (self.strategy.cp * self.strategy.tp) % self.data_ranks
+
+    def fuses_token_split(self, owner: str, region: Region) -> bool:
+        """Whether the transfers of sequence parallelism are also this region's own."""
+        return owner in self.whole_sequence and region.entries == ("",) and region.ends_at_exit

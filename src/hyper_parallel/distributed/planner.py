@@ -1,43 +1,140 @@
 """From a model and a strategy to a plan."""
 
+import re
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy, refuse_unbuilt_sections
+from hyper_parallel.distributed.context_parallel.check import heads_by_attention
+from hyper_parallel.distributed.describe import describe_boundaries, describe_parameters
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.distributed.plan import ParameterPlan, Plan
+from hyper_parallel.distributed.overrides import as_plain_data, match_modules, wanted_splits
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.distributed.tensor_parallel.infer import Inference
+from hyper_parallel.distributed.tensor_parallel.sequence_check import SequenceSplit, plan_sequence_split
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.hollow import HollowModel, isolated
 from hyper_parallel.models.structure import find_blocks, stock_model
 
 
 class ShardingPlanner:
-    def __init__(self, strategy: Strategy, world_size: int, memory: MemoryConfig | None = None) -> None:
-        self.memory = memory or MemoryConfig()
+    """Plans for `world_size` ranks; by default for as few as the strategy needs.
+
+    `plan_overrides` add to the strategy's own. With `derive=False`, nothing is split but what they name.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy | None = None,
+        world_size: int | None = None,
+        memory: MemoryConfig | None = None,
+        plan_overrides: Mapping[str, Any] | None = None,
+        derive: bool = True,
+    ) -> None:
+        strategy, self.memory, self.derive = strategy or Strategy(), memory or MemoryConfig(), derive
         refuse_unbuilt_sections(strategy, self.memory)
-        self.strategy = resolve_degrees(strategy, world_size)
+        overrides = as_plain_data({**strategy.plan_overrides, **(plan_overrides or {})})
+        strategy = strategy.model_copy(update={"plan_overrides": overrides})
+        self.strategy = resolve_degrees(strategy, world_size or strategy.fewest_ranks)
 
     def plan(self, model: nn.Module) -> Plan:
         """`model` may be on the meta device, and is not changed."""
         _refuse_dropped_blocks(model, self.strategy)
-        blocks = find_blocks(model)
-        unit_of = {param: name for name, block in reversed(blocks.items()) for param in block.parameters()}
-        return Plan(
-            architecture=type(stock_model(model)).__name__,
-            strategy=self.strategy,
-            memory=self.memory,
-            blocks=tuple(blocks),
-            parameters={
-                name: ParameterPlan(
-                    shape=tuple(param.shape), trainable=param.requires_grad, unit=unit_of.get(param, "")
-                )
-                for name, param in model.named_parameters()
-            },
+        architecture, blocks = type(stock_model(model)).__name__, tuple(find_blocks(model))
+        plan = Plan(architecture=architecture, strategy=self.strategy, memory=self.memory, blocks=blocks)
+        asked = match_modules(model, self.strategy.plan_overrides)
+        sequence_split = SequenceSplit((), ())
+        with isolated():
+            if flow := self._trace(model):
+                wanted = wanted_splits(flow.hollow.model, asked)
+                found = Inference(model, flow, self.strategy.tp, wanted, self.derive).run()
+                plan = _with(plan, regions=tuple(sorted(found.regions, key=_in_order_of(model))))
+                if self.strategy.sp:
+                    sequence_split = plan_sequence_split(flow, plan.regions)
+                if self.strategy.cp > 1:
+                    plan = _with_cp_mode(plan, heads_by_attention(flow.hollow, self.strategy.cp))
+        plan = _with(plan, whole_sequence=sequence_split.whole_sequence)
+        plan = _with(plan, parameters=describe_parameters(model, plan, sequence_split.partial))
+        if flow and self.strategy.tp > 1 and self.derive:
+            plan = _with(plan, notes=_notes(model, plan, found))
+        return _with(plan, modules=describe_boundaries(model, plan, asked, self.derive))
+
+    def _trace(self, model: nn.Module) -> Dataflow | None:
+        """Sharding needs no knowledge of the model's insides, so for that alone the trace may fail."""
+        try:
+            return Dataflow(HollowModel(model))
+        except Exception as error:
+            if self.strategy.tp == self.strategy.cp == 1 and not self.strategy.plan_overrides:
+                return None
+            raise ConfigError(
+                f"{type(stock_model(model)).__name__} cannot be run without its weights ({type(error).__name__}: "
+                f"{error}), so it is not known how to split it. Use parallel.tp=1 and parallel.cp=1."
+            ) from error
+
+
+def _with(plan: Plan, **fields: Any) -> Plan:
+    return plan.model_copy(update=fields)
+
+
+def _in_order_of(model: nn.Module) -> Any:
+    order = {name: index for index, (name, _) in enumerate(model.named_modules())}
+    return lambda owned: order[owned[0]]
+
+
+def _with_cp_mode(plan: Plan, heads: Mapping[str, int]) -> Plan:
+    """Ulysses sends less, but needs heads that its ranks divide."""
+    strategy = plan.strategy
+    split = tuple(f"{owner}." for owner, region in plan.regions if region.kind == "attention")
+    local = {count // strategy.tp if f"{name}.".startswith(split) else count for name, count in heads.items()}
+    degrees = [degree for degree in range(1, min(local) + 1) if all(count % degree == 0 for count in local)]
+    if strategy.cp_mode == "ulysses" and strategy.cp not in degrees:
+        raise ConfigError(
+            f"parallel.cp={strategy.cp} does not divide the {min(local)} attention heads that a rank has of "
+            f"{plan.architecture}, as cp_mode=ulysses needs. Use cp_mode=ring, or cp={' or '.join(map(str, degrees))}."
         )
+    if strategy.cp_mode != "auto":
+        return plan
+    return _with(
+        plan, strategy=strategy.model_copy(update={"cp_mode": "ulysses" if strategy.cp in degrees else "ring"})
+    )
+
+
+def _notes(model: nn.Module, plan: Plan, found: Inference) -> tuple[str, ...]:
+    """One for each kind of module whose matrices all stay whole, though no override says so."""
+    planned = {model.get_parameter(name): each for name, each in plan.parameters.items()}
+    overridden = {name for name, param in found.flow.hollow.model.named_parameters() if param in found.wanted}
+    reasons = {
+        f"{block}.{child}": "no column and row layers were found in it"
+        for block in plan.blocks
+        for child, module in model.get_submodule(block).named_children()
+        if not any(name.startswith(f"{block}.{child}") for name in found.reasons)
+    } | found.reasons
+    notes = []
+    for name, reason in reasons.items():
+        matrices = {
+            f"{name}.{own}": planned[p] for own, p in model.get_submodule(name).named_parameters() if p.ndim > 1
+        }
+        if matrices and not any(each.split or own in overridden for own, each in matrices.items()):
+            notes.append(f"{fold_numbers(name)} is replicated over tp, because {reason}.")
+    if not overridden and not any(each.split and each.unit for each in plan.parameters.values()):
+        raise ConfigError(
+            f"parallel.tp={plan.strategy.tp} would split nothing in the blocks of {plan.architecture}. "
+            f"{' '.join(dict.fromkeys(notes))} Use parallel.tp=1, or parallel.plan_overrides."
+        )
+    return tuple(dict.fromkeys(notes))
+
+
+def fold_numbers(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def _refuse_dropped_blocks(model: nn.Module, strategy: Strategy) -> None:
     config = stock_model(model).config.get_text_config(decoder=True)
     for field in ("layerdrop", "decoder_layerdrop"):
-        if getattr(config, field, 0) and strategy.dp_replicate * int(strategy.dp_shard) > 1:
+        if getattr(config, field, 0) and strategy.fewest_ranks > 1:
             raise ConfigError(
                 f"The model's {field}={getattr(config, field)} skips blocks at random, but all ranks must run "
                 f"the same blocks. Set model.overrides.{field}=0.0."

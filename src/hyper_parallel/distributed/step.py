@@ -1,7 +1,8 @@
 """One step's loss and gradients."""
 
 import logging
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed import ReduceOp
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.distributed.apply import parallelism_of
-from hyper_parallel.distributed.data_parallel import data_mesh
+from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.platform import get_platform
 
@@ -29,40 +30,41 @@ def forward_backward(
         model: A model that `parallelize` has been applied to.
         micro_batches: This rank's share of the step; ranks may have different numbers of them, or none. Each
             holds the model's inputs, and `labels` that line up with `input_ids`, or `shift_labels`.
-            `position_ids` that restart mark packed documents.
+            `position_ids` that restart mark packed documents. Ranks with the same `plan.data_rank` pass the same.
         metrics: Receives the step's `tokens` and `labelled_tokens`, and `aux_loss` if the model has one.
     """
     parallelism, platform = parallelism_of(model), get_platform()
-    loss, groups = parallelism.loss, groups_of(data_mesh(parallelism.mesh))
+    loss, meshes = parallelism.loss, parallelism.meshes
     traits = loss.traits  # a rank with no rows must take part in the probe too
-    batches = [piece for batch in micro_batches for piece in loss.split(MicroBatch.parse(batch))]
+    batches = [MicroBatch.parse(batch) for batch in micro_batches]
+    if parallelism.plan.strategy.cp == 1:  # context parallelism keeps documents apart itself
+        batches = [piece for batch in batches for piece in loss.split(batch)]
 
+    data_groups = groups_of(meshes.named["dp_replicate", "dp_shard"])
     counts = [sum(batch.tokens for batch in batches), sum(batch.labelled_tokens for batch in batches)]
-    tokens, labelled_tokens = reduce_over(torch.tensor(counts, device="cpu"), groups).tolist()
-    rounds = int(reduce_over(torch.tensor(len(batches), device="cpu"), groups, ReduceOp.MAX))
+    tokens, labelled_tokens = reduce_over(torch.tensor(counts, device="cpu"), data_groups).tolist()
+    rounds = int(reduce_over(torch.tensor(len(batches), device="cpu"), data_groups, ReduceOp.MAX))
     if not labelled_tokens:
         rounds = 0
         if torch.is_grad_enabled() and platform.get_rank() == 0:
             logger.warning("None of this step's %d tokens has a label, so it has no gradient.", tokens)
 
     totals = torch.zeros(2, device=platform.device)
-    try:
-        for index in range(rounds):
-            _declare_last(model, index == rounds - 1)
-            is_real = index < len(batches)
-            cross_entropy, balance = loss(batches[index] if is_real else MicroBatch.filler())
+    for index in range(rounds):
+        batch, share = (
+            (batches[index], batches[index].tokens / tokens) if index < len(batches) else (MicroBatch.filler(), 0.0)
+        )
+        with _declared(model, is_last=index == rounds - 1), _own_part(model, batch) as part:
+            cross_entropy, balance = loss(part)
             objective = cross_entropy / labelled_tokens
             totals[0] += objective.detach()
             if balance is not None:
-                balance = balance * (batches[index].tokens / tokens if is_real else 0.0)
-                totals[1] += balance.detach()
-                objective = objective + traits.balance_weight * balance
+                totals[1] += balance.detach() * share
+                objective = objective + traits.balance_weight * share * balance
             if torch.is_grad_enabled():
-                (objective * parallelism.plan.data_ranks).backward()  # the engine averages, and these add up
-    finally:
-        _declare_last(model, True)
+                (objective * meshes.sharding.size()).backward()  # the engine averages, and these add up
 
-    mean_loss, balance_loss = reduce_over(totals, groups)
+    mean_loss, balance_loss = reduce_over(totals, groups_of(meshes.sharding))
     if metrics is not None:
         metrics.update(tokens=tokens, labelled_tokens=labelled_tokens)
         if traits.has_balance_loss:
@@ -70,7 +72,21 @@ def forward_backward(
     return mean_loss
 
 
-def _declare_last(model: nn.Module, is_last: bool) -> None:
+@contextmanager
+def _declared(model: nn.Module, is_last: bool) -> Iterator[None]:
     sharded = cast(HSDPModule, model)
-    sharded.set_is_last_backward(is_last)
-    sharded.set_requires_all_reduce(is_last)
+    try:
+        sharded.set_is_last_backward(is_last)
+        sharded.set_requires_all_reduce(is_last)
+        yield
+    finally:
+        sharded.set_is_last_backward(True)
+        sharded.set_requires_all_reduce(True)
+
+
+def _own_part(model: nn.Module, batch: MicroBatch) -> AbstractContextManager[MicroBatch]:
+    parallelism = parallelism_of(model)
+    strategy = parallelism.plan.strategy
+    if strategy.cp == 1:
+        return nullcontext(batch)
+    return own_tokens(model, batch, parallelism.meshes.named["cp"].get_group(), strategy.cp_mode)

@@ -69,6 +69,10 @@ class MicroBatch:
         return int((self.targets != IGNORE).sum())
 
     @property
+    def positions(self) -> Tensor:
+        return _default_positions(self.input_ids) if self.position_ids is None else self.position_ids
+
+    @property
     def is_packed(self) -> bool:
         return bool(_document_starts(self.position_ids, self.is_real).any())
 
@@ -108,14 +112,18 @@ class MicroBatch:
     def _take(self, row: int, columns: Tensor) -> Self:
         if self.extras:
             raise DataError(
-                f"This model must run its rows or documents apart, and {', '.join(self.extras)} cannot be split "
-                "with them. Give it one row without padding or packing in each micro-batch."
+                f"Here a micro-batch must be cut into its rows or documents, and {', '.join(self.extras)} cannot be "
+                "cut with them. Give one row without padding or packing in each, and do not use parallel.cp."
+            )
+        if (self.targets[row][~self.is_real[row]] != IGNORE).any():
+            raise DataError(
+                "Here a micro-batch must be run without its padding, but a padding token has to predict a label. "
+                "Set the labels of the padding, and of the first token after it, to -100."
             )
         input_ids, targets, is_real = (
             each[row, columns][None] for each in (self.input_ids, self.targets, self.is_real)
         )
-        positions = None if self.position_ids is None else _unless_default(self.position_ids[row, columns][None])
-        return type(self)(input_ids, targets, is_real, positions)
+        return type(self)(input_ids, targets, is_real, _unless_default(self.positions[row, columns][None]))
 
 
 def _default_positions(like: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def linear_cross_entropy(
     transform: LogitTransform,
     vocabulary: VocabularyRange,
 ) -> Tensor:
-    """The loss summed over `hidden`'s tokens, in fp32. `hidden` gets the gradient from this rank's vocabulary."""
+    """The loss summed over `hidden`'s tokens, in fp32."""
     device_type = hidden.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
     with torch.autocast(device_type, enabled=False):
@@ -101,6 +101,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 d_weight = _add_product(d_weight, d_logits.T, hidden[chunk])
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=torch.float32)
+        if d_hidden is not None:
+            d_hidden = vocabulary.sum_over_ranks(d_hidden)
         ctx.gradients = [None if each is None else each.to(weight.dtype) for each in (d_hidden, d_weight, d_bias)]
         return loss
 

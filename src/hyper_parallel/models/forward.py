@@ -1,4 +1,4 @@
-"""Calling a stock model's own forward, with its head taken over if need be."""
+"""Calling a stock model's own forward, with a layer taken over if need be."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +12,13 @@ def run_model(model: nn.Module, **inputs: Any) -> Any:
 
 
 @contextmanager
-def head_replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
     """On this instance alone, and only for the duration."""
-    previous = vars(head).get("forward")
-    vars(head)["forward"] = forward
+    previous = vars(module).get("forward")
+    vars(module)["forward"] = forward
     try:
         yield
     finally:
-        del vars(head)["forward"]
+        del vars(module)["forward"]
         if previous is not None:
-            vars(head)["forward"] = previous
+            vars(module)["forward"] = previous

@@ -93,7 +93,7 @@ def draw_adapters(
 
 def adapter_keys(model: PeftModel) -> dict[str, str]:
     """The keys of an adapter file, and the names of the model's tensors that they hold."""
-    stand_ins = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
+    stand_ins = {name: torch.empty(t.shape, device="meta") for name, t in model.state_dict(keep_vars=True).items()}
     name_of = {id(stand_in): name for name, stand_in in stand_ins.items()}
     saved = get_peft_model_state_dict(model, stand_ins, save_embedding_layers=False)
     return {key: name_of[id(stand_in)] for key, stand_in in saved.items()}

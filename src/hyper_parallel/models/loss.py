@@ -15,7 +15,7 @@ from hyper_parallel.models.chunked_loss import (
     linear_cross_entropy,
     recomputed_cross_entropy,
 )
-from hyper_parallel.models.forward import head_replaced, run_model
+from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.probe import Traits, probe
 from hyper_parallel.models.structure import stock_model
 from hyper_parallel.platform import Platform
@@ -33,7 +33,8 @@ class Losses(NamedTuple):
 class LanguageModelLoss:
     """Runs the model's own forward. If `chunked`, and the model allows it, takes over at the head's input."""
 
-    def __init__(self, model: nn.Module, platform: Platform, chunked: bool) -> None:
+    def __init__(self, model: nn.Module, platform: Platform, chunked: bool, vocabulary: VocabularyRange | None = None) -> None:
+        self._vocabulary = vocabulary
         self._model, self._platform, self._wants_chunks = model, platform, chunked
         self._name = type(stock_model(model)).__name__
         self._said: set[str] = set()
@@ -52,7 +53,6 @@ class LanguageModelLoss:
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """`batch`, or pieces of it where one forward would mix what must stay apart."""
-        self._check_targets(batch)
         has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
         pieces = batch.rows() if has_balance_loss else [batch]
         if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):
@@ -63,6 +63,7 @@ class LanguageModelLoss:
         return _stack_within(batch.documents(), batch.input_ids.numel())
 
     def __call__(self, batch: MicroBatch) -> Losses:
+        self._check_targets(batch)
         inputs = {"input_ids": batch.input_ids, **batch.extras}
         if batch.position_ids is not None:
             inputs["position_ids"] = batch.position_ids
@@ -78,7 +79,8 @@ class LanguageModelLoss:
     def _chunked_loss(self, batch: MicroBatch, inputs: dict[str, Any], transform: LogitTransform) -> Losses:
         head = stock_model(self._model).get_output_embeddings()
         real_forward = head.forward
-        is_linear = getattr(real_forward, "__func__", None) is nn.Linear.forward
+        is_linear = self._vocabulary is not None or getattr(real_forward, "__func__", None) is nn.Linear.forward
+        vocabulary = self._vocabulary or VocabularyRange()
         labelled = (batch.targets.flatten() != IGNORE).nonzero()[:, 0]
         targets = self._on_device(batch.targets.flatten()[labelled])
         losses = []
@@ -86,7 +88,7 @@ class LanguageModelLoss:
         def take_over(hidden: Tensor) -> Tensor:
             chosen = hidden.flatten(0, 1).index_select(0, self._on_device(labelled))
             if is_linear:
-                loss = linear_cross_entropy(chosen, head.weight, head.bias, targets, transform, VocabularyRange())
+                loss = linear_cross_entropy(chosen, head.weight, head.bias, targets, transform, vocabulary)
             else:
                 loss = recomputed_cross_entropy(chosen, real_forward, targets, transform)
             losses.append(loss)
@@ -96,17 +98,19 @@ class LanguageModelLoss:
             return Losses(losses[0], self._balance_loss(output))
 
         # As the model's output, the loss tells the hooks around the model where its backward starts.
-        with head_replaced(head, take_over), self._model.register_forward_hook(as_output, prepend=True):
+        with forward_replaced(head, take_over), self._model.register_forward_hook(as_output, prepend=True):
             return run_model(self._model, **inputs)
 
     def _own_loss(self, batch: MicroBatch, inputs: dict[str, Any]) -> Losses:
-        if not batch.labelled_tokens:  # the model's mean over no tokens would be NaN
-            output = run_model(self._model, **inputs)
-            return Losses(output.logits[:, :0].float().sum(), self._balance_loss(output))
         labels = batch.targets
+        is_last_labelled = self.traits.shifts_labels and bool((labels[:, -1] != IGNORE).any())
+        if is_last_labelled and not self.traits.loss_is_cross_entropy:
+            raise DataError(f"The loss of {self._name} cannot train a row's last token. Set its label to -100.")
+        if is_last_labelled or not batch.labelled_tokens:  # the model would drop that label, or divide by zero
+            output = run_model(self._model, **inputs)
+            logits, targets = output.logits.flatten(0, 1).float(), self._on_device(labels.flatten())
+            return Losses(functional.cross_entropy(logits, targets, reduction="sum"), self._balance_loss(output))
         if self.traits.shifts_labels:
-            if (labels[:, -1] != IGNORE).any():
-                raise DataError(f"The loss of {self._name} cannot train a row's last token. Set its label to -100.")
             labels = functional.pad(labels[:, :-1], (1, 0), value=IGNORE)
         output = run_model(self._model, **inputs, labels=self._on_device(labels))
         balance = self._balance_loss(output)

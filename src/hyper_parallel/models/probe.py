@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hyper_parallel.models.chunked_loss import LogitTransform
-from hyper_parallel.models.forward import head_replaced, run_model
+from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.structure import stock_model
 from hyper_parallel.platform import Platform
 
@@ -92,7 +92,7 @@ def _fit_transform(model: nn.Module, ids: Tensor) -> LogitTransform | None:
         given.append(logits)
         return logits.clone()
 
-    with head_replaced(head, known_logits):
+    with forward_replaced(head, known_logits):
         final = run_model(model, input_ids=ids).logits
     # Logits that need a gradient have passed through parameters beyond the head.
     if len(given) != 1 or given[0].shape != (*ids.shape, final.size(-1)) or final.requires_grad:

@@ -1,5 +1,6 @@
 """Finding the parts of a stock model, from its structure and never from its name."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -59,6 +60,13 @@ def hidden_matrices(model: nn.Module) -> set[str]:
         if param.ndim in (2, 3) and min(param.shape[-2:]) > 1
     }
     return names - norms_and_biases(model)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Whether training draws random numbers."""
+    settings = ((name, value) for module in model.modules() for name, value in vars(module).items())
+    is_rate = re.compile("^p$|drop|jitter|noise").search
+    return any(isinstance(value, float) and value > 0 and is_rate(name) for name, value in settings)
 
 
 def is_norm(module: nn.Module) -> bool:

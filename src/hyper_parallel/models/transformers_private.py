@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,20 @@ def may_be_unused(model: Any, key: str) -> bool:
 def initialise_module(owner: Any, module: nn.Module) -> None:
     """Run the initialisation that `owner`, the nearest enclosing `PreTrainedModel`, has for `module`."""
     owner._init_weights(module)
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """For this config alone, and without the checks and downloads of `set_attn_implementation`."""
+    config._attn_implementation_internal = name
+
+
+def gate_of_experts(experts: Any) -> Callable[[Tensor], Tensor]:
+    """What fused experts do between their two products."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
 @dataclass

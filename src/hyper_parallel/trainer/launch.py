@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import sys
 import tempfile
@@ -50,8 +49,7 @@ def _checked_nproc(nproc: int | None, strategy: Strategy) -> int:
     platform = get_platform()
     devices = platform.device_count() if platform.is_accelerator else None
     if nproc is None:
-        fixed = math.prod((strategy.dp_replicate, strategy.tp, strategy.cp, strategy.pp))
-        nproc = (devices or fixed) if strategy.dp_shard == "auto" else fixed * strategy.dp_shard
+        nproc = devices if devices and strategy.dp_shard == "auto" else strategy.fewest_ranks
     if devices and nproc > devices:
         raise ConfigError(
             f"{nproc} ranks need as many {platform.device_type} devices, and this host has {devices}. "

@@ -1,6 +1,7 @@
 """One rank's part of a run, from the config to the exported model."""
 
 import logging
+import math
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -64,11 +65,11 @@ def train(config: RunConfig, meeting_file: Path | None = None) -> None:
 
 def _describe(config: RunConfig, model: nn.Module, data: PreparedData, total_steps: int) -> None:
     plan = plan_of(model)
-    total = sum(param.numel() for param in model.parameters())
-    trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    total = sum(math.prod(each.shape) for each in plan.parameters.values())
+    trainable = sum(math.prod(each.shape) for each in plan.parameters.values() if each.trainable)
     logger.info(
         f"{plan.architecture}: {total:,} parameters, {trainable:,} of them trained, in {config.train.precision} "
-        f"on {plan.world_size} x {get_platform().device_type} at ZeRO level {plan.strategy.zero}."
+        f"on {plan.world_size} x {get_platform().device_type} ({plan.summary})."
     )
     logger.info(
         f"Data: {data.train.tokens:,} tokens in {len(data.train):,} rows, {data.train.labelled_tokens:,} labelled. "

@@ -1,7 +1,8 @@
 """Which part of the stock tensor a rank holds. Loading, initialising, clipping, Muon and export read only this."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,10 +11,14 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel.core.collectives import groups_of, reduce_over, sendable
+from hyper_parallel.core.dtensor.split import Share, chunk_range
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import ConfigError
 
+Item = TypeVar("Item")
 Region = tuple[slice, ...]
+
+_LAYOUT_ATTRIBUTE = "_hyper_parallel_layout"
 
 
 class Sliceable(Protocol):
@@ -29,6 +34,8 @@ class Box:
     size: tuple[int, ...]
     stock_start: tuple[int, ...]
     local_start: tuple[int, ...]
+    is_primary: bool = True
+    """False for a copy of values that another rank of `split_over` answers for."""
 
     @property
     def in_stock(self) -> Region:
@@ -69,7 +76,8 @@ class Layout:
         """
         stock = local.new_zeros(self.shape)
         for box in self.boxes:
-            stock[box.in_stock].copy_(local[box.in_local])
+            if box.is_primary:
+                stock[box.in_stock].copy_(local[box.in_local])
         if not self.split_over or not stock.numel():
             return stock
         *outer, last = self.split_over
@@ -80,16 +88,48 @@ class Layout:
             dist.reduce(as_bytes, group=last, group_dst=owner)
         return stock
 
+    def primary_parts(self, local: Tensor) -> list[Tensor]:
+        """Views of `local` that, over all ranks of `split_over`, hold each value of the stock tensor once."""
+        if all(box.is_primary for box in self.boxes):
+            return [local]
+        return [local[box.in_local] for box in self.boxes if box.is_primary]
 
-def chunk_range(length: int, parts: int, index: int) -> tuple[int, int]:
-    """Start and size of a part, cut as `torch.chunk` and `Shard` cut: the last ones may be short or empty."""
-    full_size = -(-length // parts)
-    start = min(index * full_size, length)
-    return start, min(full_size, length - start)
+    def within(self, share: Share) -> "Layout":
+        """For the layout of a rank's `share`: the layout in the tensor that it is a share of."""
+        summed_over = (share.group, *self.summed_over) if share.is_summed else self.summed_over
+        if share.split is None:
+            return replace(self, copied_over=(share.group, *self.copied_over), summed_over=summed_over)
+        dim, boxes = share.split.dim, []
+        for box in self.boxes:
+            for piece in share.split.pieces(share.group.rank()):
+                start = max(box.stock_start[dim], piece.local_start)
+                size = min(box.stock_start[dim] + box.size[dim], piece.local_start + piece.size) - start
+                in_stock = replaced(box.stock_start, dim, piece.stock_start + start - piece.local_start)
+                in_local = replaced(box.local_start, dim, box.local_start[dim] + start - box.stock_start[dim])
+                if size > 0:
+                    boxes.append(Box(replaced(box.size, dim, size), in_stock, in_local, piece.is_primary))
+        shape = replaced(self.shape, dim, share.split.length)
+        return Layout(shape, tuple(boxes), (share.group, *self.split_over), self.copied_over, summed_over)
+
+    def attach_to(self, param: Tensor) -> None:
+        setattr(param, _LAYOUT_ATTRIBUTE, self)
+
+
+def replaced(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
+    changed = list(items)
+    changed[index] = item
+    return tuple(changed)
+
+
+def assemble(tensor: Tensor, owner: int | None = None) -> Tensor:
+    """The stock tensor that a parameter is a part of. Call it on every rank."""
+    return layout_of(tensor).assemble(local_of(tensor), owner)
 
 
 def layout_of(tensor: Tensor) -> Layout:
     """The layout of a parameter, and so of its gradient and optimizer state. A plain tensor is whole."""
+    if attached := getattr(tensor, _LAYOUT_ATTRIBUTE, None):
+        return attached
     size, start = list(tensor.shape), [0] * tensor.ndim
     if not isinstance(tensor, DTensor):
         return Layout(tuple(size), (Box(tuple(size), tuple(start), tuple(start)),))

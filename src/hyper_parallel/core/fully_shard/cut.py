@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor.layout import chunk_range
+from hyper_parallel.core.dtensor.split import chunk_range
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyper_parallel.core.buffers import BufferPool
 from hyper_parallel.core.fully_shard.bucket import Bucket
+from hyper_parallel.core.fully_shard.shared_gradients import SharedGradients
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
 from hyper_parallel.core.fully_shard.transport.base import Transport
 from hyper_parallel.core.torch_private import add_each, local_of
@@ -22,7 +23,8 @@ class Gradients:
         self._bucket, self._transport, options = bucket, transport, bucket.options
         self._host_pool = BufferPool(options.home, options.is_pinned) if options.is_offloaded else None
         self._unreduced: list[Tensor | None] = [None] * len(bucket.params)
-        self._unshared_row: Tensor | None = None  # reduced over the shards, but not yet over the replicas
+        self._shared = SharedGradients(bucket.params, bucket.reduce_dtype, options.platform.device)
+        self._replica_row: Tensor | None = None  # reduced over the shards, but not yet over the replicas
         self._accumulators: list[Tensor] = []
         if options.level is OptimizerLevel.SHARD_OPT:
             device, dtype = options.platform.device, bucket.reduce_dtype
@@ -44,16 +46,17 @@ class Gradients:
         """Average what was collected over the ranks, and add it to the shards' `grad`."""
         bucket, transport = self._bucket, self._transport
         used = [gradient is not None for gradient in self._unreduced]
+        self._shared.sum(self._unreduced)
         row = transport.pool.empty(bucket.row_numel, bucket.reduce_dtype)
         transfer = transport.reduce(bucket, self._unreduced, row)
         self._unreduced = [None] * len(used)
         yield
         transfer.wait()
 
-        if self._unshared_row is not None:
-            row, self._unshared_row = self._unshared_row.add_(row), None
+        if self._replica_row is not None:
+            row, self._replica_row = self._replica_row.add_(row), None
         if bucket.replica_groups and not over_replicas:
-            self._unshared_row = row
+            self._replica_row = row
             return
         for group in bucket.replica_groups:
             transfer = transport.all_reduce(row, group)

@@ -89,7 +89,10 @@ class HSDPModule:
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Behind `to`, `to_empty`, `half` and their kind, which replace the shards."""
         self._hsdp_site.driver.scheduler.unbind()
-        return super()._apply(fn, recurse)  # type: ignore[misc]
+        super()._apply(fn, recurse)  # type: ignore[misc]
+        for param in (param for unit in self._hsdp_site.units for param in unit.params):
+            param.layout.attach_to(param.sharded)  # torch has swapped its attributes away
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ConfigError(

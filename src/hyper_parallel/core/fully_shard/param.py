@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.dtensor.split import share_of
 from hyper_parallel.core.fully_shard.cut import Cut
 from hyper_parallel.core.torch_private import DTensorMaker, local_of, parameter_slots, set_local
 from hyper_parallel.errors import ConfigError
@@ -43,17 +45,29 @@ class ShardedParam:
         home: torch.device,
         is_cast: bool,
     ) -> None:
-        self.name, self.info, self.mesh, self.is_cast = name, info, mesh, is_cast
+        self.name, self.info, self.is_cast, self.share = name, info, is_cast, share_of(param)
         last: Placement = Replicate() if dim is None else Shard(dim)
-        self.placements = (*[Replicate()] * (mesh.ndim - 1), last)
+        placements = (*[Replicate()] * (mesh.ndim - 1), last)
         self.cut = Cut(param.shape, dim or 0, 1 if dim is None else mesh.size(-1))
         self.rank = 0 if dim is None else mesh.get_local_rank(mesh.ndim - 1)
-        self.as_dtensor = DTensorMaker(mesh, self.placements, param.shape)
 
         shard = self.cut.shard_of(param.detach(), self.rank)
         shard = shard.to(param.device if param.is_meta else home, copy=True, memory_format=torch.contiguous_format)
+
+        self.as_dtensor = DTensorMaker(mesh, placements, param.shape)
+        self.layout = layout_of(self.as_dtensor(shard))
+        self._stock_placements: tuple[Placement, ...] | None = None
+        if self.share is not None:
+            self.layout, split = self.layout.within(self.share), self.share.split
+            placements = (Replicate() if split is None else Shard(split.dim), *placements)
+            if split is None or split.is_chunked:
+                self.as_dtensor = DTensorMaker(self.share.mesh, placements, torch.Size(self.layout.shape))
+            else:  # no placement says where these values belong, so the `DTensor` is only the rank's share
+                self._stock_placements = placements
+
         self.sharded = nn.Parameter(self.as_dtensor(shard), param.requires_grad)
         vars(self.sharded).update(vars(param))
+        self.layout.attach_to(self.sharded)
         self.unsharded: nn.Parameter | None = None
         self.is_trainable = param.requires_grad
         self._bound: Tensor | None = None
@@ -77,6 +91,7 @@ class ShardedParam:
         if storage is not None:
             set_local(self.sharded, storage.copy_(self.shard))
         self._bound = self.shard
+        self.layout.attach_to(self.sharded)
 
     def unbind(self) -> None:
         self._bound = self.unsharded = None
@@ -100,28 +115,39 @@ class ShardedParam:
         if value is None or conformed is None:
             found = "removed" if value is None else f"replaced by a tensor of shape {tuple(value.shape)}"
             raise ConfigError(
-                f"{self.name}, of shape {tuple(self.cut.shape)}, was {found} after it was sharded. "
+                f"{self.name}, of shape {self.layout.shape}, was {found} after it was sharded. "
                 "Change the model's parameters before fully_shard."
             )
         if conformed is not value or not isinstance(value, nn.Parameter):
             value = nn.Parameter(conformed, value.requires_grad)
         self.sharded = value
+        self.layout.attach_to(value)
         self.show(value)
 
     def conform(self, value: Tensor) -> DTensor | None:
-        """`value` placed like this parameter, from a `DTensor`, this rank's shard or the whole tensor."""
+        """`value` placed like this parameter, from a `DTensor`, this rank's shard or the stock tensor."""
         if isinstance(value, DTensor):
-            if value.shape != self.cut.shape:
-                return None
-            if value.device_mesh == self.mesh and value.placements == self.placements:
+            if self.as_dtensor.could_have_made(value):
                 return value
+            if value.shape != self.layout.shape:
+                return None
             value = value.full_tensor()
-        if value.shape == self.cut.shard_shape(self.rank):
+        shard_shape = self.cut.shard_shape(self.rank)
+        if value.shape == shard_shape:
             return self.as_dtensor(value.detach().contiguous())
-        if value.shape == self.cut.shape:
-            shard = self.cut.shard_of(value.detach(), self.rank)
-            return self.as_dtensor(shard.clone(memory_format=torch.contiguous_format))
+        if value.shape == self.layout.shape:
+            shard = value.new_empty(shard_shape)
+            self.layout.take(value, shard)
+            return self.as_dtensor(shard)
         return None
+
+    def in_stock_form(self, saved: Tensor) -> Tensor:
+        """The entry of a `state_dict` as a `DTensor` of the stock tensor. It may take a copy, and all ranks."""
+        if self.share is None or self._stock_placements is None:
+            return saved
+        local = local_of(saved)
+        stock = local.new_empty(self.layout.shape) if local.is_meta else self.layout.assemble(local)
+        return distribute_tensor(stock, self.share.mesh, self._stock_placements, src_data_rank=None)
 
     def _follow_requires_grad(self) -> None:
         # The user changes whichever form the module held at the time.

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.fully_shard.hooks import Site
 from hyper_parallel.core.fully_shard.param import ShardedParam
@@ -20,6 +21,7 @@ def register_state_dict_hooks(site: Site) -> None:
                 held.setdefault(module, {})[name] = param
     for module, params in held.items():
         module.register_state_dict_pre_hook(partial(_before_save, site))
+        module.register_state_dict_post_hook(partial(_after_save, params))
         module.register_load_state_dict_pre_hook(partial(_before_load, site, params))
         module.register_load_state_dict_post_hook(partial(_after_load, params))
 
@@ -28,6 +30,13 @@ def _before_save(site: Site, *_: Any) -> None:
     if not site.driver.is_in_pass:
         for unit in site.units:
             unit.show_shards()
+
+
+def _after_save(params: dict[str, ShardedParam], module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, param in params.items():
+        saved = state.get(prefix + name)
+        if isinstance(saved, DTensor) and saved is not param.sharded:  # `keep_vars` asks for the parameter itself
+            state[prefix + name] = param.in_stock_form(saved)
 
 
 def _before_load(

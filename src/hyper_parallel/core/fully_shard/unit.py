@@ -117,7 +117,7 @@ class Unit:
             self._weights.append(_bind_weights(bucket, transport))
             for param in bucket.params:
                 # Ranks may have drawn different initial values, and replicas never meet again.
-                broadcast_over(param.shard, bucket.replica_groups)
+                broadcast_over(param.shard, param.layout.copied_over)
         self._bound_types = self._policy_types()
 
     def unbind(self) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,9 +47,10 @@ def _norm(gradients: dict[Tensor, Tensor], order: float) -> Tensor:
     if not order > 0:
         raise ConfigError(f"norm_type={order} is not supported. Use a positive number or inf.")
     is_max = math.isinf(order)
-    split_alike = defaultdict(list)
+    split_alike: defaultdict[tuple[Any, torch.device], list[Tensor]] = defaultdict(list)
     for param, gradient in gradients.items():
-        split_alike[layout_of(param).split_over, gradient.device].append(gradient)
+        layout = layout_of(param)
+        split_alike[layout.split_over, gradient.device] += layout.primary_parts(gradient)
     parts = []
     for (groups, device), shards in split_alike.items():
         norms = torch.stack([torch.zeros((), device=device), *_norm_each([s for s in shards if s.numel()], order)])

@@ -1,0 +1,131 @@
+"""Whether a model's tokens meet only in its attention function, found out on its hollow copy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hyper_parallel.distributed.context_parallel.apply import SplitAttention
+from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
+from hyper_parallel.distributed.context_parallel.sequence import Sequence
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.hollow import Call, HollowModel, is_same, recorded, tensors_in
+from hyper_parallel.models.probe import probe
+from hyper_parallel.platform import get_platform
+
+_LENGTH = 18
+_OWN_CHUNKS = [range(2, 8), range(11, 16)]  # 11 tokens: a number that is hardly any model's size
+_OWN = [index for chunk in _OWN_CHUNKS for index in chunk]
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def heads_by_attention(hollow: HollowModel, degree: int) -> dict[str, int]:
+    """The query heads of each module that calls the attention function. Refuses a model that would go wrong."""
+    try:
+        _check_loss(hollow)
+        with torch.no_grad():
+            return _check_forward(hollow)
+    except _MismatchError as mismatch:
+        raise ConfigError(
+            f"parallel.cp={degree} does not work on {type(hollow.stock).__name__}, because {mismatch}. "
+            "Use parallel.cp=1, and parallel.tp or a shorter data.seq_len to save memory."
+        ) from None
+
+
+def _check_loss(hollow: HollowModel) -> None:
+    with _failure_means("it cannot be tried without its weights"):
+        traits = probe(hollow.model, get_platform("cpu"))
+    if traits.has_balance_loss:
+        raise _MismatchError("its routers' balance loss needs whole rows (output_router_logits turns it on)")
+    if not traits.loss_is_cross_entropy:
+        raise _MismatchError("its loss has terms of its own")
+    if not traits.is_causal:
+        raise _MismatchError("its tokens see later ones")
+
+
+def _check_forward(hollow: HollowModel) -> dict[str, int]:
+    input_ids, names = hollow.tokens(_LENGTH), {module: name for name, module in hollow.model.named_modules()}
+    sequence = Sequence.of(MicroBatch.parse({"input_ids": input_ids, "labels": input_ids}), multiple_of=1)
+    whole_attention, results = SplitAttention(sequence, None, "ring"), []
+
+    def attend_and_record(call: Attention) -> Tensor:
+        results.append((call, whole_attention(call)))
+        return results[-1][1].clone()
+
+    stock_logits = run_model(hollow.model, input_ids=input_ids).logits
+    whole = _run(hollow, sequence.part([range(_LENGTH)]), attend_and_record)
+    if not results:
+        raise _MismatchError("its layers do not use transformers' attention interface")
+    if not is_same(whole[""][0].output.logits, stock_logits):
+        raise _MismatchError("its attention or its positions are not the usual ones")
+
+    # Now as one rank: other ranks' tokens are known only through the attention results recorded above.
+    replies = iter(results)
+
+    def reply(call: Attention) -> Tensor:
+        recorded_call, result = next(replies)
+        for part in ("query", "key", "value"):
+            if not is_same(getattr(call, part), getattr(recorded_call, part)[:, :, _OWN]):
+                wrong.append(names[call.module])
+        return result[:, :, _OWN]
+
+    wrong: list[str] = []
+    with _Counting() as counting:
+        own = _run(hollow, sequence.part(_OWN_CHUNKS), reply)
+    if wrong or not is_same(own[""][0].output.logits, whole[""][0].output.logits[:, _OWN]):
+        culprit = next(_differing(whole, own), wrong[0] if wrong else "")
+        kind = type(hollow.model.get_submodule(culprit)).__name__
+        raise _MismatchError(f"tokens depend on each other outside attention, in {culprit} ({kind})")
+    if counting.has_counted_tokens:
+        raise _MismatchError("it counts positions itself, in place of reading position_ids")
+    return {names[call.module]: call.query.size(1) for call, _ in results}
+
+
+def _run(hollow: HollowModel, part: MicroBatch, attend: Any) -> dict[str, list[Call]]:
+    with (
+        _failure_means("its layers need more than transformers' attention interface"),
+        attention_replaced(hollow.model, attend),
+        recorded(hollow.model.named_modules()) as calls,
+    ):
+        run_model(hollow.model, input_ids=part.input_ids, attention_mask=part.is_real.long(), **part.extras)
+    return calls
+
+
+def _differing(whole: dict[str, list[Call]], own: dict[str, list[Call]]) -> Iterator[str]:
+    """The modules with parts of their own whose result for the rank's tokens is wrong, the earliest first."""
+    for name, (call, *_) in own.items():
+        results = tensors_in(call.output)
+        is_by_token = results and results[0].ndim == 3 and results[0].shape[:2] == (1, len(_OWN))
+        if is_by_token and any(other.startswith(f"{name}.") for other in own) and name in whole:
+            expected = tensors_in(whole[name][0].output)[0]
+            if expected.size(1) == _LENGTH and not is_same(results[0], expected[:, _OWN]):
+                yield name
+
+
+@contextmanager
+def _failure_means(meaning: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # the model's own code, run in a way that it was not written for
+        raise _MismatchError(f"{meaning} ({type(error).__name__}: {error})") from None
+
+
+class _Counting(TorchFunctionMode):
+    """Such a count may matter only far along a row, where a short trial would not show it."""
+
+    has_counted_tokens = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        self.has_counted_tokens |= function is torch.arange and len(result) == len(_OWN)
+        return result

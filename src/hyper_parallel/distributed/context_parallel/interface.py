@@ -1,0 +1,90 @@
+"""Taking over a model's attention, through transformers' interface for attention functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from hyper_parallel.distributed.context_parallel.sequence import MaskFunction
+from hyper_parallel.distributed.context_parallel.tiles import Kernel
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.hollow import configs_of, tensors_in
+from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
+
+_NAME = "hyper_parallel_context"
+_ATTRIBUTE = "_hyper_parallel_attend"
+_PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call. Tensors are `[1, heads, tokens, features]`."""
+
+    module: nn.Module
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sinks: Tensor | None
+    mask: MaskFunction | None
+    """Within one document. `None` is plain causal."""
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class _Mask:
+    function: MaskFunction
+
+
+@contextmanager
+def attention_replaced(model: nn.Module, attend: Callable[[Attention], Tensor]) -> Iterator[None]:
+    """For this model alone. `attend` returns the shape of the query."""
+    AttentionInterface.register(_NAME, _attention_function)
+    AttentionMaskInterface.register(_NAME, _mask_function)
+    before = [(config, attention_implementation(config)) for config in configs_of(model)]
+    callers = [module for module in model.modules() if "config" in vars(module)]
+    for config, _ in before:
+        set_attention_implementation(config, _NAME)
+    for module in callers:
+        vars(module)[_ATTRIBUTE] = attend
+    try:
+        yield
+    finally:
+        for config, name in before:
+            set_attention_implementation(config, name)
+        for module in callers:
+            del vars(module)[_ATTRIBUTE]
+
+
+def _mask_function(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask | None:
+    return None if mask_function is causal_mask_function else _Mask(mask_function)
+
+
+def _attention_function(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    name = type(module).__name__
+    if dropout:
+        raise ConfigError(
+            f"parallel.cp does not work with attention dropout, and {name} has {dropout}. "
+            "Set that field of its config to 0.0 in model.overrides."
+        )
+    unknown = [argument for argument, given in others.items() if argument not in _PASSED_THROUGH and tensors_in(given)]
+    if unknown or not isinstance(attention_mask, _Mask | None):
+        what = unknown[0] if unknown else "mask"
+        raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
+    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap)
+    call = Attention(module, query, key, value, s_aux, attention_mask and attention_mask.function, kernel)
+    return vars(module)[_ATTRIBUTE](call).transpose(1, 2).contiguous(), None

@@ -1,0 +1,76 @@
+"""A micro-batch as one sequence, dealt out to the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.batch import IGNORE, MicroBatch
+
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""transformers' form of a mask: from the indices of row, head, query and key, whether that key is seen."""
+
+
+@dataclass
+class Sequence:
+    input_ids: Tensor
+    targets: Tensor
+    positions: Tensor
+    document_starts: Tensor
+    """For each token, the index of its document's first."""
+    _first_keys: dict[MaskFunction | None, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: MicroBatch, multiple_of: int) -> Self:
+        """Padded with documents of one unlabelled token."""
+        gaps = (batch.is_real[:, 1:] & ~batch.is_real[:, :-1]).sum(1) + batch.is_real[:, 0]
+        if (gaps > 1).any():
+            raise DataError("With parallel.cp, attention_mask may hide tokens only at the start and the end of a row.")
+        documents = batch.documents() or [MicroBatch.filler()]
+        padding = -sum(each.tokens for each in documents) % multiple_of
+
+        def joined(parts: list[Tensor], value: int) -> Tensor:
+            return functional.pad(torch.cat(parts, 1)[0], (0, padding), value=value)
+
+        lengths = torch.tensor([each.tokens for each in documents] + [1] * padding, device="cpu")
+        return cls(
+            joined([each.input_ids for each in documents], 0),
+            joined([each.targets for each in documents], IGNORE),
+            joined([each.positions for each in documents], 0),
+            (lengths.cumsum(0) - lengths).repeat_interleave(lengths),
+        )
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def part(self, chunks: list[range]) -> MicroBatch:
+        own = torch.cat([torch.arange(chunk.start, chunk.stop, device="cpu") for chunk in chunks])[None]
+        # Among the extras, the positions reach the model as they are, and are not taken for documents.
+        is_real, extras = torch.ones_like(own, dtype=torch.bool), {"position_ids": self.positions[own]}
+        return MicroBatch(self.input_ids[own], self.targets[own], is_real, extras=extras)
+
+    def first_keys(self, mask: MaskFunction | None, device: torch.device) -> Tensor:
+        """For each token, the index of the first key that it sees."""
+        if mask not in self._first_keys:
+            self._first_keys[mask] = self.document_starts
+            if mask is not None:
+                offsets = torch.arange(len(self), device="cpu") - self.document_starts
+                self._first_keys[mask] = (
+                    self.document_starts + _first_seen(mask, int(offsets.max()) + 1, device)[offsets]
+                )
+        return self._first_keys[mask]
+
+
+def _first_seen(mask: MaskFunction, length: int, device: torch.device) -> Tensor:
+    """For each query of a document, by bisection."""
+    queries, zero = torch.arange(length, device=device), torch.zeros((), dtype=torch.int64, device=device)
+    low, high = torch.zeros_like(queries), queries
+    for _ in range(length.bit_length()):
+        middle = (low + high) // 2
+        is_seen = mask(zero, zero, queries, middle)
+        low, high = torch.where(is_seen, low, middle + 1), torch.where(is_seen, middle, high)
+    return high.cpu()

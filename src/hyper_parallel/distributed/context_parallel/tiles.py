@@ -1,0 +1,123 @@
+"""Cutting attention into rectangles of queries and keys, and computing one of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core.torch_private import fused_attention, fused_attention_backward
+
+# The most queries and keys for which scores are held at once, where no fused kernel applies.
+_MAX_QUERIES, _MAX_KEYS = 512, 2048
+
+
+class Tile(NamedTuple):
+    queries: slice
+    """Among a rank's own tokens."""
+    keys: slice
+    """Among the tokens of the rank that owns them."""
+    is_diagonal: bool = False
+    """For a fused kernel: queries and keys are the same tokens. Otherwise every query sees every key."""
+    seen: tuple[Tensor, Tensor] | None = None
+    """Without a fused kernel: each query's first and last key, counted from the tile's first."""
+
+
+def find_tiles(
+    query_chunks: Sequence[range], key_chunks: Sequence[range], documents: Tensor, first_keys: Tensor, can_fuse: bool
+) -> list[Tile]:
+    """Chunks are runs of the sequence, and any two are the same or disjoint. `documents` holds each token's start."""
+    tiles = []
+    for (queries, query_shift), (keys, key_shift) in product(_placed(query_chunks), _placed(key_chunks)):
+        if keys.start > queries.start:
+            continue
+        starts = documents[queries.start : queries.stop].unique().tolist()
+        for start, stop in pairwise([*starts, queries.stop]):
+            asking, asked = range(max(start, queries.start), stop), range(max(start, keys.start), min(stop, keys.stop))
+            if not asked:
+                continue
+            if can_fuse and first_keys[asking[-1]] <= asked.start:
+                tiles.append(Tile(_shifted(asking, query_shift), _shifted(asked, key_shift), asking == asked))
+                continue
+            for rows, columns in _bounded(asking, asked, first_keys):
+                own = torch.arange(rows.start, rows.stop, device="cpu")
+                seen = (first_keys[own] - columns.start, own - columns.start)
+                tiles.append(Tile(_shifted(rows, query_shift), _shifted(columns, key_shift), seen=seen))
+    return tiles
+
+
+def _placed(chunks: Sequence[range]) -> list[tuple[range, int]]:
+    """Each chunk, and what turns its indices in the sequence into those on its rank."""
+    ends = accumulate(map(len, chunks))
+    return [(chunk, end - chunk.stop) for chunk, end in zip(chunks, ends, strict=True)]
+
+
+def _shifted(indices: range, shift: int) -> slice:
+    return slice(indices.start + shift, indices.stop + shift)
+
+
+def _bounded(queries: range, keys: range, first_keys: Tensor) -> Iterator[tuple[range, range]]:
+    """Small rectangles in which every query sees some key."""
+    for start in queries[::_MAX_QUERIES]:
+        stop = min(start + _MAX_QUERIES, queries.stop)
+        reachable = range(max(keys.start, int(first_keys[start])), min(keys.stop, stop))
+        for first in reachable[::_MAX_KEYS]:
+            columns = range(first, min(first + _MAX_KEYS, reachable.stop))
+            rows = range(max(start, first), start + int((first_keys[start:stop] < columns.stop).sum()))
+            if rows:
+                yield rows, columns
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Attention on one tile. Tensors are `[1, heads, tokens, features]`, and keys may have fewer heads."""
+
+    scale: float
+    softcap: float | None = None
+
+    def can_fuse(self, width: int, value: Tensor) -> bool:
+        if self.softcap is not None or value.size(-1) != width:
+            return False
+        is_flash_size = value.dtype.itemsize == 2 and width % 8 == 0 and width <= 256
+        return value.is_cpu or (value.is_cuda and is_flash_size and torch.cuda.get_device_capability()[0] >= 8)
+
+    def forward(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, ...]:
+        """The output and each query's log-sum-exp within the tile, and then what `backward` needs."""
+        if tile.seen is None:
+            return fused_attention(query, key, value, tile.is_diagonal, self.scale)
+        scores, _ = self._scores(tile.seen, query, key)
+        log_sum = scores.logsumexp(-1)
+        output = scores.sub_(log_sum[..., None]).exp_().to(value.dtype) @ value[:, :, None]
+        return output.flatten(1, 2), log_sum.flatten(1, 2)
+
+    def backward(self, tile: Tile, operands: Sequence[Tensor], saved: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
+        """The tile's part of the gradients, given the output and log-sum-exp over *all* keys."""
+        if tile.seen is None:
+            *others, log_sum = operands
+            return fused_attention_backward([*others, log_sum.contiguous()], saved, tile.is_diagonal, self.scale)
+        d_output, query, key, value, output, log_sum = operands
+        scores, slope = self._scores(tile.seen, query, key)
+        d_output, output, log_sum = (_by_key_head(each, key) for each in (d_output, output, log_sum))
+        weights = scores.sub_(log_sum[..., None]).exp_()
+        d_weights = (d_output @ value[:, :, None].mT).float()
+        expected = (d_output.float() * output).sum(-1, keepdim=True)
+        d_scores = d_weights.sub_(expected).mul_(weights).mul_(slope).to(query.dtype)
+        d_value = (weights.to(value.dtype).mT @ d_output).sum(2)
+        return (d_scores @ key[:, :, None]).flatten(1, 2), (d_scores.mT @ _by_key_head(query, key)).sum(2), d_value
+
+    def _scores(self, seen: tuple[Tensor, Tensor], query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The masked scores, and their derivative by the plain product."""
+        scores = (_by_key_head(query, key) @ key[:, :, None].mT).float().mul_(self.scale)
+        slope: Tensor | float = self.scale
+        if self.softcap is not None:
+            squashed = scores.div_(self.softcap).tanh_()
+            scores, slope = squashed * self.softcap, (1 - squashed.square()) * self.scale
+        first, last = (each.to(key.device, non_blocking=True)[:, None] for each in seen)
+        columns = torch.arange(key.size(2), device=key.device)
+        return scores.masked_fill_((columns < first) | (columns > last), -torch.inf), slope
+
+
+def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    return tensor.unflatten(1, (key.size(1), -1))

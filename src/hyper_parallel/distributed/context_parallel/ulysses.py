@@ -1,0 +1,28 @@
+"""Ulysses (Jacobs et al., 2023): ranks trade their tokens of all heads for all tokens of some heads."""
+
+import math
+from functools import partial
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.collectives import all_to_all
+from hyper_parallel.distributed.tensor_parallel.transfers import paired
+
+_HEADS, _TOKENS = 1, 2
+
+
+def to_own_heads(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """KV heads that the ranks do not divide are repeated until they do."""
+    copies = group.size() // math.gcd(tensor.size(_HEADS), group.size())
+    repeated = tensor.repeat_interleave(copies, _HEADS) if copies > 1 else tensor
+    return paired(repeated, partial(_trade, _HEADS, _TOKENS, group), partial(_trade, _TOKENS, _HEADS, group))
+
+
+def to_own_tokens(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    return paired(tensor, partial(_trade, _TOKENS, _HEADS, group), partial(_trade, _HEADS, _TOKENS, group))
+
+
+def _trade(split_dim: int, joined_dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+    received = all_to_all(tensor.unflatten(split_dim, (group.size(), -1)).movedim(split_dim, 0), group)
+    return received.movedim(0, joined_dim).flatten(joined_dim, joined_dim + 1).detach()

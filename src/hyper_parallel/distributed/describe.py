@@ -1,0 +1,122 @@
+"""From a plan's regions to what it says of each parameter and each boundary."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from torch import nn
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.distributed.overrides import check_ends
+from hyper_parallel.distributed.plan import ParameterPlan, Plan
+from hyper_parallel.distributed.recipe_spec import FIRST_TENSOR, ModuleShardingSpec, NamedPlacement
+from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
+from hyper_parallel.distributed.tensor_parallel.region import Region, joined
+from hyper_parallel.models.projections import as_projection, is_fused_experts
+from hyper_parallel.models.structure import is_norm
+
+_ROLE_BY_KIND = {
+    "embedding": ParamRole.EMBEDDING,
+    "head": ParamRole.HEAD,
+    "experts": ParamRole.EXPERT,
+    "row": ParamRole.ROW,
+}
+
+
+def describe_parameters(model: nn.Module, plan: Plan, on_own_tokens: Collection[str]) -> dict[str, ParameterPlan]:
+    """`on_own_tokens` names the parameters that sequence parallelism uses on a part of the tokens."""
+    roles = _unsplit_roles(model)
+    splits: dict[nn.Parameter, Split] = {}
+    partial = {model.get_parameter(name) for name in on_own_tokens}
+    for owner, region in plan.regions:
+        module = model.get_submodule(owner)
+        partial.update(module.get_parameter(name) for name in region.partial)
+        for name, split in region.splits.items():
+            if (param := module.get_parameter(name)) not in splits:  # a tied table is the embedding
+                splits[param] = split
+                roles[param] = roles[param] if roles[param] in (ParamRole.NORM, ParamRole.BIAS) else _role(region, name)
+        row = as_projection(module.get_submodule(region.exit))
+        if plan.fuses_token_split(owner, region) and row and row.base.bias is not None:
+            partial.add(row.base.bias)
+    if plan.strategy.tp == 1:
+        splits, partial = {}, set()
+    unit_of = {param: name for name in reversed(plan.blocks) for param in model.get_submodule(name).parameters()}
+    return {
+        name: ParameterPlan(
+            shape=tuple(param.shape),
+            trainable=param.requires_grad,
+            unit=unit_of.get(param, ""),
+            role=roles[param],
+            placements=_on_tp(Shard(splits[param].dim) if param in splits else Replicate()),
+            split=splits.get(param),
+            has_partial_gradient=param in partial,
+        )
+        for name, param in model.named_parameters()
+    }
+
+
+def describe_boundaries(
+    model: nn.Module, plan: Plan, asked: Mapping[str, ModuleShardingSpec], derive: bool
+) -> dict[str, ModuleShardingSpec]:
+    """`plan` has its parameters by now."""
+    regions, planned = dict(plan.regions), {model.get_parameter(name): each for name, each in plan.parameters.items()}
+    enclosing = tuple(f"{owner}." for owner in regions if owner not in plan.blocks)
+    specs = {}
+    for name, module in model.named_modules():
+        is_outer_norm = is_norm(module) and not name.startswith(enclosing) and any(True for _ in module.parameters())
+        if name in asked or (derive and (name in regions or name in plan.whole_sequence or is_outer_norm)):
+            inner = tuple(f"{owner}." for owner in (*regions, *asked) if derive and owner.startswith(f"{name}."))
+            params = {
+                own: planned[param].placements
+                for own, param in module.named_parameters()
+                if not joined(name, own).startswith(inner)
+            }
+            specs[name] = replace(_ends(plan, name, regions.get(name)), params=params)
+            if name in asked:
+                check_ends(name, asked[name], specs[name])
+                specs[name].is_boundary = asked[name].is_boundary
+    return specs
+
+
+def _ends(plan: Plan, name: str, region: Region | None) -> ModuleShardingSpec:
+    strategy, whole = plan.strategy, Replicate()
+    is_in_block = name.startswith(tuple(f"{block}." for block in plan.blocks))
+    is_in_gathering = name.startswith(tuple(f"{each}." for each in plan.whole_sequence))
+    outside: Placement = Shard(1) if strategy.sp and is_in_block and not is_in_gathering else whole
+    consumed = produced = whole if name in plan.whole_sequence else outside
+    if region is not None and strategy.tp > 1:
+        consumed = Shard(-1) if region.kind == "row" else whole
+        produced = Shard(-1) if region.kind in ("column", "head") else Partial()
+
+    def end(on_tp: Placement) -> dict[str, NamedPlacement]:
+        return {FIRST_TENSOR: _on_tp(on_tp) | {"cp": Shard(1) if strategy.cp > 1 else whole}}
+
+    return ModuleShardingSpec(in_src=end(outside), in_dst=end(consumed), out_src=end(produced), out_dst=end(outside))
+
+
+def _on_tp(placement: Placement) -> NamedPlacement:
+    return {"tp": placement, "cp": Replicate(), "ep": Replicate()}
+
+
+def _role(region: Region, name: str) -> ParamRole:
+    if region.kind in _ROLE_BY_KIND:
+        return _ROLE_BY_KIND[region.kind]
+    if region.exit and name.startswith(f"{region.exit}."):
+        return ParamRole.ROW
+    return ParamRole.FUSED if len(region.splits[name].ranges[0]) > 1 else ParamRole.COLUMN
+
+
+def _unsplit_roles(model: nn.Module) -> dict[nn.Parameter, ParamRole]:
+    roles = dict.fromkeys(model.parameters(), ParamRole.REPLICATED)
+    for module in model.modules():
+        if any(is_fused_experts(child) for child in module.children()):
+            for name, child in module.named_children():
+                if is_fused_experts(child) or name in ("gate", "router"):
+                    role = ParamRole.EXPERT if is_fused_experts(child) else ParamRole.ROUTER
+                    roles |= dict.fromkeys(child.parameters(), role)
+        for name, param in module.named_parameters(recurse=False):
+            if is_norm(module):
+                roles[param] = ParamRole.NORM
+            elif name.endswith("bias") and roles[param] is ParamRole.REPLICATED:
+                roles[param] = ParamRole.BIAS
+    return roles

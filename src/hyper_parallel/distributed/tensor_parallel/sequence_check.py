@@ -1,0 +1,122 @@
+"""Whether a model's blocks can run on a part of the tokens, apart from the modules that get them all."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.distributed.tensor_parallel.region import Region
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.hollow import is_same, leaves_among, tensors_in, upstream, with_first_tensor
+from hyper_parallel.models.structure import is_norm
+
+_OWN_TOKENS = slice(1, 5)
+
+
+@dataclass(frozen=True)
+class SequenceSplit:
+    whole_sequence: tuple[str, ...]
+    """The modules of the blocks that are given all tokens."""
+    partial: tuple[str, ...]
+    """The parameters that are used on a rank's own tokens only."""
+
+
+def plan_sequence_split(flow: Dataflow, regions: Sequence[tuple[str, Region]]) -> SequenceSplit:
+    """Runs the hollow model as one rank would, with what the other ranks would send taken from the traced run."""
+    hollow = flow.hollow
+    gathering = [
+        name for prefix, block in hollow.blocks.items() for name in _mixers(block, prefix) if name in flow.calls
+    ]
+    try:
+        _check_blocks(flow, regions, gathering)
+        partial_params = _run_on_own_tokens(flow, gathering)
+    except _MismatchError as mismatch:
+        raise ConfigError(
+            f"parallel.sp=true does not work on {type(hollow.stock).__name__}, because {mismatch}. Use parallel.sp=false."
+        ) from None
+    return SequenceSplit(tuple(gathering), tuple(partial_params))
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _mixers(module: nn.Module, prefix: str) -> Iterator[str]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _mixers(child, f"{prefix}.{name}")
+        elif not is_norm(child) and any(param.ndim > 1 for param in child.parameters()):
+            yield f"{prefix}.{name}"
+
+
+def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gathering: Sequence[str]) -> None:
+    blocks = flow.hollow.blocks
+    for name in (*blocks, *gathering):
+        if len(flow.calls.get(name, ())) != 1:
+            raise _MismatchError(f"{name} does not run exactly once")
+        call = flow.calls[name][0]
+        if {call.hidden.shape[:2], tensors_in(call.output)[0].shape[:2]} != {flow.input_ids.shape}:
+            raise _MismatchError(f"{name} does not take and return [rows, tokens, features]")
+        if any(tensor.requires_grad for tensor in tensors_in((call.args, call.kwargs))[1:]):
+            raise _MismatchError(f"{name} has trained inputs beside the hidden states")
+    for earlier, later in pairwise(blocks):
+        if tensors_in(flow.calls[earlier][0].output)[0] is not flow.calls[later][0].hidden:
+            raise _MismatchError(f"the model changes the hidden states between {earlier} and {later}")
+    for owner, _ in regions:
+        if owner in blocks:
+            raise _MismatchError(f"the split layers of {owner} have no module of their own")
+
+
+def _run_on_own_tokens(flow: Dataflow, gathering: Sequence[str]) -> list[str]:
+    model, (first, *_, last) = flow.hollow.model, (*flow.hollow.blocks, *flow.hollow.blocks)
+    local_inputs: dict[str, Tensor] = {}
+    ends: list[Tensor] = []
+
+    def gather(name: str, whole: Tensor, local: Tensor) -> Tensor:
+        if not is_same(local, whole[:, _OWN_TOKENS]):
+            raise _MismatchError(f"tokens depend on each other before {name}")
+        local_inputs[name] = local
+        return whole.detach().clone()
+
+    def enter(name: str, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return with_first_tensor(partial(gather, name, flow.calls[name][0].hidden), (args, kwargs))
+
+    def leave(name: str, _module: nn.Module, _args: Any, output: Any) -> Any:
+        # Linked past the module, so that the graph holds only what ran on this rank's own tokens.
+        return with_first_tensor(lambda whole: whole[:, _OWN_TOKENS].detach() + 0 * local_inputs[name].sum(), output)
+
+    def begin(_module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return with_first_tensor(lambda whole: whole[:, _OWN_TOKENS].detach().requires_grad_() * 1, (args, kwargs))
+
+    def end(_module: nn.Module, _args: Any, output: Any) -> Any:
+        ends.append(tensors_in(output)[0])
+        whole = tensors_in(flow.calls[last][0].output)[0]
+        return with_first_tensor(partial(gather, f"the end of {last}", whole), output)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.get_submodule(first).register_forward_pre_hook(begin, with_kwargs=True))
+        hooks.enter_context(model.get_submodule(last).register_forward_hook(end))
+        for name in gathering:
+            module = model.get_submodule(name)
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(leave, name)))
+        try:
+            output = run_model(model, input_ids=flow.input_ids)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _MismatchError(f"its blocks fail on a part of the tokens ({error})") from None
+    for key in ("logits", "aux_loss"):
+        if isinstance(expected := getattr(flow.output, key, None), Tensor) and not is_same(output[key], expected):
+            raise _MismatchError(f"its {key} depend on more than the last block's output")
+
+    used = leaves_among(upstream([ends[0].grad_fn]))
+    names = [name for name, param in model.named_parameters() if param in used]
+    for name in names:
+        if name.startswith(tuple(f"{each}." for each in gathering)) or not flow.is_used_once(name):
+            raise _MismatchError(f"{name} is used both on all tokens and on a part")
+    return names

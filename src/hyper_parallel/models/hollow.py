@@ -1,0 +1,165 @@
+"""A copy of a model that runs on the CPU in a moment, whatever its size, because it has no real weights.
+
+Its linear layers are cheap stand-ins, and all else is the model's own code. Running it shows which values
+depend on which, so a planner can measure how a model may be split and need not guess.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.models.initial_values import draw_initial_values
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import find_blocks, stock_model
+from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
+from hyper_parallel.platform import get_platform
+
+_NOISE_LENGTH = 2**22
+_STAND_IN_RANK = 4
+
+
+class HollowModel:
+    """`model` has the names and shapes of the original. Use it inside `isolated`."""
+
+    def __init__(self, original: nn.Module) -> None:
+        self.model = _copy_without_weights(original).eval()
+        self.stock, self.blocks = stock_model(self.model), find_blocks(self.model)
+        self.projections = dict(find_projections(self.model))
+        self._noise = torch.randn(_NOISE_LENGTH)
+        self._positive = self._noise.sigmoid() + 0.5
+        for param in self.model.parameters():
+            torch.utils.swap_tensors(param, nn.Parameter(self._values(param.shape, self._positive)))
+        for projection in self.projections.values():
+            vars(projection.module)["forward"] = partial(self._stand_in, projection.out_features)
+        for module in self.model.modules():
+            inner = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+            if is_fused_experts(inner) or any(_is_large_stack(param) for param in inner.parameters(recurse=False)):
+                vars(module)["forward"] = _token_wise_stand_in
+        for config in configs_of(self.model):
+            if attention_implementation(config) not in ("eager", "sdpa"):  # the others need an accelerator
+                set_attention_implementation(config, "eager")
+
+    def tokens(self, length: int) -> Tensor:
+        return torch.randint(3, self.stock.config.get_text_config(decoder=True).vocab_size // 2, (1, length))
+
+    def _values(self, shape: torch.Size, pool: Tensor) -> Tensor:
+        if shape.numel() <= len(pool):
+            return pool[: shape.numel()].view(shape)
+        # Rows that overlap in memory: all different, and as cheap as one.
+        return pool.repeat(sum(shape) // len(pool) + 1).as_strided(shape, (1,) * len(shape))
+
+    def _stand_in(self, out_features: int, inputs: Tensor) -> Tensor:
+        down = self._values(torch.Size((inputs.size(-1), _STAND_IN_RANK)), self._noise)
+        up = self._values(torch.Size((_STAND_IN_RANK, out_features)), self._noise)
+        return (inputs.float() @ down / math.sqrt(inputs.size(-1))).tanh() @ up
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """On the CPU with gradients, alike on every rank, and leaving the random state as it was."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), get_platform("cpu").seeded(0):
+        yield
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())
+
+
+@dataclass
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+
+    @property
+    def hidden(self) -> Tensor:
+        return tensors_in((self.args, self.kwargs))[0]
+
+
+@contextmanager
+def recorded(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[str, list[Call]]]:
+    """The calls of `modules`, by name, in the order in which each first returns."""
+    calls: dict[str, list[Call]] = {}
+
+    def record(name: str, _module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        calls.setdefault(name, []).append(Call(args, kwargs, output))
+
+    with ExitStack() as hooks:
+        for name, module in modules:
+            hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
+        yield calls
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def with_first_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The hidden states are the first tensor among a layer's arguments, and among its results."""
+    changes = iter([change])
+    return map_tensors(lambda tensor: next(changes, lambda same: same)(tensor), value)
+
+
+def upstream(starts: Iterable[Node | None], stop_at: Collection[Node | None] = ()) -> set[Node]:
+    """The autograd nodes that `starts` depend on, themselves included, not looking behind `stop_at`."""
+    reached: set[Node] = set()
+    left = list(starts)
+    while left:
+        node = left.pop()
+        if node is not None and node not in reached:
+            reached.add(node)
+            if node not in stop_at:
+                left += [earlier for earlier, _ in node.next_functions]
+    return reached
+
+
+def leaves_among(nodes: Iterable[Any]) -> set[Tensor]:
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def is_same(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return actual.equal(expected) or bool((actual - expected).norm() <= 1e-4 * expected.norm())
+
+
+def _copy_without_weights(original: nn.Module) -> nn.Module:
+    stand_ins: dict[int, Any] = {
+        id(param): nn.Parameter(torch.empty(param.shape, device="meta")) for param in original.parameters()
+    }
+    for buffer in original.buffers():
+        dtype = torch.float32 if buffer.is_floating_point() else None
+        stand_ins[id(buffer)] = buffer.to("meta" if buffer.is_meta else "cpu", dtype, copy=True)
+    model = copy.deepcopy(original, stand_ins)
+    stock = stock_model(model)
+    on_meta = {name: buffer for name, buffer in stock.named_buffers() if buffer.is_meta}
+    for name, value in list(draw_initial_values(stock, on_meta, 0, get_platform("cpu"))):
+        torch.utils.swap_tensors(on_meta[name], value.clone())
+    return model
+
+
+def _is_large_stack(param: Tensor) -> bool:
+    return param.ndim == 3 and param.numel() > _NOISE_LENGTH
+
+
+def _token_wise_stand_in(*args: Any, **kwargs: Any) -> Tensor:
+    return tensors_in((args, kwargs))[0].tanh()

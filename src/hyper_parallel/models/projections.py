@@ -1,0 +1,91 @@
+"""Linear layers, whatever their class and with or without adapters, and fused experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+
+@dataclass(frozen=True)
+class Projection:
+    module: nn.Module
+    base: Any
+    """The layer that holds the weight: `module` itself, unless that adds adapters."""
+
+    @property
+    def _output_dim(self) -> int:
+        return int(isinstance(self.base, Conv1D))  # GPT-2 stores its weights transposed
+
+    @property
+    def in_features(self) -> int:
+        return self.base.weight.size(1 - self._output_dim)
+
+    @property
+    def out_features(self) -> int:
+        return self.base.weight.size(self._output_dim)
+
+    @property
+    def can_split_inputs(self) -> bool:
+        """DoRA takes norms along the inputs, and an adapter's bias would be added once on every rank."""
+        names = (name for name, _ in self.module.named_parameters())
+        return not any("magnitude" in name or (name.startswith("lora_B") and name.endswith("bias")) for name in names)
+
+    def output_dims(self) -> dict[nn.Parameter, int]:
+        """The parameters that have a dimension for the output features, and that dimension."""
+        others = self.module.named_parameters()
+        return {p: 0 for name, p in others if not name.startswith("lora_A")} | {self.base.weight: self._output_dim}
+
+    def input_dims(self) -> dict[nn.Parameter, int]:
+        others = self.module.named_parameters()
+        return {p: 1 for name, p in others if name.startswith("lora_A")} | {self.base.weight: 1 - self._output_dim}
+
+    def product(self, inputs: Tensor) -> Tensor:
+        """The base layer without its bias."""
+        return inputs @ self.base.weight if self._output_dim else functional.linear(inputs, self.base.weight)
+
+    def update_sizes(self) -> None:
+        """Let the layer's attributes follow its weight."""
+        names = ("nx", "nf") if self._output_dim else ("in_features", "out_features")
+        vars(self.base).update(zip(names, (self.in_features, self.out_features), strict=True))
+
+
+def as_projection(module: nn.Module) -> Projection | None:
+    base = module.base_layer if type(module) is LoraLinear else module
+    layer_class: type = type(base)
+    if layer_class is Conv1D or (isinstance(base, nn.Linear) and _is_plain_linear(layer_class)):
+        return Projection(module, base)
+    return None
+
+
+def find_projections(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Projection]]:
+    if projection := as_projection(module):
+        yield prefix, projection
+    elif not isinstance(module, BaseTunerLayer):  # other adapters use their linear layers in ways of their own
+        for name, child in module.named_children():
+            yield from find_projections(child, f"{prefix}.{name}".lstrip("."))
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    """Whether `module` follows transformers' interface for experts that are stacked in 3-D parameters."""
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
+
+
+@cache
+def _is_plain_linear(layer_class: Any) -> bool:
+    """Some subclasses only spell the product differently. Others, such as routers, do more."""
+    if layer_class.forward is nn.Linear.forward:
+        return True
+    inputs, weight, bias = torch.linspace(-1, 2, 18, device="cpu").view(6, 3).split([2, 3, 1])
+    try:
+        output = layer_class.forward(SimpleNamespace(weight=weight, bias=bias[0]), inputs)
+    except Exception:
+        return False
+    return isinstance(output, Tensor) and torch.allclose(output, functional.linear(inputs, weight, bias[0]))
