@@ -26,5 +26,6 @@ def test_hyperparallel_paths_hold_the_same_objects(path):
 
 
 def test_every_lazy_export_resolves():
-    assert [getattr(hyper_parallel, name).__name__ for name in hyper_parallel.__all__] == hyper_parallel.__all__
+    renamed = {name for name in hyper_parallel.__all__ if getattr(hyper_parallel, name).__name__ != name}
+    assert renamed == {"FSDPModule"}
     assert hyper_parallel.DTensor is torch.distributed.tensor.DTensor

@@ -8,7 +8,13 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
     from hyper_parallel.config import Strategy
-    from hyper_parallel.core.fully_shard.api import HSDPModule, fully_shard, hsdp_sync_stream
+    from hyper_parallel.core.fully_shard.api import (
+        FSDPModule,
+        HSDPModule,
+        fully_shard,
+        hsdp_sync_stream,
+        register_fsdp_forward_method,
+    )
     from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
     from hyper_parallel.core.fully_shard.states import OptimizerLevel
     from hyper_parallel.core.optimizer.clip import clip_grad_norm_
@@ -18,6 +24,7 @@ __all__ = [
     "CPUOffloadPolicy",
     "DTensor",
     "DeviceMesh",
+    "FSDPModule",
     "HSDPModule",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
@@ -34,6 +41,7 @@ __all__ = [
     "init_device_mesh",
     "parallelize",
     "plan_of",
+    "register_fsdp_forward_method",
 ]
 
 # Imported on first use, so that `--help` and config errors answer without loading torch.
@@ -41,7 +49,13 @@ _HOMES = {
     "torch.distributed.device_mesh": ("DeviceMesh", "init_device_mesh"),
     "torch.distributed.tensor": ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"),
     ".config": ("Strategy",),
-    ".core.fully_shard.api": ("HSDPModule", "fully_shard", "hsdp_sync_stream"),
+    ".core.fully_shard.api": (
+        "FSDPModule",
+        "HSDPModule",
+        "fully_shard",
+        "hsdp_sync_stream",
+        "register_fsdp_forward_method",
+    ),
     ".core.fully_shard.policies": ("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
     ".core.fully_shard.states": ("OptimizerLevel",),
     ".core.optimizer.clip": ("clip_grad_norm_",),

@@ -10,16 +10,20 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaForCausalLM
 
 from hyper_parallel import forward_backward
 from hyper_parallel.checkpoint import lazy, safetensors_files
 from hyper_parallel.checkpoint.export import export_model
 from hyper_parallel.checkpoint.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import assemble
-from hyper_parallel.errors import ConfigError, ModelError
+from hyper_parallel.errors import ConfigError, ModelError, RunError
+from hyper_parallel.models.initial_values import draw_initial_values
+from hyper_parallel.models.shrink import default_config, shrink_config
+from hyper_parallel.platform import get_platform
+from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, tiny_config, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -244,3 +248,60 @@ def test_missing_and_damaged_files_are_named(saved_models, tmp_path):
     (tmp_path / "model.safetensors").write_bytes((saved_models / "llama/model.safetensors").read_bytes()[:-10])
     with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
         blueprint_of(tmp_path)
+
+
+@on_ranks(2)
+def test_an_adapter_on_random_weights_is_exported_with_its_base(saved_models, tmp_path):
+    blueprint = blueprint_of(saved_models / "qwen3", "model.init=random", "model.lora={init_lora_weights: false}")
+    model = blueprint.build()
+    export(model, blueprint, tmp_path / "adapter")
+    with torch.no_grad():
+        loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+        assert_near(loaded(input_ids=IDS).logits, model(input_ids=IDS).logits)
+
+
+@on_ranks(1)
+def test_the_text_part_of_a_multimodal_model_keeps_its_stop_tokens(tmp_path):
+    whole = AutoModelForImageTextToText.from_config(shrink_config(default_config("llama4")))
+    whole.generation_config.eos_token_id = [2, 5]
+    whole.save_pretrained(tmp_path / "source")
+    with warnings_heard() as heard:
+        blueprint = blueprint_of(tmp_path / "source")
+    assert ["neither trained nor exported" in message for message in heard] == [True]
+    export(blueprint.build(), blueprint, tmp_path / "export")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "export").generation_config.eos_token_id == [2, 5]
+    adapted = blueprint_of(tmp_path / "source", "model.lora.r=2").build()  # its router is a linear layer of sorts
+    assert forward_backward(adapted, [{"input_ids": IDS, "labels": IDS}]).isfinite()
+
+
+class SetOnlyWhenBuilt(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("steps", torch.arange(5), persistent=False)
+        self.register_buffer("mask", torch.ones(4, dtype=torch.bool), persistent=False)
+        self.gain = torch.nn.Parameter(torch.full((2,), 0.5))
+
+
+def test_values_that_only_the_constructor_sets_survive_the_meta_device():
+    with torch.device("meta"):
+        model = SetOnlyWhenBuilt(tiny_config("llama"))
+    values = draw_initial_values(model, {"steps", "mask", "gain"}, 0, get_platform("cpu"))
+    assert {name: value.tolist() for name, value in values} == {
+        "gain": [0.5] * 2,
+        "steps": [0, 1, 2, 3, 4],
+        "mask": [True] * 4,
+    }
+
+
+@on_ranks(1)
+def test_a_failed_export_says_so_and_leaves_the_earlier_one(saved_models, tmp_path):
+    blueprint = blueprint_of(saved_models / "llama")
+    model = blueprint.build()
+    export(model, blueprint, tmp_path / "model")
+    with (
+        mock.patch.object(safetensors_files, "write_file", side_effect=OSError(28, "No space left on device")),
+        pytest.raises(RunError, match="No space left"),
+    ):
+        export(model, blueprint, tmp_path / "model")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert_identical(stored(tmp_path / "model"), stored(saved_models / "llama"))

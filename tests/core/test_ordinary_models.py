@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import DTensor, MixedPrecisionPolicy, fully_shard
+from hyper_parallel import DTensor, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from hyper_parallel.errors import ConfigError, RunError
 from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike, whole
 from tests.support.ranks import on_ranks
@@ -325,11 +325,9 @@ def test_training_goes_on_after_an_error_in_forward_or_backward(transport):
     def fail(*_):
         raise MemoryError
 
-    for register in (model.blocks[1].up.register_forward_hook, model.blocks[1].up.register_full_backward_hook):
+    for register in (model.blocks[1].up.register_forward_hook, model.blocks[0].up.register_full_backward_hook):
         with register(fail), pytest.raises(MemoryError):
             loss_of(model).backward()
-    with torch.no_grad():
-        loss_of(model)
     model.zero_grad()
     assert_trains_alike(model, stock, loss_of)
 
@@ -349,3 +347,54 @@ def test_the_class_keeps_its_names():
     assert type(model[1:]) is nn.Sequential
     with pytest.raises(ConfigError, match="state_dict"):
         copy.deepcopy(model)
+
+
+@every_transport
+@pytest.mark.parametrize("through_model", [True, False])
+@on_ranks(2)
+def test_a_weight_used_outside_its_forward_gets_its_gradient(through_model, transport):
+    model, stock = sharded_and_stock(transport=transport)
+
+    def loss(each, step, rank):
+        hidden = each(inputs(step, rank)).sum() * inputs(step, rank) if through_model else inputs(step, rank)
+        if each is model:
+            model.blocks[2].unshard()
+        return (hidden @ each.blocks[2].up.weight.T).square().mean() / 100
+
+    assert_trains_alike(model, stock, loss, steps=2)
+    assert_trains_alike(model, stock, loss_of, steps=1)
+
+
+@on_ranks(2)
+def test_a_critic_that_is_frozen_for_each_forward_gets_no_gradient():
+    model, params = shard(Stack()), []
+    for _ in range(3):
+        params += model.requires_grad_(False).parameters()
+        loss = model(inputs().requires_grad_()).sum()
+        model.requires_grad_(True)
+        loss.backward()
+        assert all(param.grad is None for param in params)
+
+
+class Encoder(Stack):
+    def encode(self, x):
+        return self.blocks[0](self.first(x))
+
+
+@every_transport
+@on_ranks(2)
+def test_a_registered_method_trains_like_forward(transport):
+    model, stock = sharded_and_stock(Encoder(), transport=transport)
+    register_fsdp_forward_method(model, "encode")
+    model.set_reshard_after_forward(True)
+    assert_trains_alike(model, stock, lambda model, step, rank: model.encode(inputs(step, rank)).square().mean())
+
+
+@on_ranks(2)
+def test_compiled_blocks():
+    def compiled(model):
+        model.blocks = nn.ModuleList(torch.compile(block, backend="aot_eager") for block in model.blocks)
+        return model
+
+    stock = Stack()
+    assert_trains_alike(shard(compiled(copy.deepcopy(stock))), compiled(stock), loss_of)

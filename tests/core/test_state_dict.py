@@ -1,6 +1,7 @@
 """Loading, saving and converting sharded modules, and torch's own tools on them."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -155,3 +156,18 @@ def test_a_gradient_that_the_user_holds_is_not_overwritten(transport):
     model.zero_grad()
     loss_of(model, step=1).backward()
     assert torch.equal(held.to_local(), value.to_local())
+
+
+@both_transports
+@on_ranks(2)
+def test_state_and_gradients_in_use_can_be_copied_and_saved(transport):
+    model = shard(Stack(OddShapes), transport=transport)
+    loss_of(model).backward()
+    state = model.state_dict() | {"gradient": model.last.bias.grad}
+    saved = io.BytesIO()
+    torch.save(state, saved)
+    saved.seek(0)
+    for other in (copy.deepcopy(state), torch.load(saved)):
+        for name, tensor in state.items():
+            assert torch.equal(other[name].to_local(), tensor.to_local())
+            assert other[name].to_local().untyped_storage().nbytes() == tensor.to_local().nbytes

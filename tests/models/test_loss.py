@@ -136,3 +136,17 @@ def test_a_model_whose_own_loss_does_not_shift_labels(loss):
     )
     stock = perturbed(lambda: BartForCausalLM(copy.deepcopy(config)))
     assert_matches(parallel_copy(stock, MemoryConfig(loss=loss)), stock, steps=1)
+
+
+class PacksOnlySingleRows(LlamaForCausalLM):
+    """As transformers does with flash attention."""
+
+    def forward(self, input_ids, position_ids=None, attention_mask=None, **keywords):
+        mask = torch.ones_like(input_ids) if len(input_ids) > 1 else attention_mask
+        return super().forward(input_ids, position_ids=position_ids, attention_mask=mask, **keywords)
+
+
+@on_ranks(1)
+def test_packed_rows_run_alone_if_the_kernel_needs_that():
+    stock = perturbed(lambda: PacksOnlySingleRows(tiny_config("llama")))
+    assert_matches(parallel_copy(stock), stock, steps=1, size=3)

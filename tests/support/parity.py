@@ -22,7 +22,11 @@ def assert_near(actual, expected, what="", floor=0.0, layout=None):
 
     Each rank checks its own part against its share of the allowed error, which takes no communication.
     """
-    expected, layout, own = whole(expected).double().cpu(), layout or layout_of(actual), local_of(actual).detach().double().cpu()
+    expected, layout, own = (
+        whole(expected).double().cpu(),
+        layout or layout_of(actual),
+        local_of(actual).detach().double().cpu(),
+    )
     assert layout.shape == expected.shape, f"{what}: shape {layout.shape}, expected {expected.shape}"
     own_expected = torch.full_like(own, torch.nan)
     layout.take(expected, own_expected)

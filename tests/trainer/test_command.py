@@ -123,15 +123,16 @@ def test_bad_input_on_every_rank_is_one_message(overrides, tmp_path):
 
 @pytest.mark.parametrize(("sent", "cause"), [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "imed out")])
 def test_a_rank_that_dies_or_hangs_ends_the_run(sent, cause, overrides, tmp_path):
-    arguments = command("train", *overrides, "train.steps=1000000", "parallel.timeout_s=10", "--nproc", 2)
+    arguments = ["nohup", *command("train", *overrides, "train.steps=1000000", "parallel.timeout_s=10", "--nproc", 2)]
     launcher = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     family = [psutil.Process(launcher.pid)]
     try:
         assert any(line.startswith("step 1/") for line in launcher.stdout)
-        family += family[0].children()
-        ranks = [child for child in family if "spawn_main" in " ".join(child.cmdline())]
+        family += family[0].children(recursive=True)
+        ranks = [process for process in family if process.net_connections()]
         listening = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
         assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        launcher.send_signal(signal.SIGHUP)  # which must not be what ends it
         ranks[1].send_signal(sent)
         ranks[0].wait(100)
         with suppress(psutil.NoSuchProcess):

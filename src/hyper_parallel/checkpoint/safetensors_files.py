@@ -101,21 +101,24 @@ def _read(path: str, key: str, region: Region) -> Tensor:
 
 
 def _weight_files(model_path: str) -> list[str]:
-    if single := _find(model_path, SAFE_WEIGHTS_NAME):
+    if single := find_model_file(model_path, SAFE_WEIGHTS_NAME):
         return [single]
-    index = _find(model_path, SAFE_WEIGHTS_INDEX_NAME)
+    index = find_model_file(model_path, SAFE_WEIGHTS_INDEX_NAME)
     if index is None:
         raise ModelError(
             f"model.path={model_path} has no {SAFE_WEIGHTS_NAME}. Convert other formats with from_pretrained "
             "and save_pretrained, or set model.init=random to train from scratch."
         )
-    files = {name: _find(model_path, name) for name in set(json.loads(Path(index).read_text())["weight_map"].values())}
+    files = {
+        name: find_model_file(model_path, name)
+        for name in set(json.loads(Path(index).read_text())["weight_map"].values())
+    }
     if missing := sorted(name for name, path in files.items() if path is None):
         raise ModelError(f"model.path={model_path} lacks {', '.join(missing)}. Download or copy it again.")
     return sorted(filter(None, files.values()))
 
 
-def _find(model_path: str, name: str) -> str | None:
+def find_model_file(model_path: str, name: str) -> str | None:
     try:
         return cached_file(model_path, name)
     except OSError:

@@ -1,6 +1,7 @@
 """A model's files, seen under the names and in the shapes that the model has in memory."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,13 +19,13 @@ from hyper_parallel.models.transformers_private import (
     Conversion,
     find_conversions,
     may_be_missing,
-    may_be_unused,
     to_stored_form,
 )
 
 logger = logging.getLogger(__name__)
 
 _COMPARED_ROWS = 4096
+_ONCE_SAVED_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.masked_bias|\.(attn|attention)\.bias)$")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Source:
         self.stock = stock
         self.tensors: dict[str, LazyTensor] = {}
         self.groups: list[KeyGroup] = []
-        self.unused_keys = {key for key in stored if not may_be_unused(stock, key)}
+        self.unused_keys = {key for key in stored if not _ONCE_SAVED_BUFFERS.search(key)}
         for conversion in find_conversions(stock, stored):
             converted = _convert(conversion, stock, stored)
             first_key = next(iter(conversion.patterns_by_key))

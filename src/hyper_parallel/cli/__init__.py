@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hyper_parallel.cli import train
+from hyper_parallel.cli import plan, train, verify
 from hyper_parallel.errors import HyperParallelError
 
-_COMMANDS = {"train": train}
+_COMMANDS = {"train": train, "plan": plan, "verify": verify}
 _INTERRUPTED = 130
 
 

@@ -15,6 +15,14 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_nproc_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--nproc", type=positive_integer, metavar="N", help=f"ranks to start here (default: {default})")
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
 def read_config(arguments: argparse.Namespace) -> RunConfig:
     settings = list(arguments.settings)
     has_file = bool(settings) and ("=" not in settings[0] or Path(settings[0]).is_file())

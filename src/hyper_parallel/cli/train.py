@@ -2,14 +2,12 @@
 
 import argparse
 
-from hyper_parallel.cli.arguments import add_config_arguments, positive_integer, read_config
+from hyper_parallel.cli.arguments import add_config_arguments, add_nproc_argument, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--nproc", type=positive_integer, metavar="N", help="ranks to start on this host (default: one for each device)"
-    )
+    add_nproc_argument(parser, default="one for each device")
 
 
 def run(arguments: argparse.Namespace) -> int:

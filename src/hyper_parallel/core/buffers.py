@@ -46,3 +46,14 @@ def aligned_offsets(sizes: Iterable[int], alignment: int) -> list[int]:
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory under a version counter of its own: autograd does not see writes through the other."""
     return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same memory as a storage that holds only this contiguous `view`, and keeps the buffer alive.
+
+    Saving or copying a tensor takes its whole storage, and fails for a `DTensor` that does not start it.
+    """
+    if not view.numel():
+        return torch.empty_like(view)
+    start = int(view.storage_offset()) * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())

@@ -28,6 +28,8 @@ class PreparedData:
     eval: Rows | None
     notes: list[str]
     """Counts of the records that were cut or dropped, for the user to see."""
+    fingerprint: str
+    """Changes with the sources, the tokenizer and the settings."""
 
 
 def prepare_data(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int) -> PreparedData:
@@ -50,6 +52,7 @@ def prepare_data(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: i
         train=Rows(folder / "train"),
         eval=None if data.eval is None else Rows(folder / "eval"),
         notes=json.loads((folder / "notes.json").read_text()),
+        fingerprint=folder.name,
     )
 
 

@@ -1,5 +1,6 @@
 """Building a stock model on the meta device, where it has shapes but no memory."""
 
+import copy
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,19 +39,26 @@ def load_model_config(settings: ModelConfig) -> PreTrainedConfig:
 
 def build_on_meta(config: PreTrainedConfig, settings: ModelConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model with the types that `from_pretrained(dtype=dtype)` gives it."""
-    kernels = {key: value for key, value in settings.overrides.items() if key in _KERNEL_CHOICES}
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **kernels
+                copy.deepcopy(config),
+                dtype=dtype,
+                trust_remote_code=settings.trust_remote_code,
+                **kernel_choices(settings),
             )
     except (ValueError, ImportError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ModelError(f"{settings.setting('path')} cannot be built as a causal language model: {reason}") from None
+    model.name_or_path = model.config.name_or_path = settings.path  # lost if only the text part was built
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and must_stay_fp32(model, name):
             tensor.data = tensor.data.float()
     return model.train()
+
+
+def kernel_choices(settings: ModelConfig) -> dict[str, Any]:
+    return {key: value for key, value in settings.overrides.items() if key in _KERNEL_CHOICES}
 
 
 def give_fp32_masters(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from torch.autograd.graph import Node
 from hyper_parallel.core.nested import map_tensors
 from hyper_parallel.models.initial_values import draw_initial_values
 from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import find_blocks, stock_model
+from hyper_parallel.models.structure import find_blocks, random_tokens, stock_model
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 from hyper_parallel.platform import get_platform
 
@@ -50,7 +50,7 @@ class HollowModel:
                 set_attention_implementation(config, "eager")
 
     def tokens(self, length: int) -> Tensor:
-        return torch.randint(3, self.stock.config.get_text_config(decoder=True).vocab_size // 2, (1, length))
+        return random_tokens(self.stock, length)
 
     def _values(self, shape: torch.Size, pool: Tensor) -> Tensor:
         if shape.numel() <= len(pool):

@@ -1,17 +1,21 @@
 """The values that transformers gives a new model, drawn a piece at a time so that nobody holds it whole."""
 
+import copy
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.models.transformers_private import initialise_module
-from hyper_parallel.platform import Platform
+from hyper_parallel.platform import Platform, get_platform
+
+_SMALL_PARAMETER = 2**20
 
 
 def draw_initial_values(
@@ -20,6 +24,7 @@ def draw_initial_values(
     """Whole tensors for those `names` of a meta `model`. They depend on the seed alone, not on the rank or layout."""
     left = {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in names}
     modules = list(_children_first(model, "", model))
+    constructed: dict[str, Tensor] = {}
     for piece in (*(f"{name}." for name in find_blocks(model)), ""):
         tensors = {name: left.pop(name) for name in list(left) if name.startswith(piece)}
         if not tensors:
@@ -31,11 +36,14 @@ def draw_initial_values(
                     initialise_module(owner, module)
             values = {name: tensor.data for name, tensor in tensors.items()}
         for name, value in values.items():
-            if value.is_floating_point() and value.isnan().any():
-                raise ModelError(
-                    f"{type(model).__name__} does not initialise {name} in _init_weights, so it cannot be built "
-                    "on the meta device. Build it yourself and pass it to parallelize."
-                )
+            if _is_unwritten(value):
+                constructed = constructed or _as_constructed(model, seed)
+                if constructed[name].is_meta:
+                    raise ModelError(
+                        f"{type(model).__name__} does not initialise {name} in _init_weights, so it cannot be built "
+                        "on the meta device. Build it yourself and pass it to parallelize."
+                    )
+                value.copy_(constructed[name].detach())
             yield name, value
 
 
@@ -45,10 +53,10 @@ def seed_for(name: str, seed: int) -> int:
 
 @contextmanager
 def given_memory(tensors: Mapping[str, Tensor], platform: Platform) -> Iterator[None]:
-    """Let meta tensors be real ones for a while, full of NaN so that what nothing writes to shows."""
+    """Let meta tensors be real ones for a while, marked so that what nothing writes to shows."""
     others = []
     for tensor in tensors.values():
-        real = torch.full_like(tensor.detach(), torch.nan if tensor.is_floating_point() else 0, device=platform.device)
+        real = _unwritten(tensor, platform.device)
         others.append(nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real)
         torch.utils.swap_tensors(tensor, others[-1])
     try:
@@ -63,3 +71,31 @@ def _children_first(module: nn.Module, prefix: str, owner: nn.Module) -> Iterato
     for name, child in module.named_children():
         yield from _children_first(child, f"{prefix}{name}.", owner)
     yield prefix, module, owner
+
+
+def _unwritten(like: Tensor, device: torch.device) -> Tensor:
+    if like.is_floating_point() or like.is_complex():
+        return torch.full(like.shape, torch.nan, dtype=like.dtype, device=device)
+    return (torch.arange(like.numel(), device=device) % 3 * 101).to(like.dtype).view(like.shape)
+
+
+def _is_unwritten(value: Tensor) -> bool:
+    if value.is_floating_point() or value.is_complex():
+        return bool(value.isnan().any())
+    return value.numel() > 0 and value.equal(_unwritten(value, value.device))
+
+
+def _as_constructed(model: PreTrainedModel, seed: int) -> dict[str, Tensor]:
+    """Buffers and small parameters as `__init__` leaves them. Remote code often sets them nowhere else."""
+
+    def drop_if_large(_module: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
+        is_large = param.numel() > _SMALL_PARAMETER and not param.is_meta
+        return nn.Parameter(param.to("meta"), param.requires_grad) if is_large else None
+
+    with (
+        torch.device("cpu"),
+        get_platform("cpu").seeded(seed),
+        register_module_parameter_registration_hook(drop_if_large),
+    ):
+        built = type(model)(copy.deepcopy(model.config))
+    return dict((*built.named_parameters(remove_duplicate=False), *built.named_buffers(remove_duplicate=False)))

@@ -1,4 +1,4 @@
-"""Low-rank adapters through peft, on a model that has no weights yet."""
+"""Low-rank adapters through peft, also on a model that has no weights yet."""
 
 import copy
 import dataclasses
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.initial_values import given_memory, seed_for
+from hyper_parallel.models.projections import as_projection
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -45,6 +46,8 @@ _WRAPPER_NAMES = re.compile(rf"^base_model\.model\.|(?<=\.)(base_layer|original_
 def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
     """Freeze `model` and wrap it. The adapters have the type of the layers that they adapt."""
     fields = {"task_type": "CAUSAL_LM", **_checked_extra_fields(settings)}
+    if settings.target_modules == "all-linear" and "exclude_modules" not in fields:
+        fields["exclude_modules"] = _not_adaptable(model) or None
     try:
         config = LoraConfig(
             r=settings.r,
@@ -53,7 +56,7 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
             target_modules=settings.target_modules,
             **fields,
         )
-        with torch.device("meta"), warnings.catch_warnings():
+        with next(model.parameters()).device, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
             adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     except (ValueError, TypeError) as error:
@@ -99,13 +102,25 @@ def adapter_keys(model: PeftModel) -> dict[str, str]:
     return {key: name_of[id(stand_in)] for key, stand_in in saved.items()}
 
 
-def save_adapter_config(model: PeftModel, folder: Path) -> None:
+def save_adapter_config(model: PeftModel, folder: Path, base: Path | None = None) -> None:
+    """`base` is where the base model will be, if that is not where it came from."""
     config = copy.copy(model.peft_config[ADAPTER])
     config.inference_mode = True
-    base = Path(config.base_model_name_or_path or "")
-    if config.base_model_name_or_path and base.exists():  # so that the adapter loads from any working directory
-        config.base_model_name_or_path = str(base.resolve())
+    source = Path(config.base_model_name_or_path)
+    if base or source.exists():  # so that the adapter loads from any working directory
+        config.base_model_name_or_path = str((base or source).resolve())
     config.save_pretrained(str(folder))
+
+
+def _not_adaptable(model: nn.Module) -> list[str]:
+    """Routers that return more than a product, and the layers that state-space kernels read without calling."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, parent in model.named_modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, nn.Linear)
+        if not as_projection(layer) or (name == "out_proj" and hasattr(parent, "A_log"))
+    ]
 
 
 def _reset(layer: LoraLayer, config: LoraConfig) -> None:

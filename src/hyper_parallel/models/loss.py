@@ -33,7 +33,9 @@ class Losses(NamedTuple):
 class LanguageModelLoss:
     """Runs the model's own forward. If `chunked`, and the model allows it, takes over at the head's input."""
 
-    def __init__(self, model: nn.Module, platform: Platform, chunked: bool, vocabulary: VocabularyRange | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, platform: Platform, chunked: bool, vocabulary: VocabularyRange | None = None
+    ) -> None:
         self._vocabulary = vocabulary
         self._model, self._platform, self._wants_chunks = model, platform, chunked
         self._name = type(stock_model(model)).__name__
@@ -56,7 +58,7 @@ class LanguageModelLoss:
         has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
         pieces = batch.rows() if has_balance_loss else [batch]
         if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):
-            return pieces
+            return batch.rows() if batch.is_packed and not self.traits.separates_in_several_rows else pieces
         self._say_once("cannot keep packed documents apart, so each runs as a row of its own.")
         if has_balance_loss:
             return [MicroBatch.stack(piece.documents()) for piece in pieces]

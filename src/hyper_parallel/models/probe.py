@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hyper_parallel.models.chunked_loss import LogitTransform
 from hyper_parallel.models.forward import forward_replaced, run_model
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import random_tokens, stock_model
 from hyper_parallel.platform import Platform
 
 _LENGTH, _FIRST_DOCUMENT = 12, 5
@@ -35,14 +35,15 @@ class Traits:
     is_causal: bool
     separates_documents: bool
     """Whether a document packed behind another, with positions that restart, behaves as it does alone."""
+    separates_in_several_rows: bool
+    """Whether that still holds beside other rows. With flash attention it does not."""
 
 
 def probe(model: nn.Module, platform: Platform) -> Traits:
     """Every rank must call this, and gets the same answer. Weights, gradients and random state stay as they are."""
     stock = stock_model(model)
-    table_size = stock.config.get_text_config(decoder=True).vocab_size
     with torch.inference_mode(False), platform.seeded(0):
-        ids = torch.randint(table_size, (1, _LENGTH), device="cpu").to(platform.device)
+        ids = random_tokens(stock, _LENGTH).to(platform.device)
         with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
             output = run_model(model, input_ids=ids, labels=ids)
         has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
@@ -60,6 +61,7 @@ def probe(model: nn.Module, platform: Platform) -> Traits:
                 balance_weight=balance_weight,
                 is_causal=is_causal,
                 separates_documents=_separates_documents(model, ids, alone) and is_causal,
+                separates_in_several_rows=_separates_documents(model, ids.repeat(2, 1), alone),
             )
 
 
@@ -112,12 +114,12 @@ def _separates_documents(model: nn.Module, ids: Tensor, second_alone: Tensor) ->
         return False
     positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_LENGTH - _FIRST_DOCUMENT)]).to(ids.device)
     second = slice(_FIRST_DOCUMENT, None)
-    packed, influence = _logits_and_influence(model, second, input_ids=ids, position_ids=positions[None])
+    packed, influence = _logits_and_influence(model, second, input_ids=ids, position_ids=positions.expand_as(ids))
     return not influence[:_FIRST_DOCUMENT].any() and _is_near(packed[second], second_alone, influence.dtype)
 
 
 def _logits_and_influence(model: nn.Module, watched: slice, **inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """One row's logits, and each token's gradient from the `watched` ones: exactly zero if they cannot see it."""
+    """The first row's logits, and each token's gradient from the `watched` ones: exactly zero if they cannot see it."""
     nudges: list[Tensor] = []
 
     def add_nudge(_module: nn.Module, _args: Any, embedded: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -60,6 +62,19 @@ def hidden_matrices(model: nn.Module) -> set[str]:
         if param.ndim in (2, 3) and min(param.shape[-2:]) > 1
     }
     return names - norms_and_biases(model)
+
+
+def ordinary_tokens(config: Any) -> np.ndarray:
+    """The ids that a model treats as plain text, unlike those of padding or an image."""
+    text = config.get_text_config(decoder=True)
+    fields = (item for part in (config, text) for item in vars(part).items())
+    special = [value for name, value in fields if re.search("token_(id|index)$", name) and isinstance(value, int)]
+    return np.setdiff1d(np.arange(text.vocab_size), special)
+
+
+def random_tokens(stock: Any, length: int) -> Tensor:
+    """One row of ordinary tokens, on the host and always the same."""
+    return torch.from_numpy(np.random.default_rng(0).choice(ordinary_tokens(stock.config), (1, length)))
 
 
 def has_dropout(model: nn.Module) -> bool:

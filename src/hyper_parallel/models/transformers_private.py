@@ -31,11 +31,6 @@ def may_be_missing(model: Any, name: str) -> bool:
     return _matches(model._keys_to_ignore_on_load_missing or (), name)
 
 
-def may_be_unused(model: Any, key: str) -> bool:
-    once_saved_buffers = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(masked_bias|attn\.bias)$")
-    return _matches((*(model._keys_to_ignore_on_load_unexpected or ()), *once_saved_buffers), key)
-
-
 def initialise_module(owner: Any, module: nn.Module) -> None:
     """Run the initialisation that `owner`, the nearest enclosing `PreTrainedModel`, has for `module`."""
     owner._init_weights(module)

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -10,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -22,11 +25,14 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.messages import show_messages
 from hyper_parallel.trainer.slurm import torchrun_variables
 
-RankMain = Callable[[RunConfig, Path | None], None]
+RankMain = Callable[[RunConfig, Path | None], Any]
+
+# The launcher would handle these even where the caller has chosen to ignore them, as `nohup` does.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def launch(entry_point: str, config: RunConfig, nproc: int | None) -> None:
-    """Run `entry_point`, a `RankMain` named as `module:function`, on every rank.
+def launch(entry_point: str, config: RunConfig, nproc: int | None) -> Any:
+    """Run `entry_point`, a `RankMain` named as `module:function`, on every rank, and return its result on the first.
 
     It is imported only on the ranks, so that the launcher does not spend seconds loading transformers.
     """
@@ -35,19 +41,22 @@ def launch(entry_point: str, config: RunConfig, nproc: int | None) -> None:
     if "RANK" in os.environ:
         if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
             raise ConfigError(f"--nproc {nproc} starts ranks, but torchrun or srun has done that. Leave it out.")
-        _run_rank(entry_point, config, None)
-        return
+        return _run_rank(entry_point, config, None)
     nproc = _checked_nproc(nproc, config.parallel)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    if nproc == 1:
-        _run_rank(entry_point, config, None)
-    else:
-        _start_local_ranks(entry_point, config, nproc)
+    return _run_rank(entry_point, config, None) if nproc == 1 else _start_local_ranks(entry_point, config, nproc)
+
+
+def use_cpu_unless_devices_for(nproc: int) -> None:
+    """For checks, which are as good on CPU ranks."""
+    if get_platform().is_accelerator and get_platform().device_count() < nproc:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
 
 
 def _checked_nproc(nproc: int | None, strategy: Strategy) -> int:
     platform = get_platform()
-    devices = platform.device_count() if platform.is_accelerator else None
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    devices = platform.device_count() if platform.is_accelerator and not is_hidden else None
     if nproc is None:
         nproc = devices if devices and strategy.dp_shard == "auto" else strategy.fewest_ranks
     if devices and nproc > devices:
@@ -58,18 +67,22 @@ def _checked_nproc(nproc: int | None, strategy: Strategy) -> int:
     return nproc
 
 
-def _run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None) -> None:
+def _run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None) -> Any:
     show_messages(get_platform().get_rank())
     module, _, function = entry_point.partition(":")
     rank_main: RankMain = getattr(import_module(module), function)
-    rank_main(config, meeting_file)
+    result = rank_main(config, meeting_file)
     dist.destroy_process_group()
+    return result
 
 
-def _start_local_ranks(entry_point: str, config: RunConfig, nproc: int) -> None:
+def _start_local_ranks(entry_point: str, config: RunConfig, nproc: int) -> Any:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # it would listen on every interface, for nothing
+    # CPU ranks are forked from one process that has done the imports. A process that may use a device cannot be.
+    start_method = "spawn" if get_platform().is_accelerator else "forkserver"
+    multiprocessing.set_forkserver_preload([entry_point.partition(":")[0]])
     logging.disable(logging.ERROR)  # the launcher's account of a failure buries its cause
     with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as folder:
         scratch = Path(folder)
@@ -83,21 +96,23 @@ def _start_local_ranks(entry_point: str, config: RunConfig, nproc: int) -> None:
             rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
+            start_method=start_method,
+            signals_to_handle=",".join(each.name for each in _STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN),
             logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
         )
         try:
-            elastic_launch(settings, _local_rank)(entry_point, config, scratch)
+            return elastic_launch(settings, _local_rank)(entry_point, config, scratch)[0]
         except ChildFailedError as failure:
             raise _first_cause(scratch, failure) from None
-        except SignalException as signal:
-            raise RunError(f"The run was stopped by {signal.sigval.name}.") from None
+        except SignalException as stop:
+            raise RunError(f"The run was stopped by {stop.sigval.name}.") from None
         finally:
             logging.disable(logging.NOTSET)
 
 
-def _local_rank(entry_point: str, config: RunConfig, scratch: Path) -> None:
+def _local_rank(entry_point: str, config: RunConfig, scratch: Path) -> Any:
     try:
-        _run_rank(entry_point, config, scratch / "ranks")
+        return _run_rank(entry_point, config, scratch / "ranks")
     except Exception as error:
         rank = os.environ["RANK"]
         is_ours = isinstance(error, HyperParallelError)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hyper_parallel.checkpoint.export import export_model
+from hyper_parallel.checkpoint.export import export_bytes, export_model
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import all_ranks, broadcast_over
 from hyper_parallel.data import PreparedData, load_tokenizer, prepare_data
@@ -30,13 +30,15 @@ def train(config: RunConfig, meeting_file: Path | None = None) -> None:
     config = resolve_auto(config, platform)
     check_reporters(config)
     folder = RunFolder(config)
-    is_finished = torch.tensor(is_first and folder.holds_finished_run())
+    if is_first:
+        folder.check()
 
     # Downloads and tokenising come before the ranks meet, so that they do not count against the timeout.
     blueprint = Blueprint.of(config)
     tokenizer = load_tokenizer(config.model, config.data)
     data = prepare_data(config.data, tokenizer, vocab_size=blueprint.text_config.vocab_size, seed=config.train.seed)
     blueprint.check_length(max(rows.longest for rows in (data.train, data.eval) if rows is not None))
+    is_finished = torch.tensor(is_first and folder.holds_finished_run(data.fingerprint))
 
     platform.join_world(config.parallel.timeout_s, meeting_file)
     broadcast_over(is_finished, all_ranks())
@@ -46,8 +48,11 @@ def train(config: RunConfig, meeting_file: Path | None = None) -> None:
     model = blueprint.build()
     loop = TrainingLoop(config, model, data)
     _describe(config, model, data, loop.total_steps)
+    export_dtype = DTYPES.get(config.output.export_dtype)
     if is_first:
-        folder.start()
+        folder.start(
+            data.fingerprint, export_bytes(model, blueprint.source, export_dtype) if config.output.export else 0
+        )
     if data.eval is not None:
         logger.info("Held-out loss before training: %.4f", loop.evaluate(data.eval))
 
@@ -59,7 +64,7 @@ def train(config: RunConfig, meeting_file: Path | None = None) -> None:
                 report(metrics)
 
     if config.output.export:
-        export_model(model, blueprint.source, folder.model, tokenizer, DTYPES.get(config.output.export_dtype))
+        export_model(model, blueprint.source, folder.model, tokenizer, export_dtype)
         logger.info("The %s is in %s.", "adapter" if config.model.lora else "model", folder.model)
 
 

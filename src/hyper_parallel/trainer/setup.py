@@ -11,7 +11,7 @@ from hyper_parallel.checkpoint.load import fill_model
 from hyper_parallel.checkpoint.source import Source
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
-from hyper_parallel.distributed import parallelize
+from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.build import build_on_meta, give_fp32_masters, load_model_config
@@ -32,6 +32,15 @@ def resolve_auto(config: RunConfig, platform: Platform) -> RunConfig:
     return config.model_copy(update={"parallel": parallel, "train": train})
 
 
+def plan_for(config: RunConfig, world_size: int) -> Plan:
+    """The plan that a run on accelerators would have, from the model's config alone."""
+    planner = ShardingPlanner(config.parallel, world_size, config.memory)
+    model = build_on_meta(
+        load_model_config(config.model), config.model, DTYPES.get(config.train.precision, torch.bfloat16)
+    )
+    return planner.plan(add_adapters(model, config.model.lora) if config.model.lora else model)
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """All that can be known of the model before the ranks meet, and without memory for its weights."""
@@ -42,9 +51,10 @@ class Blueprint:
     """On the meta device, with its adapters and in its training types."""
 
     @classmethod
-    def of(cls, config: RunConfig) -> Self:
+    def of(cls, config: RunConfig, model_config: Any = None) -> Self:
+        """`model_config` replaces the one that `config.model` describes."""
         settings = config.model
-        model_config = load_model_config(settings)
+        model_config = model_config or load_model_config(settings)
         stored_dtype = model_config.dtype or torch.float32
         stock = build_on_meta(model_config, settings, DTYPES[config.train.precision])
         if settings.init == "pretrained":

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_parallel.core.fully_shard.hooks import Driver, Site
-from hyper_parallel.core.fully_shard.module import HSDPModule, attach, sites_under
+from hyper_parallel.core.fully_shard.module import HSDPModule, attach, register_fsdp_forward_method, sites_under
 from hyper_parallel.core.fully_shard.options import ShardOptions
 from hyper_parallel.core.fully_shard.ownership import PlacementFn, find_claim, make_unit
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy, OffloadPolicy
@@ -18,7 +18,9 @@ from hyper_parallel.core.fully_shard.transport.base import Transport
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.platform import get_platform
 
-__all__ = ["HSDPModule", "fully_shard", "hsdp_sync_stream"]
+__all__ = ["FSDPModule", "HSDPModule", "fully_shard", "hsdp_sync_stream", "register_fsdp_forward_method"]
+
+FSDPModule = HSDPModule  # torch's name, for scripts that change only the import
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -116,7 +118,7 @@ def _checked_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]
         name = type(member).__name__
         if isinstance(member, HSDPModule):
             raise ConfigError(f"This {name} is sharded already. Apply fully_shard to a module once.")
-        if type(member).forward is nn.Module.forward:
+        if type(member).forward is nn.Module.forward and "forward" not in vars(member):
             raise ConfigError(f"{name} has no forward in which to gather. Shard its members, or its parent.")
     return list(dict.fromkeys(modules))
 

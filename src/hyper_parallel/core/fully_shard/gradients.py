@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.buffers import BufferPool
+from hyper_parallel.core.buffers import BufferPool, with_own_storage
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.shared_gradients import SharedGradients
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
@@ -21,6 +21,7 @@ class Gradients:
 
     def __init__(self, bucket: Bucket, transport: Transport) -> None:
         self._bucket, self._transport, options = bucket, transport, bucket.options
+        self.is_discarded = False
         self._host_pool = BufferPool(options.home, options.is_pinned) if options.is_offloaded else None
         self._unreduced: list[Tensor | None] = [None] * len(bucket.params)
         self._shared = SharedGradients(bucket.params, bucket.reduce_dtype, options.platform.device)
@@ -75,7 +76,8 @@ class Gradients:
             yield
             copied.synchronize()
             row = on_host
-        self._deliver(bucket.shards_in(row), used)
+        if not self.is_discarded:
+            self._deliver(bucket.shards_in(row), used)
 
     def _deliver(self, gradients: Sequence[Tensor], used: Sequence[bool]) -> None:
         sums, addends = [], []
@@ -83,7 +85,7 @@ class Gradients:
             if not is_used:
                 continue
             if param.sharded.grad is None:
-                param.sharded.grad = param.as_dtensor(gradient)
+                param.sharded.grad = param.as_dtensor(with_own_storage(gradient))
             else:
                 sums.append(local_of(param.sharded.grad))
                 addends.append(gradient)

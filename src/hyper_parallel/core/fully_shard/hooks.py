@@ -7,14 +7,14 @@ know, so no node is added to the graph, and modules may change their inputs and 
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.fully_shard.lockstep import Lockstep
@@ -87,6 +87,7 @@ class Driver:
         self._users: Counter[Unit] = Counter()  # calls under way in either list
         self._used: set[Unit] = set()
         self._kept: set[Unit] = set()  # unsharded until backward
+        self._watched = WeakIdKeyDictionary()
         self._seen_after: dict[Site | None, Site | None] = {}
         self._seen_before: dict[Site | None, Site | None] = {}
         self._last_entered: Site | None = None
@@ -151,29 +152,38 @@ class Driver:
                 for unit in self.scheduler.units:
                     unit.show_shards()
 
-    @contextmanager
-    def in_lockstep(self, site: Site) -> Iterator[None]:
-        """One forward pass in which ranks may call the site's modules any number of times."""
-        if self._forward_calls:
-            yield
-            return
+    def run_in_lockstep(self, site: Site, method: Callable[[], Any]) -> Any:
+        """One forward pass, in which ranks may call the modules under `site` any number of times."""
+        is_outermost = not self.is_in_pass
         self.enter_forward(site)
-        lockstep = self.scheduler.lockstep = Lockstep(self.scheduler.units, groups_of(site.unit.options.mesh))
         common_order = dict(self._seen_after), dict(self._seen_before)
+        lockstep = Lockstep(self.scheduler.units, groups_of(site.unit.options.mesh))
         try:
-            yield
-            self.scheduler.lockstep = None
-            self._kept.clear()
-            self._reshard_leftovers()
-            lockstep.serve_others()
+            if not is_outermost:
+                output = method()
+            else:
+                with self.scheduler.keeping_in(lockstep):
+                    output = method()
+                self._kept.clear()
+                self._reshard_leftovers()
+                lockstep.serve_others()
         except BaseException:
-            self.scheduler.lockstep = None
             self.abandon_forward(site)
             raise
-        else:
-            self.leave_forward(None)
-        finally:
-            self._seen_after, self._seen_before = common_order  # what ranks saw in between differs
+        output = self.leave_forward(output)
+        self._seen_after, self._seen_before = common_order  # what ranks saw in between differs
+        return output
+
+    def watch_weights(self, unit: Unit) -> None:
+        """The user holds the unit's whole weights, which may get gradients without any forward of their modules."""
+
+        def on_gradient(_weight: Tensor) -> None:
+            self._begin_backward()
+            unit.has_new_gradients = True
+
+        for weight in (param.unsharded for param in unit.params):
+            if weight is not None and weight.requires_grad and weight not in self._watched:
+                self._watched[weight] = weight.register_post_accumulate_grad_hook(on_gradient)
 
     def _begin_forward(self) -> None:
         if self._foreign_units:
@@ -184,7 +194,7 @@ class Driver:
         if self._in_backward:  # an error ended it
             self._in_backward, self._backward_calls = False, []
             self._users.clear()
-            self.scheduler.unbind()
+            self.scheduler.abandon_backward()
         self._used.clear()
         self._kept.clear()
         self._last_entered = self._last_left = None

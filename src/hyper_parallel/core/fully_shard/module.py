@@ -1,7 +1,8 @@
 """The methods that a module gains from `fully_shard`."""
 
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from dataclasses import replace
+from functools import cache, partial, wraps
 from typing import Any, NoReturn, cast
 
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ from hyper_parallel.errors import ConfigError
 class UnshardHandle:
     """An `unshard` that is under way."""
 
-    def __init__(self, units: Iterable[Unit]) -> None:
-        self._units = units
+    def __init__(self, site: Site) -> None:
+        self._site = site
 
     def wait(self) -> None:
-        for unit in self._units:
+        for unit in self._site.units:
             unit.unshard()
+            self._site.driver.watch_weights(unit)
 
 
 class HSDPModule:
@@ -42,7 +44,7 @@ class HSDPModule:
         scheduler = site.driver.scheduler
         for unit in site.units:
             (scheduler.gather if site.driver.is_in_pass else scheduler.request)(unit)
-        handle = UnshardHandle(site.units)
+        handle = UnshardHandle(site)
         if async_op:
             return handle
         handle.wait()
@@ -67,6 +69,11 @@ class HSDPModule:
         """While false, the whole weights stay after backward, for the step's next micro-batch."""
         for unit in self._hsdp_units(recurse):
             unit.reshard_after_backward = reshard_after_backward
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool | int, *, recurse: bool = True) -> None:
+        """Change the argument of that name."""
+        for unit in self._hsdp_units(recurse):
+            unit.options = replace(unit.options, reshard_after_forward=reshard_after_forward)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """False promises another backward before the weights change.
@@ -109,8 +116,21 @@ def attach(module: nn.Module, site: Site) -> None:
     module.register_forward_pre_hook(site.before_forward, prepend=True, with_kwargs=True)
     module.register_forward_hook(site.after_forward, always_call=True)
     if callable(getattr(module, "generate", None)):
-        # On the instance: wrappers such as peft's find `generate` through `__getattr__`, or assign their own.
-        vars(module)["generate"] = _in_lockstep(module.generate, site)  # type: ignore[arg-type]
+        register_fsdp_forward_method(module, "generate")
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Let another method than `forward` find the module's weights gathered. Ranks may run it for unequal times."""
+    if not isinstance(module, HSDPModule):
+        return
+    method, site = getattr(module, method_name), module._hsdp_site
+
+    @wraps(method)
+    def with_weights(*args: Any, **kwargs: Any) -> Any:
+        return site.driver.run_in_lockstep(site, partial(method, *args, **kwargs))
+
+    # On the instance: wrappers such as peft's find `generate` through `__getattr__`, or assign their own.
+    vars(module)[method_name] = with_weights
 
 
 def sites_under(modules: Iterable[nn.Module]) -> list[Site]:
@@ -127,15 +147,6 @@ def _sharded_class(original: type) -> type:
     # transformers finds a model's recorded outputs and its exported `architectures` by these names.
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(original)(original.__name__, (HSDPModule, original), identity | {"__new__": new})
-
-
-def _in_lockstep(method: Callable[..., Any], site: Site) -> Callable[..., Any]:
-    @wraps(method)
-    def in_lockstep(*args: Any, **kwargs: Any) -> Any:
-        with site.driver.in_lockstep(site):
-            return method(*args, **kwargs)
-
-    return in_lockstep
 
 
 def _sites_of(modules: Iterable[HSDPModule]) -> list[Site]:

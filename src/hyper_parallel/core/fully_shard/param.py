@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from hyper_parallel.core.buffers import with_own_storage
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.dtensor.split import share_of
 from hyper_parallel.core.fully_shard.cut import Cut
@@ -82,6 +83,7 @@ class ShardedParam:
 
     def show(self, form: Tensor | None) -> None:
         """Register `form` with every module that holds this parameter."""
+        self._follow_requires_grad()
         for module, name in self.info.slots():
             parameter_slots(module)[name] = form
 
@@ -89,7 +91,7 @@ class ShardedParam:
     def bind(self, storage: Tensor | None) -> None:
         """Move the shard into the transport's `storage`, if there is any for it."""
         if storage is not None:
-            set_local(self.sharded, storage.copy_(self.shard))
+            set_local(self.sharded, with_own_storage(storage).copy_(self.shard))
         self._bound = self.shard
         self.layout.attach_to(self.sharded)
 

@@ -1,6 +1,7 @@
 """When the units under one root are bound, gathered and reduced."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -97,6 +98,20 @@ class Scheduler:
     def finish_reductions(self) -> None:
         while self._reductions:
             self._reductions = _advance(self._reductions)
+
+    def abandon_backward(self) -> None:
+        """Drop what a failed backward left under way. The user may have cleared the gradients since."""
+        for unit in self.units:
+            unit.discard_gradients()
+        self.unbind()
+
+    @contextmanager
+    def keeping_in(self, lockstep: Lockstep) -> Iterator[None]:
+        self.lockstep = lockstep
+        try:
+            yield
+        finally:
+            self.lockstep = None
 
     def forget_weights(self, units: Iterable[Unit]) -> None:
         """The shards of `units` are about to be overwritten."""

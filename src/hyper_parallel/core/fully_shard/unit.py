@@ -92,6 +92,10 @@ class Unit:
         for gradients in self._gradients:
             gradients.collect()
 
+    def discard_gradients(self) -> None:
+        for gradients in self._gradients:
+            gradients.is_discarded = True
+
     def reduce(self) -> list[Reduction]:
         """The reductions of the collected gradients, for the caller to run."""
         self.has_new_gradients, self._awaits_all_reduce = False, not self.requires_all_reduce

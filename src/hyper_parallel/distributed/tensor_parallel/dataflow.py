@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import torch
 
@@ -63,8 +62,8 @@ class Dataflow:
             block = next((f"{name}." for name in self.hollow.blocks if row.startswith(f"{name}.")), None)
             private = {p for p in self.sources[row] if self.consumers[p] == {row} and block and p.startswith(block)}
             if private:
-                owner = ".".join(commonprefix([name.split(".")[:-1] for name in (row, *private)]))
-                while owner not in self.calls:  # a list of modules is never called
+                owner = row
+                while owner not in self.calls or not all(name.startswith(f"{owner}.") for name in private):
                     owner = owner.rpartition(".")[0]
                 sources = {source for source in self.sources[row] if source.startswith(f"{owner}.")}
                 yield Candidate(owner, row, frozenset(sources), frozenset(private))

@@ -1,0 +1,30 @@
+"""Answers for programs."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+def print_json(answer: Mapping[str, Any]) -> None:
+    """JSON has no NaN or infinity, so those are null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in answer.items()}
+    print(json.dumps(finite, indent=2))
+
+
+@contextmanager
+def stdout_kept_for_json(is_wanted: bool) -> Iterator[None]:
+    """Send to standard error whatever libraries and ranks print meanwhile."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    if is_wanted:
+        os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,89 @@
+"""Show where a model's parameters live under a strategy. It needs only the model's config.json."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
+from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--devices",
+        type=positive_integer,
+        metavar="N",
+        help="ranks to plan for (default: as few as the strategy needs)",
+    )
+    add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = read_config(arguments)
+    with stdout_kept_for_json(arguments.json):
+        from hyper_parallel.trainer.setup import plan_for
+
+        plan = plan_for(config, arguments.devices or config.parallel.fewest_ranks)
+    as_data = plan.model_dump(mode="json")
+    if arguments.json:
+        print_json(as_data)
+        return 0
+    print(f"{plan.architecture} on {plan.world_size} devices: {plan.summary}\n")
+    console = Console(width=200, highlight=False)
+    console.print(_table(("parameter", "shape", "role", "on tp"), _parameter_rows(as_data["parameters"])))
+    if plan.strategy.tp > 1:
+        console.print("", _table(("boundary", "input on tp", "output on tp"), _boundary_rows(as_data["modules"])))
+    print(
+        f"\nEach rank's part is sharded over {int(plan.strategy.dp_shard) * plan.strategy.cp} ranks.",
+        *plan.notes,
+        sep="\n",
+    )
+    return 0
+
+
+def _parameter_rows(parameters: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    def on_tp(planned: Mapping[str, Any]) -> str:
+        return planned["placements"]["tp"] + ", gradient summed" * planned["has_partial_gradient"]
+
+    return {
+        name: (" x ".join(map(str, each["shape"])), each["role"] + ", frozen" * (not each["trainable"]), on_tp(each))
+        for name, each in parameters.items()
+    }
+
+
+def _boundary_rows(modules: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    def change(spec: Mapping[str, Any], end: str) -> str:
+        source, target = (next(iter(spec[f"{end}_{side}"].values()))["tp"] for side in ("src", "dst"))
+        return source if source == target else f"{source} -> {target}"
+
+    rows = {name: (change(spec, "in"), change(spec, "out")) for name, spec in modules.items()}
+    return {name: row for name, row in rows.items() if "->" in "".join(row)}
+
+
+def _table(headings: tuple[str, ...], rows: Mapping[str, tuple[str, ...]]) -> Table:
+    """Rows that differ only in their block's number are one."""
+    numbers: dict[tuple[str, str, tuple[str, ...]], list[int]] = {}
+    for name, row in rows.items():
+        parts = name.split(".")
+        place = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
+        found = numbers.setdefault((".".join(parts[:place]), ".".join(parts[place + 1 :]), row), [])
+        found += map(int, parts[place : place + 1])
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for (before, after, row), blocks in numbers.items():
+        table.add_row(*map(Text, (".".join(filter(None, (before, _ranges(blocks), after))), *row)))
+    return table
+
+
+def _ranges(numbers: list[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    text = ",".join(
+        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
+    )
+    return f"{{{text}}}" if len(numbers) > 1 else text

@@ -1,0 +1,54 @@
+"""Check a strategy's loss and every gradient against the stock model in one process."""
+
+import argparse
+import os
+
+from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, add_nproc_argument, read_config
+from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+from hyper_parallel.config import RunConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_nproc_argument(parser, default="as few as the strategy needs, and at least 2")
+    parser.add_argument(
+        "--shrink", action="store_true", help="use a tiny model of the same structure, with random weights"
+    )
+    add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = read_config(arguments)
+    if arguments.shrink:
+        config = _with_fewer_data_ranks(config, arguments.nproc)
+    strategy = config.parallel
+    nproc = arguments.nproc or max(strategy.fewest_ranks, 2 if strategy.dp_shard == "auto" else 1)
+    with stdout_kept_for_json(arguments.json):
+        from hyper_parallel.trainer.launch import launch, use_cpu_unless_devices_for
+
+        use_cpu_unless_devices_for(nproc)
+        entry_point = "hyper_parallel.trainer.verify:" + ("verify_shrunk" if arguments.shrink else "verify")
+        verdict = launch(entry_point, config, None if "RANK" in os.environ else nproc)
+    if verdict is None:  # not the first of the ranks that a launcher started
+        return 0
+    if arguments.json:
+        print_json(verdict)
+    else:
+        print(
+            f"{'OK' if verdict['ok'] else 'MISMATCH'}: {verdict['strategy']}, against the stock model in fp32.\n"
+            f"The loss is off by {verdict['loss_error']:.1e}. The worst of {verdict['parameters']} gradients is off by "
+            f"{verdict['gradient_error']:.1e}: {verdict['worst_parameter']}. The limit is {verdict['tolerance']:.0e}."
+        )
+    return 0 if verdict["ok"] else 1
+
+
+def _with_fewer_data_ranks(config: RunConfig, nproc: int | None) -> RunConfig:
+    """Two ranks on a data axis run the same code as two hundred."""
+    strategy = config.parallel
+    if strategy.fewest_ranks == nproc:
+        return config
+    model_ranks = strategy.tp * strategy.cp * strategy.pp
+    replicas = min(strategy.dp_replicate, 2 if nproc is None or nproc % (2 * model_ranks) == 0 else 1)
+    shards = "auto" if nproc or strategy.dp_shard == "auto" else min(strategy.dp_shard, 2)
+    strategy = strategy.model_copy(update={"dp_replicate": replicas, "dp_shard": shards})
+    return config.model_copy(update={"parallel": strategy})

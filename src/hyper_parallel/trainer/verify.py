@@ -1,0 +1,161 @@
+"""A strategy against the stock model in one process: the loss, and every gradient."""
+
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ReduceOp
+
+from hyper_parallel.config import RunConfig
+from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.data import Row, StepOrder, collate, load_tokenizer, prepare_data
+from hyper_parallel.distributed import forward_backward, plan_of
+from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.shrink import shrink_config, without_dropout
+from hyper_parallel.models.structure import ordinary_tokens
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.reference import (
+    adapter_value,
+    load_stock,
+    save_perturbed,
+    shortened,
+    stock_backward,
+    synthetic_rows,
+)
+from hyper_parallel.trainer.setup import Blueprint, resolve_auto
+
+TOLERANCE = 1e-4
+_NOISE_FLOOR = 1e-3
+"""A gradient below this share of the largest is measured against that share, as it may be rounding noise alone."""
+_SHRUNK_ROW_LENGTH = 96
+
+
+class Verdict(TypedDict):
+    """Errors are relative. It is a plain dict, so that the launcher can read it without importing transformers."""
+
+    ok: bool
+    loss_error: float
+    gradient_error: float
+    worst_parameter: str
+    tolerance: float
+    loss: float
+    parameters: int
+    strategy: str
+
+
+def verify(config: RunConfig, meeting_file: Path | None = None, shrink: bool = False) -> Verdict | None:
+    """Call on every rank of one host. The first also runs the stock model, and returns the verdict."""
+    platform = get_platform()
+    config = resolve_auto(_deterministic(config), platform)
+    model_config = load_model_config(config.model)
+    rows = _first_rows(config, model_config.get_text_config(decoder=True).vocab_size)
+    model_config = without_dropout(shrink_config(model_config) if shrink else model_config)
+    tokens = ordinary_tokens(model_config)
+    if rows and shrink:
+        rows = [shortened(row, _SHRUNK_ROW_LENGTH, tokens) for row in rows]
+    rows = rows or synthetic_rows(_row_count(config), min(config.data.seq_len, _SHRUNK_ROW_LENGTH), tokens)
+
+    platform.join_world(config.parallel.timeout_s, meeting_file)
+    with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
+        if shrink or config.model.init == "random":  # both sides then load the same files
+            folder = [scratch]
+            if platform.get_rank() == 0:
+                save_perturbed(model_config, config.model, Path(scratch), config.train.seed)
+            dist.broadcast_object_list(folder)
+            stored = config.model.model_copy(update={"path": folder[0], "init": "pretrained"})
+            config = config.model_copy(update={"model": stored})
+        model = Blueprint.of(config, model_config).build()
+        loss = _parallel_backward(model, rows, config.train.micro_batch)
+        gradients = _whole_gradients(model)
+        if platform.get_rank() != 0:
+            return None
+        stock = load_stock(model_config, config.model).to(platform.device)
+    return _compare(model, loss, gradients, stock, stock_backward(stock, rows, parallelism_of(model).loss.traits))
+
+
+def verify_shrunk(config: RunConfig, meeting_file: Path | None = None) -> Verdict | None:
+    return verify(config, meeting_file, shrink=True)
+
+
+def _deterministic(config: RunConfig) -> RunConfig:
+    """In fp32 and without dropout, where any difference beyond rounding is a fault."""
+    lora = config.model.lora and config.model.lora.model_copy(update={"dropout": 0.0})
+    model, train = config.model.model_copy(update={"lora": lora}), config.train.model_copy(update={"precision": "fp32"})
+    return config.model_copy(update={"model": model, "train": train})
+
+
+def _row_count(config: RunConfig) -> int:
+    """Enough for accumulation, and for ranks with unequal numbers of rows."""
+    return config.train.micro_batch * config.parallel.dp_replicate * int(config.parallel.dp_shard) + 1
+
+
+def _first_rows(config: RunConfig, vocabulary: int) -> list[Row]:
+    """Rows with labels from the start of the run, or none if the config names no data."""
+    if not config.data.train:
+        return []
+    tokenizer = load_tokenizer(config.model, config.data)
+    rows = prepare_data(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed).train
+    order = StepOrder(
+        rows=len(rows), global_batch=_row_count(config), shuffle=config.data.shuffle, seed=config.train.seed
+    )
+    steps = ([rows[number] for number in order.rows_of(step)] for step in range(order.steps_per_epoch))
+    return next(step for step in steps if any((row.shift_labels >= 0).any() for row in step))
+
+
+def _parallel_backward(model: nn.Module, rows: list[Row], micro_batch: int) -> float:
+    for name, param in model.named_parameters():
+        if (value := adapter_value(name, layout_of(param).shape)) is not None:
+            layout_of(param).take(value, local_of(param))
+    plan = plan_of(model)
+    own = rows[plan.data_rank(dist.get_rank()) :: plan.data_ranks]
+    batches = [collate(own[start : start + micro_batch]) for start in range(0, len(own), micro_batch)]
+    return forward_backward(model, batches).item()
+
+
+def _whole_gradients(model: nn.Module) -> dict[str, list[Tensor]]:
+    """On the first rank: the lowest and the highest value that any replica has of each gradient."""
+    gradients = {}
+    for name, param in model.named_parameters():
+        if param.grad is not None:
+            layout, local = layout_of(param), local_of(param.grad)
+            extremes = [reduce_over(local.clone(), layout.copied_over, op) for op in (ReduceOp.MIN, ReduceOp.MAX)]
+            wholes = [layout.assemble(each, owner=0) for each in extremes[: 2 if layout.copied_over else 1]]
+            if dist.get_rank() == 0:
+                gradients[name] = [whole.cpu() for whole in wholes]
+    return gradients
+
+
+def _compare(
+    model: nn.Module, loss: float, gradients: Mapping[str, list[Tensor]], stock: nn.Module, stock_loss: float
+) -> Verdict:
+    expected = {name: param.grad.cpu() for name, param in stock.named_parameters() if param.grad is not None}
+    floor = _NOISE_FLOOR * max(_norm(gradient) for gradient in expected.values())
+    errors = {}
+    for name in dict.fromkeys((*expected, *gradients)):
+        reference = expected.get(name, torch.zeros(()))
+        difference = max(_norm(whole - reference) for whole in gradients.get(name, [torch.zeros(())]))
+        errors[name] = difference / max(_norm(reference), floor)
+    worst = max(errors, key=lambda name: errors[name] if math.isfinite(errors[name]) else math.inf)
+    loss_error = abs(loss - stock_loss) / abs(stock_loss)
+    return Verdict(
+        ok=loss_error <= TOLERANCE and errors[worst] <= TOLERANCE,
+        loss_error=loss_error,
+        gradient_error=errors[worst],
+        worst_parameter=worst,
+        tolerance=TOLERANCE,
+        loss=loss,
+        parameters=len(errors),
+        strategy=plan_of(model).summary,
+    )
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item()

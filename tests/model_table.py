@@ -1,0 +1,134 @@
+"""Verify a tiny version of every causal language model in the installed transformers, and write docs/models.md.
+
+python -m tests.model_table             # all of them
+python -m tests.model_table gpt2 llama  # only print these
+"""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="error")
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hyper_parallel.config import ModelConfig, load_config
+from hyper_parallel.errors import InputError
+from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.structure import random_tokens
+from hyper_parallel.trainer.reference import load_stock, save_perturbed
+from hyper_parallel.trainer.verify import verify
+from tests import conftest  # noqa: F401  (it keeps the ranks on loopback)
+from tests.support.ranks import run_on_ranks
+
+PAGE = Path(__file__).parent.parent / "docs/models.md"
+STRATEGIES = {"sharding": "{}", "tp": "{tp: 2}", "sp": "{tp: 2, sp: true}", "cp": "{cp: 2, cp_mode: ring}"}
+MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG = "matches", "refused", "not built small", "FAILS", "WRONG"
+
+
+def main(chosen):
+    results = {}
+    for model_type in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        results[model_type] = try_model(model_type)
+        print(model_type, results[model_type], flush=True)
+    if not chosen:
+        PAGE.write_text(page(results))
+    return any(outcome in (FAILS, WRONG) for row in results.values() for outcome, _ in row.values())
+
+
+def try_model(model_type):
+    with tempfile.TemporaryDirectory() as folder:
+        if reason := outcome_on(1, save_tiny, model_type=model_type, folder=folder):
+            return dict.fromkeys(STRATEGIES, (NOT_BUILT, reason[1]))
+        return {name: outcome_on(2, check, folder=folder, strategy=value) for name, value in STRATEGIES.items()}
+
+
+def outcome_on(ranks, function, **arguments):
+    try:
+        return run_on_ranks(ranks, function, **arguments)[0]
+    except pytest.fail.Exception as failure:
+        return FAILS, str(failure).strip().splitlines()[-1]
+
+
+def save_tiny(model_type, folder):
+    """Why stock transformers cannot save, load and train it, if so."""
+    warnings.simplefilter("ignore")
+    try:
+        config, settings = without_dropout(shrink_config(default_config(model_type))), ModelConfig(path=folder)
+        save_perturbed(config, settings, Path(folder), seed=0)
+        stock = load_stock(transformers.AutoConfig.from_pretrained(folder), settings)
+        ids = random_tokens(stock, 40)
+        stock(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    except Exception as error:
+        return NOT_BUILT, f"{type(error).__name__}: {error}"
+    return None
+
+
+def check(folder, strategy):
+    warnings.simplefilter("ignore")
+    logging.disable()
+    try:
+        verdict = verify(load_config(None, [f"model.path={folder}", f"parallel={strategy}", "data.seq_len=40"]))
+    except InputError as refusal:
+        return REFUSED, str(refusal)
+    if verdict is None or verdict["ok"]:
+        return MATCHES, ""
+    return (
+        WRONG,
+        f"loss by {verdict['loss_error']:.1e}, {verdict['worst_parameter']} by {verdict['gradient_error']:.1e}",
+    )
+
+
+def page(results):
+    counts = {name: Counter(row[name][0] for row in results.values()) for name in STRATEGIES}
+    lines = [
+        "# Models",
+        "",
+        f"A tiny version of each of the {len(results)} causal language models in transformers "
+        f"{transformers.__version__}, checked as",
+        f"`hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}. `make models` writes this page.",
+        "*Matches* means that the loss and every gradient equal the stock model's to 1e-4. Parts that `tp` cannot split",
+        "stay replicated; `hyper-parallel plan` names them.",
+        "",
+        *table(
+            ["outcome", *STRATEGIES],
+            [[o, *(counts[n][o] for n in STRATEGIES)] for o in (MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG)],
+        ),
+        "",
+        *table(
+            ["model type", *STRATEGIES, "why not"],
+            [[f"`{name}`", *(outcome for outcome, _ in row.values()), reasons(row)] for name, row in results.items()],
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def table(headings, rows):
+    return [f"| {' | '.join(map(str, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
+
+
+def reasons(row):
+    """Each message's cause, once, without its way out or the paths and errors quoted in it."""
+    causes = {}
+    for name, (_, message) in row.items():
+        text = " ".join(message.split())
+        cause = re.split(r"\. (?:Use|Set|Check)| \(\w*(?:Error|Exception)", text.partition("because ")[2] or text)[0]
+        if cause:
+            causes.setdefault(re.sub(r"\S*/\S+/\S+|[|<>`]", "", cause)[:140], []).append(name)
+    return "; ".join(
+        cause if len(names) == len(row) else f"{', '.join(names)}: {cause}" for cause, names in causes.items()
+    )
+
+
+if __name__ == "__main__":
+    from tests import model_table  # under its own name, so that the ranks can import its functions
+
+    sys.exit(model_table.main(sys.argv[1:]))
