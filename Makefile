@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two ranks, unless the machine has exactly one accelerator.
 DEMO_RANKS = $(shell $(BIN)/python -c "import torch; print(1 if torch.accelerator.device_count() == 1 else 2)")
 
-.PHONY: demo test check benchmark
+.PHONY: demo test check benchmark models
 
 demo: .venv/ready
 	$(BIN)/python examples/python_reference.py runs/python-reference.jsonl
@@ -24,6 +24,9 @@ check: .venv/ready
 benchmark: .venv/ready
 	$(INSTALL) --editable '.[benchmark]'
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/cpu_step.py
+
+models: .venv/ready
+	$(BIN)/python -m tests.model_table
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

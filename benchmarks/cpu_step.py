@@ -1,6 +1,7 @@
-"""Step time and memory on CPU ranks, beside DDP, FSDP2 and DeepSpeed. Run it on an idle machine.
+"""Step time and memory on CPU ranks, beside DDP, FSDP2, DeepSpeed and torch's tensor parallelism.
 
-Each engine gets fresh processes with one thread each. Time is the median step after two to warm up.
+Run it on an idle machine. Each engine gets fresh processes with one thread each.
+Time is the median step after two to warm up.
 Memory is the peak proportional set size of one more step, summed over ranks, so shared pages count once.
 """
 
@@ -11,17 +12,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as multiprocessing
-from engines import ENGINES
+from engines import CONTESTS
 from transformers import AutoConfig, AutoModelForCausalLM
 
-SHARDING_PEERS = ("fsdp2", "deepspeed-3")
 WARM_UP_STEPS = 2
+
+
+class Case(NamedTuple):
+    contest: str
+    engine: str
+    tokens: int
 
 
 class Result(NamedTuple):
@@ -33,38 +40,44 @@ class Result(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="only its config is read")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=list(CONTESTS))
+    engines = sorted({engine for contest in CONTESTS.values() for engine in contest.engines})
+    parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--tokens", nargs="+", type=int, default=[128, 512], help="in each rank's one row")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
-    for tokens in arguments.tokens:
-        results = {engine: measure(engine, tokens, arguments) for engine in arguments.engines}
-        print_table(tokens, results)
+    for contest, tokens in product(arguments.contests, arguments.tokens):
+        chosen = [engine for engine in CONTESTS[contest].engines if engine in arguments.engines]
+        if chosen:
+            print_table(
+                contest, tokens, {engine: measure(Case(contest, engine, tokens), arguments) for engine in chosen}
+            )
 
 
-def measure(engine: str, tokens: int, arguments: argparse.Namespace) -> Result:
+def measure(case: Case, arguments: argparse.Namespace) -> Result:
     results = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        multiprocessing.spawn(run_rank, (engine, tokens, arguments, f"{folder}/store", results), arguments.ranks)
+        multiprocessing.spawn(run_rank, (case, arguments, f"{folder}/store", results), arguments.ranks)
     return results.get()
 
 
 def run_rank(
-    rank: int, engine: str, tokens: int, arguments: argparse.Namespace, store: str, results: multiprocessing.SimpleQueue
+    rank: int, case: Case, arguments: argparse.Namespace, store: str, results: multiprocessing.SimpleQueue
 ) -> None:
     os.dup2(2, 1)  # DeepSpeed logs to standard output
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(arguments.ranks))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=arguments.ranks)
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(arguments.model, use_cache=False)
-    step = ENGINES[engine](AutoModelForCausalLM.from_config(config, dtype=torch.float32).train())
+    contest = CONTESTS[case.contest]
+    config = AutoConfig.from_pretrained(arguments.model, use_cache=False, **contest.config_overrides)
+    step = contest.engines[case.engine](AutoModelForCausalLM.from_config(config, dtype=torch.float32).train())
 
-    rows = torch.Generator().manual_seed(rank)
+    rows = torch.Generator().manual_seed(0 if contest.ranks_share_rows else rank)
     times = []
     for _ in range(WARM_UP_STEPS + arguments.steps):
-        ids = torch.randint(config.vocab_size, (1, tokens), generator=rows)
+        ids = torch.randint(config.vocab_size, (1, case.tokens), generator=rows)
         dist.barrier()
         start = time.perf_counter()
         loss = step(ids).item()
@@ -93,10 +106,10 @@ def peak_memory_during(work: Callable[[], object]) -> int:
     return max(samples)
 
 
-def print_table(tokens: int, results: dict[str, Result]) -> None:
-    peers = [engine for engine in SHARDING_PEERS if engine in results] or list(results)
+def print_table(contest: str, tokens: int, results: dict[str, Result]) -> None:
+    peers = [engine for engine in CONTESTS[contest].peers if engine in results] or list(results)
     peer = min(peers, key=lambda engine: results[engine].step_s)
-    print(f"\n| {tokens} tokens a rank | step, s | speed over {peer} | memory, GiB | memory over {peer} | last loss |")
+    print(f"\n| {contest}, {tokens} tokens | step, s | speed vs {peer} | memory, GiB | memory vs {peer} | last loss |")
     print("|---|--:|--:|--:|--:|--:|")
     for engine, (step_s, memory_gib, loss) in results.items():
         speed, memory = results[peer].step_s / step_s, memory_gib / results[peer].memory_gib

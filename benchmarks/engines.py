@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 
 import hyper_parallel
 from hyper_parallel.core.optimizer.elementwise import AdamW
@@ -39,6 +42,36 @@ def fully_sharded(model: nn.Module, fully_shard: Callable[..., object]) -> Step:
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return _stock_step(model)
+
+
+def torch_tensor_parallel(model: nn.Module) -> Step:
+    """torch's recipe for Llama: every projection and the vocabulary split, and the loss on split logits."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(use_local_output=False),
+        **{f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")},
+        **{f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")},
+    }
+    parallelize_module(model, mesh, plan)
+    model.tie_weights()
+    # torch's fused kernels and clipping take DTensors or plain tensors, but not both at once.
+    kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == is_split] for is_split in (True, False)]
+    optimizer = torch.optim.AdamW([{"params": kind} for kind in kinds], LR, weight_decay=WEIGHT_DECAY, fused=True)
+
+    def step(ids: Tensor) -> Tensor:
+        with loss_parallel():
+            targets = nn.functional.pad(ids[0, 1:], (0, 1), value=-100)
+            loss = nn.functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), targets)
+            loss.backward()
+        split, whole = (nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds)
+        for kind in kinds:
+            nn.utils.clip_grads_with_norm_(kind, MAX_NORM, split.full_tensor().hypot(whole))
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.full_tensor()
+
+    return step
 
 
 def ddp(model: nn.Module) -> Step:
@@ -83,11 +116,33 @@ def _stock_step(model: nn.Module) -> Step:
     return step
 
 
-ENGINES: dict[str, Callable[[nn.Module], Step]] = {
-    "ours": ours,
-    "ours-process-group": partial(ours, transport="process_group"),
-    "ours-fully-shard": partial(fully_sharded, fully_shard=hyper_parallel.fully_shard),
-    "ddp": ddp,
-    "fsdp2": partial(fully_sharded, fully_shard=fsdp.fully_shard),
-    "deepspeed-3": partial(deepspeed, stage=3),
+class Contest(NamedTuple):
+    engines: dict[str, Callable[[nn.Module], Step]]
+    peers: tuple[str, ...]
+    """Ratios are to the fastest of these."""
+    config_overrides: dict[str, int]
+    ranks_share_rows: bool
+
+
+CONTESTS = {
+    "sharding": Contest(
+        engines={
+            "ours": ours,
+            "ours-process-group": partial(ours, transport="process_group"),
+            "ours-fully-shard": partial(fully_sharded, fully_shard=hyper_parallel.fully_shard),
+            "ddp": ddp,
+            "fsdp2": partial(fully_sharded, fully_shard=fsdp.fully_shard),
+            "deepspeed-3": partial(deepspeed, stage=3),
+        },
+        peers=("fsdp2", "deepspeed-3"),
+        config_overrides={},
+        ranks_share_rows=False,
+    ),
+    "tp": Contest(
+        engines={"ours": lambda model: ours(model, tp=dist.get_world_size()), "torch-tp": torch_tensor_parallel},
+        peers=("torch-tp",),
+        # SmolLM2's widths, in heads that two ranks divide.
+        config_overrides={"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 48},
+        ranks_share_rows=True,
+    ),
 }

@@ -94,9 +94,12 @@ def page(results):
         "",
         f"A tiny version of each of the {len(results)} causal language models in transformers "
         f"{transformers.__version__}, checked as",
-        f"`hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}. `make models` writes this page.",
-        "*Matches* means that the loss and every gradient equal the stock model's to 1e-4. Parts that `tp` cannot split",
-        "stay replicated; `hyper-parallel plan` names them.",
+        f"`hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}.",
+        "`make models` writes this page.",
+        "",
+        "*Matches* means that the loss and every gradient equal the stock model's to 1e-4. `cp` is ring attention.",
+        "Under `tp`, parts that cannot be split stay replicated, and `hyper-parallel plan` names them. A model",
+        "whose blocks would all stay whole is refused.",
         "",
         *table(
             ["outcome", *STRATEGIES],

@@ -1,5 +1,7 @@
 """Errors whose message is written for the user: the cause, then the way out."""
 
+from collections.abc import Iterable
+
 
 class HyperParallelError(Exception):
     """The command line prints these without a traceback, and exits with `exit_code`."""
@@ -27,3 +29,9 @@ class ModelError(InputError):
 
 class RunError(HyperParallelError, RuntimeError):
     """A run that started well cannot go on."""
+
+
+def one_of(choices: Iterable[object]) -> str:
+    """For the way out: `1, 3 or 9`."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

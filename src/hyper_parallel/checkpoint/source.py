@@ -59,6 +59,8 @@ class Source:
         source = cls(stock, open_stored_tensors(model_path))
         source._follow_ties()
         source._check_complete(model_path)
+        for name, param in stock.named_parameters():  # `from_pretrained` thaws even the tables that a class froze
+            param.requires_grad_(param.is_floating_point() if name in source.tensors else param.requires_grad)
         return source
 
     @classmethod

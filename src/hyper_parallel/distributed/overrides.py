@@ -26,7 +26,7 @@ def as_plain_data(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def match_modules(model: nn.Module, overrides: Mapping[str, Any]) -> dict[str, ModuleShardingSpec]:
     """By module name. An exact name beats a glob, and a later glob an earlier one."""
     names = [name for name, _ in model.named_modules() if not re.search(r"\.(base_layer|lora_\w+)\b", name)]
-    specs = {}
+    specs: dict[str, ModuleShardingSpec] = {}
     for pattern in sorted(overrides, key=lambda pattern: not re.search(r"[*?\[]", pattern)):
         matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(stock_name(name), pattern)]
         if not matches:
@@ -70,7 +70,7 @@ def check_ends(owner: str, asked: ModuleShardingSpec, planned: ModuleShardingSpe
                 if placement != needed[axis]:
                     raise ConfigError(
                         f"parallel.plan_overrides for {owner} has {end} {placement_text(placement)} on {axis}, but "
-                        f"its parameters and the strategy need {placement_text(needed[axis])}. Use that, or leave it out."
+                        f"its parameters and the strategy need {placement_text(needed[axis])}. Use that, or omit it."
                     )
 
 

@@ -15,7 +15,7 @@ from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.infer import Inference
 from hyper_parallel.distributed.tensor_parallel.sequence_check import SequenceSplit, plan_sequence_split
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.hollow import HollowModel, isolated
 from hyper_parallel.models.structure import find_blocks, stock_model
 
@@ -70,8 +70,8 @@ class ShardingPlanner:
             if self.strategy.tp == self.strategy.cp == 1 and not self.strategy.plan_overrides:
                 return None
             raise ConfigError(
-                f"{type(stock_model(model)).__name__} cannot be run without its weights ({type(error).__name__}: "
-                f"{error}), so it is not known how to split it. Use parallel.tp=1 and parallel.cp=1."
+                f"It is not known how to split {type(stock_model(model)).__name__}, because it cannot be traced "
+                f"without its weights ({type(error).__name__}: {error}). Use parallel.tp=1 and parallel.cp=1."
             ) from error
 
 
@@ -93,7 +93,7 @@ def _with_cp_mode(plan: Plan, heads: Mapping[str, int]) -> Plan:
     if strategy.cp_mode == "ulysses" and strategy.cp not in degrees:
         raise ConfigError(
             f"parallel.cp={strategy.cp} does not divide the {min(local)} attention heads that a rank has of "
-            f"{plan.architecture}, as cp_mode=ulysses needs. Use cp_mode=ring, or cp={' or '.join(map(str, degrees))}."
+            f"{plan.architecture}, as cp_mode=ulysses needs. Use cp_mode=ring, or cp={one_of(degrees)}."
         )
     if strategy.cp_mode != "auto":
         return plan

@@ -56,7 +56,8 @@ class HollowModel:
         if shape.numel() <= len(pool):
             return pool[: shape.numel()].view(shape)
         # Rows that overlap in memory: all different, and as cheap as one.
-        return pool.repeat(sum(shape) // len(pool) + 1).as_strided(shape, (1,) * len(shape))
+        long_enough = pool if sum(shape) < len(pool) else pool.repeat(sum(shape) // len(pool) + 1)
+        return long_enough.as_strided(shape, (1,) * len(shape))
 
     def _stand_in(self, out_features: int, inputs: Tensor) -> Tensor:
         down = self._values(torch.Size((inputs.size(-1), _STAND_IN_RANK)), self._noise)

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +89,7 @@ def _is_unwritten(value: Tensor) -> bool:
 def _as_constructed(model: PreTrainedModel, seed: int) -> dict[str, Tensor]:
     """Buffers and small parameters as `__init__` leaves them. Remote code often sets them nowhere else."""
 
-    def drop_if_large(_module: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
+    def drop_if_large(_module: nn.Module, _name: str, param: nn.Parameter) -> Any:
         is_large = param.numel() > _SMALL_PARAMETER and not param.is_meta
         return nn.Parameter(param.to("meta"), param.requires_grad) if is_large else None
 

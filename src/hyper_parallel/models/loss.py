@@ -55,6 +55,8 @@ class LanguageModelLoss:
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """`batch`, or pieces of it where one forward would mix what must stay apart."""
+        if not self.traits.is_causal and not batch.extras:  # then even padding would change the result
+            return batch.documents()
         has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
         pieces = batch.rows() if has_balance_loss else [batch]
         if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):

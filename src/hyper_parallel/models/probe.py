@@ -128,7 +128,7 @@ def _logits_and_influence(model: nn.Module, watched: slice, **inputs: Tensor) ->
 
     with stock_model(model).get_input_embeddings().register_forward_hook(add_nudge):
         logits = run_model(model, **inputs).logits[0]
-    if not nudges:  # the model reads the table without calling it, so assume the worst
+    if not nudges or nudges[0].shape[:-1].numel() != inputs["input_ids"].numel():  # then assume the worst
         return logits.detach(), torch.ones_like(logits)
     (influence,) = torch.autograd.grad(logits[watched], nudges[0], torch.randn_like(logits[watched]))
     return logits.detach(), influence.reshape(inputs["input_ids"].numel(), -1)

@@ -51,10 +51,10 @@ class Projection:
         """The base layer without its bias."""
         return inputs @ self.base.weight if self._output_dim else functional.linear(inputs, self.base.weight)
 
-    def update_sizes(self) -> None:
-        """Let the layer's attributes follow its weight."""
-        names = ("nx", "nf") if self._output_dim else ("in_features", "out_features")
-        vars(self.base).update(zip(names, (self.in_features, self.out_features), strict=True))
+    def follow_weight(self) -> None:
+        """`Conv1D` shapes its output by an attribute. Other sizes stay stock, since models read them."""
+        if isinstance(self.base, Conv1D):
+            self.base.nf = self.out_features
 
 
 def as_projection(module: nn.Module) -> Projection | None:

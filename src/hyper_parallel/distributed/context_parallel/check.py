@@ -60,6 +60,9 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
         results.append((call, whole_attention(call)))
         return results[-1][1].clone()
 
+    hollow.model.train()  # to meet any dropout in attention
+    _run(hollow, sequence.part([range(_LENGTH)]), whole_attention)
+    hollow.model.eval()
     stock_logits = run_model(hollow.model, input_ids=input_ids).logits
     whole = _run(hollow, sequence.part([range(_LENGTH)]), attend_and_record)
     if not results:
@@ -72,6 +75,9 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
 
     def reply(call: Attention) -> Tensor:
         recorded_call, result = next(replies)
+        own_keys, keys = (sequence.first_keys(each.mask, result.device) for each in (call, recorded_call))
+        if not own_keys.equal(keys):
+            wrong.append(names[call.module])
         for part in ("query", "key", "value"):
             if not is_same(getattr(call, part), getattr(recorded_call, part)[:, :, _OWN]):
                 wrong.append(names[call.module])

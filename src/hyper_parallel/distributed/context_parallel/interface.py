@@ -86,5 +86,5 @@ def _attention_function(
         what = unknown[0] if unknown else "mask"
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
     kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap)
-    call = Attention(module, query, key, value, s_aux, attention_mask and attention_mask.function, kernel)
+    call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)
     return vars(module)[_ATTRIBUTE](call).transpose(1, 2).contiguous(), None

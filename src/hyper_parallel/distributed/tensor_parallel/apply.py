@@ -61,7 +61,7 @@ def _keep_own_parts(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
         for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             module.register_parameter(name, parts[whole])
     for _, projection in find_projections(model):
-        projection.update_sizes()
+        projection.follow_weight()
 
 
 def _agree_on_random_state(group: ProcessGroup) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from hyper_parallel.errors import ModelError
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hollow import HollowModel, leaves_among, recorded, tensors_in, upstream
 
@@ -30,8 +31,11 @@ class Dataflow:
         self.hollow, self.input_ids = hollow, hollow.tokens(TRACED_TOKENS)
         # Only the graph's shape matters, so it keeps no tensors.
         forgetful = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
-        with recorded(hollow.model.named_modules()) as self.calls, forgetful:
+        modules = dict(hollow.model.named_modules())
+        with recorded(modules.items()) as self.calls, forgetful:
             self.output = run_model(hollow.model, input_ids=self.input_ids)
+        if modules != dict(hollow.model.named_modules()):
+            raise ModelError("it replaces its own layers as it runs")
         called = {name: self.calls[name] for name in self.calls if name in hollow.projections}
         producer = {call.output.grad_fn: name for name, calls in called.items() for call in calls}
         sinks = {name: [call.hidden for call in calls] for name, calls in called.items()}

@@ -11,7 +11,7 @@ from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataf
 from hyper_parallel.distributed.tensor_parallel.measure import Measurement, NotUnderstoodError
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.single_layers import experts_region, lone_projection, vocabulary_region
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.hollow import tensors_in
 from hyper_parallel.models.projections import is_fused_experts
 from hyper_parallel.models.structure import has_dropout
@@ -71,11 +71,11 @@ class Inference:
             measurement = Measurement(self.flow, candidate)
             heads = measurement.heads
             if heads and not heads.allow(self.ranks):
-                degrees = [str(degree) for degree in range(1, heads.query + 1) if heads.allow(degree)]
+                degrees = [degree for degree in range(1, heads.query + 1) if heads.allow(degree)]
                 grouped = f" and {heads.key_value} KV heads" if heads.query % self.ranks == 0 else ""
                 raise ConfigError(
                     f"parallel.tp={self.ranks} does not divide the {heads.query} attention heads{grouped} of "
-                    f"{type(self.flow.hollow.stock).__name__}. Use tp={_listed(degrees)}, or parallel.cp={self.ranks}."
+                    f"{type(self.flow.hollow.stock).__name__}. Use tp={one_of(degrees)}, or parallel.cp={self.ranks}."
                 )
             try:
                 if self._has_dropout and measurement.width % self.ranks:
@@ -118,8 +118,8 @@ class Inference:
         for name, param in self.flow.hollow.model.named_parameters():
             if self.wanted.get(param) is not None and param not in split:
                 raise ConfigError(
-                    f"parallel.plan_overrides asks for Shard({self.wanted[param]}) on {name}, but it cannot be split so "
-                    "and still give the stock result. Split a linear layer's weight, and leave its bias to follow."
+                    f"parallel.plan_overrides asks for Shard({self.wanted[param]}) on {name}, but it cannot be split "
+                    "so and still give the stock result. Split a linear layer's weight, and leave its bias to follow."
                 )
 
     def _parameter(self, owner: str, name: str) -> nn.Parameter:
@@ -134,7 +134,3 @@ class Inference:
 
 def _is_setting(name: str, value: Any) -> bool:
     return isinstance(value, int | float | str | None) and "idx" not in name and "index" not in name
-
-
-def _listed(items: list[str]) -> str:
-    return " or ".join(filter(None, (", ".join(items[:-1]), items[-1])))

@@ -89,6 +89,7 @@ class Measurement:
 
         arguments = set(tensors_in(self._arguments))
         inner = {produced[node] for node in before if node in produced}
+        entries: tuple[str, ...]
         if self._is_closed(inner) and not before & after and not arguments & leaves_among(after):
             entries, inside = ("",), before
         elif self._sources == self._private and not leaves_among(between) & (arguments | leaves_among(after - before)):
@@ -134,7 +135,11 @@ class Measurement:
             return norm_inputs[name]
 
         row_input = self._run(outputs, {name: partial(pass_through, name) for name in wide_norms}).row_input
-        watched = [outputs, {name: self._owner.get_parameter(name) for name in loose_params}, norm_inputs]
+        watched: list[Mapping[str, Tensor]] = [
+            outputs,
+            {name: self._owner.get_parameter(name) for name in loose_params},
+            norm_inputs,
+        ]
         tensors = [tensor for kind in watched for tensor in kind.values()]
         needs = []
         for rank in range(len(row_split.ranges)):
@@ -180,7 +185,9 @@ class Measurement:
             row_inputs.append(inputs)
             return self._traced_output(self._row).detach().clone()
 
-        columns = {name: partial(lambda output, _: output.clone(), output) for name, output in outputs.items()}
+        columns: dict[str, Callable[..., Tensor]] = {
+            name: partial(lambda output, _: output.clone(), output) for name, output in outputs.items()
+        }
         with ExitStack() as replacements:
             for name, forward in {**columns, **forwards, self._row: row}.items():
                 replacements.enter_context(forward_replaced(self._owner.get_submodule(name), forward))

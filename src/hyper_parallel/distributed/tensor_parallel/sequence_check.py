@@ -14,6 +14,7 @@ from hyper_parallel.distributed.tensor_parallel.region import Region
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hollow import is_same, leaves_among, tensors_in, upstream, with_first_tensor
+from hyper_parallel.models.projections import find_projections
 from hyper_parallel.models.structure import is_norm
 
 _OWN_TOKENS = slice(1, 5)
@@ -38,7 +39,8 @@ def plan_sequence_split(flow: Dataflow, regions: Sequence[tuple[str, Region]]) -
         partial_params = _run_on_own_tokens(flow, gathering)
     except _MismatchError as mismatch:
         raise ConfigError(
-            f"parallel.sp=true does not work on {type(hollow.stock).__name__}, because {mismatch}. Use parallel.sp=false."
+            f"parallel.sp=true does not work on {type(hollow.stock).__name__}, because {mismatch}. "
+            "Use parallel.sp=false."
         ) from None
     return SequenceSplit(tuple(gathering), tuple(partial_params))
 
@@ -51,7 +53,7 @@ def _mixers(module: nn.Module, prefix: str) -> Iterator[str]:
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from _mixers(child, f"{prefix}.{name}")
-        elif not is_norm(child) and any(param.ndim > 1 for param in child.parameters()):
+        elif any(find_projections(child)) or (not is_norm(child) and any(p.ndim > 1 for p in child.parameters())):
             yield f"{prefix}.{name}"
 
 
@@ -68,8 +70,9 @@ def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gatheri
     for earlier, later in pairwise(blocks):
         if tensors_in(flow.calls[earlier][0].output)[0] is not flow.calls[later][0].hidden:
             raise _MismatchError(f"the model changes the hidden states between {earlier} and {later}")
+    in_blocks, in_gathering = (tuple(f"{name}." for name in names) for names in (blocks, gathering))
     for owner, _ in regions:
-        if owner in blocks:
+        if f"{owner}.".startswith(in_blocks) and not f"{owner}.".startswith(in_gathering):
             raise _MismatchError(f"the split layers of {owner} have no module of their own")
 
 

@@ -1,0 +1,78 @@
+"""Tiled, ring and Ulysses attention against one dense softmax."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers.masking_utils import chunked_causal_mask_function, sliding_window_causal_mask_function
+
+from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.distributed.context_parallel import tiles
+from hyper_parallel.distributed.context_parallel.apply import SplitAttention
+from hyper_parallel.distributed.context_parallel.interface import Attention
+from hyper_parallel.distributed.context_parallel.ring import balanced_chunks
+from hyper_parallel.distributed.context_parallel.sequence import Sequence
+from hyper_parallel.models.batch import MicroBatch
+from tests.support.models import document, micro_batch
+from tests.support.parity import assert_near
+from tests.support.ranks import on_ranks
+
+
+def dense_attention(query, key, value, sinks, sequence, mask, softcap):
+    index, starts = torch.arange(len(sequence), device=query.device), sequence.document_starts.to(query.device)
+    is_seen = (starts[:, None] == starts) & (index[:, None] >= index)
+    if mask:
+        is_seen &= mask(0, 0, (index - starts)[:, None], index - starts)
+    key, value = (each.repeat_interleave(query.size(1) // key.size(1), 1) for each in (key, value))
+    scores = 0.3 * query @ key.mT
+    scores = ((scores / softcap).tanh() * softcap if softcap else scores).masked_fill(~is_seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(1, -1, len(sequence), 1)], -1)
+    return scores.softmax(-1)[..., : len(sequence)] @ value
+
+
+def random_case(seed, ranks, device="cpu"):
+    draw = random.Random(seed)
+    documents = [document(draw.choice([1, 2, 7, 30]), 0, seed) for _ in range(draw.randint(1, 4))]
+    sequence = Sequence.of(MicroBatch.parse(micro_batch([documents])), 2 * ranks)
+    no_padding = torch.zeros(1, dtype=torch.int64, device=device)
+    mask = draw.choice(
+        [None, sliding_window_causal_mask_function(draw.randint(1, 12)), chunked_causal_mask_function(5, no_padding)]
+    )
+    kv_heads, value_width = draw.choice([1, 2, 3, 12]), draw.choice([8, 8, 5])
+    shapes = [(1, heads, len(sequence), width) for heads, width in ((12, 8), (kv_heads, 8), (kv_heads, value_width))]
+    tensors = [torch.randn(shape, device=device, requires_grad=True) for shape in (*shapes, (12,))]
+    return sequence, mask, draw.choice([None, None, 2.0]), tensors[:3], draw.choice([None, tensors[3]])
+
+
+@pytest.mark.parametrize("mode", ["ring", "ulysses"])
+@on_ranks(1, 2, 3, 4)
+def test_any_documents_window_heads_cap_and_sinks(mode):
+    group = dist.group.WORLD if dist.get_world_size() > 1 else None
+    for seed in range(25):
+        sequence, mask, softcap, operands, sinks = random_case(seed, dist.get_world_size())
+        attention = SplitAttention(sequence, group, mode)
+        own = [index for chunk in attention.chunks_of(dist.get_rank()) for index in chunk]
+        call = Attention(None, *(each[:, :, own] for each in operands), sinks, mask, tiles.Kernel(0.3, softcap))
+        with mock.patch.multiple(tiles, _MAX_QUERIES=4, _MAX_KEYS=6):
+            output = attention(call)
+        expected = dense_attention(*operands, sinks, sequence, mask, softcap)
+        assert_near(output, expected[:, :, own], f"output of case {seed}")
+        leaves, d_output = [*operands, *[sinks] * (sinks is not None)], torch.randn_like(expected)
+        gradients = torch.autograd.grad(output, leaves, d_output[:, :, own])
+        for ours, theirs in zip(gradients, torch.autograd.grad(expected, leaves, d_output), strict=True):
+            assert_near(reduce_over(ours, all_ranks()), theirs, f"a gradient of case {seed}", floor=0.1)
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_every_rank_of_a_ring_has_as_much_to_do_at_every_step(ranks):
+    length, zeros = 20 * ranks, torch.zeros(20 * ranks, dtype=torch.int64)
+    for step in range(ranks):
+        pairs = set()
+        for rank in range(ranks):
+            chunks = [balanced_chunks(length, ranks, owner) for owner in (rank, (rank - step) % ranks)]
+            found = tiles.find_tiles(*chunks, zeros, zeros, can_fuse=True)
+            pairs.add(sum(50 if tile.is_diagonal else 100 for tile in found))
+        assert pairs == {200}
