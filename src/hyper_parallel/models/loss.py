@@ -55,7 +55,8 @@ class LanguageModelLoss:
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """`batch`, or pieces of it where one forward would mix what must stay apart."""
-        if not self.traits.is_causal and not batch.extras:  # then even padding would change the result
+        feels_padding = self.traits.selects_keys or not self.traits.is_causal
+        if feels_padding and not batch.extras and not self.traits.has_balance_loss:
             return batch.documents()
         has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
         pieces = batch.rows() if has_balance_loss else [batch]

@@ -18,6 +18,7 @@ from hyper_parallel.platform import Platform
 _LENGTH, _FIRST_DOCUMENT = 12, 5
 _TINY, _HUGE = 2.0**-20, 2.0**60  # where a soft cap is linear, and where it is flat
 _BALANCE_WEIGHT_FIELDS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_KEY_LIMIT_FIELDS = ("index_topk", "keep_window_size")  # they apply only to rows far longer than a probe
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Traits:
     """Whether the model's config turns on a balance loss for its routers."""
     balance_weight: float
     is_causal: bool
+    selects_keys: bool
+    """Whether attention keeps only its best keys. How `topk` breaks ties depends on what else is in the row."""
     separates_documents: bool
     """Whether a document packed behind another, with positions that restart, behaves as it does alone."""
     separates_in_several_rows: bool
@@ -42,6 +45,7 @@ class Traits:
 def probe(model: nn.Module, platform: Platform) -> Traits:
     """Every rank must call this, and gets the same answer. Weights, gradients and random state stay as they are."""
     stock = stock_model(model)
+    text_config = stock.config.get_text_config(decoder=True)
     with torch.inference_mode(False), platform.seeded(0):
         ids = random_tokens(stock, _LENGTH).to(platform.device)
         with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
@@ -60,6 +64,7 @@ def probe(model: nn.Module, platform: Platform) -> Traits:
                 has_balance_loss=has_balance_loss,
                 balance_weight=balance_weight,
                 is_causal=is_causal,
+                selects_keys=any(getattr(text_config, field, None) for field in _KEY_LIMIT_FIELDS),
                 separates_documents=_separates_documents(model, ids, alone) and is_causal,
                 separates_in_several_rows=_separates_documents(model, ids.repeat(2, 1), alone),
             )
