@@ -8,6 +8,10 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy
+from hyper_parallel.distributed.context_parallel.apply import SplitAttention
+from hyper_parallel.distributed.context_parallel.interface import Attention
+from hyper_parallel.distributed.context_parallel.tiles import Kernel
+from tests.distributed.test_attention import dense_attention, random_case
 from tests.support.models import tiny_model
 from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -71,3 +75,26 @@ def test_a_run_in_mixed_precision_learns_and_exports(optimizer, ranks, saved_mod
     metrics = metrics_of(tmp_path)
     assert metrics[-1]["loss"] < 0.9 * metrics[0]["loss"]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == torch.float32
+
+
+@pytest.mark.parametrize("strategy", ["{tp: 2}", "{tp: 2, sp: true}", "{cp: 2}", "{cp: 2, cp_mode: ring}"])
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@on_ranks(2, device="cuda")
+def test_split_models_over_nccl(strategy, saved_models):
+    model = blueprint_of(saved_models / "gemma2", "train.precision=fp32", f"parallel={strategy}").build()
+    assert_matches(model, tiny_model("gemma2").cuda())
+
+
+@on_ranks(1, device="cuda")
+def test_attention_tiles_with_the_flash_kernel():
+    for seed in range(25):
+        sequence, mask, softcap, operands, sinks = random_case(seed, 1, "cuda")
+        rounded = [each.detach().bfloat16().requires_grad_() for each in operands]
+        output = SplitAttention(sequence, None, "ring")(Attention(None, *rounded, sinks, mask, Kernel(0.3, softcap)))
+        expected = dense_attention(*(each.float() for each in rounded), sinks, sequence, mask, softcap)
+        d_output = torch.randn_like(output)
+        ours, theirs = (
+            (each, *torch.autograd.grad(each, rounded, d_output.to(each.dtype))) for each in (output, expected)
+        )
+        for actual, exact in zip(ours, theirs, strict=True):
+            assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1)  # a few roundings to bf16

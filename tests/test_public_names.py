@@ -15,6 +15,8 @@ PATHS = {
     "core.fully_shard.utils": "MixedPrecisionPolicy OffloadPolicy CPUOffloadPolicy",
     "core.fully_shard.hsdp_utils": "OptimizerLevel ShardedState FSDPSchedulerState ParamModuleInfo",
     "distributed": "ShardingPlanner",
+    "distributed.recipe_spec": "ModuleShardingSpec NamedPlacement",
+    "distributed.tensor_parallel.param_role": "ParamRole",
 }
 
 

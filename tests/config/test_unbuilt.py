@@ -9,8 +9,7 @@ from hyper_parallel.errors import ConfigError
 @pytest.mark.parametrize(
     "override",
     [
-        "parallel.tp=2",
-        "parallel.sp=true",
+        "parallel.ep=2",
         "parallel.pp_schedule=gpipe",
         "data.streaming=true",
         "memory.recompute=full",
@@ -28,10 +27,13 @@ def test_unbuilt_work_parses_and_is_then_refused(override):
 
 def test_defaults_and_off_values_are_never_among_the_refused():
     off = "memory.recompute=none memory.swap=auto train.compile=false output.save_minutes=null output.resume=never"
-    config = load_config(None, ["model.path=tiny", *off.split(), "estimate.seq_chunks=4", "parallel.cp=2"])
+    config = load_config(None, ["model.path=tiny", *off.split(), "estimate.seq_chunks=4", "parallel.pp=2"])
     with pytest.raises(ConfigError) as error:
         refuse_unbuilt(config)
-    assert str(error.value) == "parallel.cp=2 is not supported yet. Use parallel.cp=1."
+    assert (
+        str(error.value)
+        == "parallel.pp=2 is not supported yet. Use parallel.pp=1, and parallel.dp_shard to spread the model."
+    )
 
 
 @pytest.mark.parametrize("key", ["train", "eval"])

@@ -76,3 +76,27 @@ def test_every_rank_of_a_ring_has_as_much_to_do_at_every_step(ranks):
             found = tiles.find_tiles(*chunks, zeros, zeros, can_fuse=True)
             pairs.add(sum(50 if tile.is_diagonal else 100 for tile in found))
         assert pairs == {200}
+
+
+@pytest.mark.parametrize("mode", ["ring", "ulysses"])
+@on_ranks(2)
+def test_dropout_drops_weights_and_backward_drops_the_same_ones(mode):
+    sequence = Sequence.of(MicroBatch.parse(micro_batch([[document(24, 0, seed=0)]])), 4)
+    attention = SplitAttention(sequence, dist.group.WORLD, mode)
+    own = [index for chunk in attention.chunks_of(dist.get_rank()) for index in chunk]
+    operands = [torch.randn(1, 4, 24, width, requires_grad=True) for width in (8, 8, 5)]
+    d_output, one_hot = torch.randn(1, 4, 24, 5)[:, :, own], torch.eye(24).expand(1, 4, 24, 24)
+
+    def attend(query, key, value):
+        torch.manual_seed(dist.get_rank())
+        parts = (each[:, :, own] for each in (query, key, value))
+        return attention(Attention(None, *parts, None, None, tiles.Kernel(0.3, dropout=0.25)))
+
+    # With one-hot values the output is the attention weights, which shows the pattern.
+    weights = dense_attention(*operands[:2], one_hot, None, sequence, None, None)[:, :, own]
+    is_kept = attend(*operands[:2], one_hot) != 0
+    assert 0.68 < is_kept.sum() / (weights != 0).sum() < 0.82
+    output, expected = attend(*operands), (weights * is_kept / 0.75) @ operands[2]
+    assert_near(output, expected)
+    for pair in zip(*(torch.autograd.grad(each, operands, d_output) for each in (output, expected)), strict=True):
+        assert_near(*(reduce_over(gradient, all_ranks()) for gradient in pair))

@@ -176,6 +176,15 @@ def test_a_layer_is_split_if_that_is_right_and_reported_if_not(sp, mlp, reason):
     assert_matches(model, with_mlp(mlp), steps=1)
 
 
+def test_a_layer_that_only_transformers_plan_splits_is_reported():
+    model = on_meta("llama")
+    model.model.layers[0].mlp.spare = nn.Linear(4, 4)
+    assert plan(model, tp=2).notes == ()
+    model.tp_plan["model.layers.*.mlp.spare"] = "colwise"
+    (note,) = plan(model, tp=2).notes
+    assert re.fullmatch(r"model\.layers\.\*\.mlp\.spare is replicated .* tp_plan has one\.", note)
+
+
 def test_a_plan_survives_json_and_leaves_the_model_alone():
     model, random_state = tiny_model("phi3"), torch.get_rng_state()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -261,7 +270,6 @@ def shrunk(model_type):
         (lambda: on_meta("opt"), {"tp": 2, "sp": True}, r"Use parallel\.sp=false"),
         (lambda: on_meta(shrunk("qwen3_next")), {"cp": 2}, r"model\.layers\.0\.linear_attn \(Qwen3NextGatedDeltaNet\)"),
         (lambda: on_meta("bloom"), {"cp": 2}, "attention interface"),
-        (lambda: on_meta("gpt2", attn_pdrop=0.1), {"cp": 2}, "attention dropout"),
         (lambda: on_meta("mixtral"), {"cp": 2}, "balance loss"),
     ],
 )

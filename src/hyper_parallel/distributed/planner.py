@@ -1,6 +1,5 @@
 """From a model and a strategy to a plan."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +11,11 @@ from hyper_parallel.distributed.describe import describe_boundaries, describe_pa
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.overrides import as_plain_data, match_modules, wanted_splits
 from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.infer import Inference
-from hyper_parallel.distributed.tensor_parallel.sequence_check import SequenceSplit, plan_sequence_split
+from hyper_parallel.distributed.tensor_parallel.report import report_replicated
+from hyper_parallel.distributed.tensor_parallel.sequence_check import plan_sequence_split
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.hollow import HollowModel, isolated
 from hyper_parallel.models.structure import find_blocks, stock_model
@@ -46,28 +47,31 @@ class ShardingPlanner:
         architecture, blocks = type(stock_model(model)).__name__, tuple(find_blocks(model))
         plan = Plan(architecture=architecture, strategy=self.strategy, memory=self.memory, blocks=blocks)
         asked = match_modules(model, self.strategy.plan_overrides)
-        sequence_split = SequenceSplit((), ())
+        on_own_tokens: tuple[str, ...] = ()
         with isolated():
-            if flow := self._trace(model):
-                wanted = wanted_splits(flow.hollow.model, asked)
-                found = Inference(model, flow, self.strategy.tp, wanted, self.derive).run()
-                plan = _with(plan, regions=tuple(sorted(found.regions, key=_in_order_of(model))))
-                if self.strategy.sp:
-                    sequence_split = plan_sequence_split(flow, plan.regions)
-                if self.strategy.cp > 1:
-                    plan = _with_cp_mode(plan, heads_by_attention(flow.hollow, self.strategy.cp))
-        plan = _with(plan, whole_sequence=sequence_split.whole_sequence)
-        plan = _with(plan, parameters=describe_parameters(model, plan, sequence_split.partial))
-        if flow and self.strategy.tp > 1 and self.derive:
-            plan = _with(plan, notes=_notes(model, plan, found))
+            found = self._infer(model, asked)
+            if found:
+                order = {name: index for index, (name, _) in enumerate(model.named_modules())}
+                plan = _with(plan, regions=tuple(sorted(found.regions, key=lambda owned: order[owned[0]])))
+            if found and self.strategy.sp:
+                whole_sequence, on_own_tokens = plan_sequence_split(found.flow, plan.regions)
+                plan = _with(plan, whole_sequence=whole_sequence)
+            if found and self.strategy.cp > 1:
+                plan = _with_cp_mode(plan, heads_by_attention(found.flow.hollow, self.strategy.cp))
+        plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens))
+        if found and self.strategy.tp > 1 and self.derive:
+            plan = _with(plan, notes=report_replicated(model, plan, found))
         return _with(plan, modules=describe_boundaries(model, plan, asked, self.derive))
 
-    def _trace(self, model: nn.Module) -> Dataflow | None:
-        """Sharding needs no knowledge of the model's insides, so for that alone the trace may fail."""
+    def _infer(self, model: nn.Module, asked: Mapping[str, ModuleShardingSpec]) -> Inference | None:
+        """Sharding needs no knowledge of the model's insides, so for that alone this may fail."""
         try:
-            return Dataflow(HollowModel(model))
-        except Exception as error:
-            if self.strategy.tp == self.strategy.cp == 1 and not self.strategy.plan_overrides:
+            flow = Dataflow(HollowModel(model))
+            return Inference(model, flow, self.strategy.tp, wanted_splits(flow.hollow.model, asked), self.derive).run()
+        except ConfigError:
+            raise
+        except Exception as error:  # the model's own code, run in a way that it was not written for
+            if self.strategy.tp == self.strategy.cp == 1 and not asked:
                 return None
             raise ConfigError(
                 f"It is not known how to split {type(stock_model(model)).__name__}, because it cannot be traced "
@@ -77,11 +81,6 @@ class ShardingPlanner:
 
 def _with(plan: Plan, **fields: Any) -> Plan:
     return plan.model_copy(update=fields)
-
-
-def _in_order_of(model: nn.Module) -> Any:
-    order = {name: index for index, (name, _) in enumerate(model.named_modules())}
-    return lambda owned: order[owned[0]]
 
 
 def _with_cp_mode(plan: Plan, heads: Mapping[str, int]) -> Plan:
@@ -100,35 +99,6 @@ def _with_cp_mode(plan: Plan, heads: Mapping[str, int]) -> Plan:
     return _with(
         plan, strategy=strategy.model_copy(update={"cp_mode": "ulysses" if strategy.cp in degrees else "ring"})
     )
-
-
-def _notes(model: nn.Module, plan: Plan, found: Inference) -> tuple[str, ...]:
-    """One for each kind of module whose matrices all stay whole, though no override says so."""
-    planned = {model.get_parameter(name): each for name, each in plan.parameters.items()}
-    overridden = {name for name, param in found.flow.hollow.model.named_parameters() if param in found.wanted}
-    reasons = {
-        f"{block}.{child}": "no column and row layers were found in it"
-        for block in plan.blocks
-        for child, module in model.get_submodule(block).named_children()
-        if not any(name.startswith(f"{block}.{child}") for name in found.reasons)
-    } | found.reasons
-    notes = []
-    for name, reason in reasons.items():
-        matrices = {
-            f"{name}.{own}": planned[p] for own, p in model.get_submodule(name).named_parameters() if p.ndim > 1
-        }
-        if matrices and not any(each.split or own in overridden for own, each in matrices.items()):
-            notes.append(f"{fold_numbers(name)} is replicated over tp, because {reason}.")
-    if not overridden and not any(each.split and each.unit for each in plan.parameters.values()):
-        raise ConfigError(
-            f"parallel.tp={plan.strategy.tp} would split nothing in the blocks of {plan.architecture}. "
-            f"{' '.join(dict.fromkeys(notes))} Use parallel.tp=1, or parallel.plan_overrides."
-        )
-    return tuple(dict.fromkeys(notes))
-
-
-def fold_numbers(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def _refuse_dropped_blocks(model: nn.Module, strategy: Strategy) -> None:

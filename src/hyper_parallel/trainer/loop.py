@@ -43,7 +43,8 @@ class TrainingLoop:
         self._tokens_seen = self._non_finite_steps = 0
 
     def __iter__(self) -> Iterator[Metrics]:
-        torch.manual_seed(self._config.train.seed + self._data_rank)  # each rank's rows get their own dropout
+        # Ranks with different tokens get different dropout.
+        torch.manual_seed(self._config.train.seed + self._platform.get_rank() // self._plan.strategy.tp)
         eval_every = self._config.train.eval_every or self.total_steps
         for step in range(1, self.total_steps + 1):
             metrics = self._train_step(step)

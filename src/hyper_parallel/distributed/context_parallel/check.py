@@ -60,9 +60,6 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
         results.append((call, whole_attention(call)))
         return results[-1][1].clone()
 
-    hollow.model.train()  # to meet any dropout in attention
-    _run(hollow, sequence.part([range(_LENGTH)]), whole_attention)
-    hollow.model.eval()
     stock_logits = run_model(hollow.model, input_ids=input_ids).logits
     whole = _run(hollow, sequence.part([range(_LENGTH)]), attend_and_record)
     if not results:

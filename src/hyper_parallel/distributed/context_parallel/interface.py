@@ -76,15 +76,10 @@ def _attention_function(
     **others: Any,
 ) -> tuple[Tensor, None]:
     name = type(module).__name__
-    if dropout:
-        raise ConfigError(
-            f"parallel.cp does not work with attention dropout, and {name} has {dropout}. "
-            "Set that field of its config to 0.0 in model.overrides."
-        )
     unknown = [argument for argument, given in others.items() if argument not in _PASSED_THROUGH and tensors_in(given)]
     if unknown or not isinstance(attention_mask, _Mask | None):
         what = unknown[0] if unknown else "mask"
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
-    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap)
+    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
     call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)
     return vars(module)[_ATTRIBUTE](call).transpose(1, 2).contiguous(), None

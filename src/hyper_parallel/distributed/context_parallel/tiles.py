@@ -76,9 +76,10 @@ class Kernel:
 
     scale: float
     softcap: float | None = None
+    dropout: float = 0.0
 
     def can_fuse(self, width: int, value: Tensor) -> bool:
-        if self.softcap is not None or value.size(-1) != width:
+        if self.softcap is not None or self.dropout or value.size(-1) != width:
             return False
         is_flash_size = value.dtype.itemsize == 2 and width % 8 == 0 and width <= 256
         return value.is_cpu or (value.is_cuda and is_flash_size and torch.cuda.get_device_capability()[0] >= 8)
@@ -89,8 +90,9 @@ class Kernel:
             return fused_attention(query, key, value, tile.is_diagonal, self.scale)
         scores, _ = self._scores(tile.seen, query, key)
         log_sum = scores.logsumexp(-1)
-        output = scores.sub_(log_sum[..., None]).exp_().to(value.dtype) @ value[:, :, None]
-        return output.flatten(1, 2), log_sum.flatten(1, 2)
+        seed = int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
+        output = self._dropped(scores.sub_(log_sum[..., None]).exp_(), seed).to(value.dtype) @ value[:, :, None]
+        return output.flatten(1, 2), log_sum.flatten(1, 2), seed
 
     def backward(self, tile: Tile, operands: Sequence[Tensor], saved: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
         """The tile's part of the gradients, given the output and log-sum-exp over *all* keys."""
@@ -101,11 +103,19 @@ class Kernel:
         scores, slope = self._scores(tile.seen, query, key)
         d_output, output, log_sum = (_by_key_head(each, key) for each in (d_output, output, log_sum))
         weights = scores.sub_(log_sum[..., None]).exp_()
-        d_weights = (d_output @ value[:, :, None].mT).float()
+        d_weights = self._dropped((d_output @ value[:, :, None].mT).float(), *saved)
         expected = (d_output.float() * output).sum(-1, keepdim=True)
         d_scores = d_weights.sub_(expected).mul_(weights).mul_(slope).to(query.dtype)
-        d_value = (weights.to(value.dtype).mT @ d_output).sum(2)
+        d_value = (self._dropped(weights, *saved).to(value.dtype).mT @ d_output).sum(2)
         return (d_scores @ key[:, :, None]).flatten(1, 2), (d_scores.mT @ _by_key_head(query, key)).sum(2), d_value
+
+    def _dropped(self, weights: Tensor, seed: int) -> Tensor:
+        """The pattern is drawn again from its seed, since keeping it would cost as much as the scores."""
+        if not self.dropout:
+            return weights
+        generator = torch.Generator(weights.device).manual_seed(seed)
+        is_kept = torch.rand(weights.shape, generator=generator, device=weights.device) >= self.dropout
+        return weights * is_kept / (1 - self.dropout)
 
     def _scores(self, seen: tuple[Tensor, Tensor], query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
         """The masked scores, and their derivative by the plain product."""

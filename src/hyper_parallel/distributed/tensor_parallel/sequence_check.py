@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,8 +19,7 @@ from hyper_parallel.models.structure import is_norm
 _OWN_TOKENS = slice(1, 5)
 
 
-@dataclass(frozen=True)
-class SequenceSplit:
+class SequenceSplit(NamedTuple):
     whole_sequence: tuple[str, ...]
     """The modules of the blocks that are given all tokens."""
     partial: tuple[str, ...]
