@@ -6,9 +6,8 @@ data:
   eval: 0.05
   seq_len: 256
 train:
-  steps: 30
+  steps: 20
   global_batch: 2
-  eval_every: 15
 optimizer:
   lr: 1e-4
   warmup_steps: 3
