@@ -329,6 +329,8 @@ def test_training_goes_on_after_an_error_in_forward_or_backward(transport):
         with register(fail), pytest.raises(MemoryError):
             loss_of(model).backward()
     model.zero_grad()
+    with torch.no_grad():  # until the next pass, the modules that failed still hold their whole weights
+        loss_of(model)
     assert_trains_alike(model, stock, loss_of)
 
 

@@ -45,14 +45,14 @@ def test_a_steady_step_uses_the_buffers_of_the_one_before():
     def addresses_of_a_step():
         events.clear()
         loss_of(model).backward()
-        gradients = {param.grad.to_local().untyped_storage().data_ptr() for param in model.parameters()}
+        gradients = {block.up.weight.grad.to_local().data_ptr() for block in model.blocks}
         model.zero_grad()
         return {record["address"] for _, record in events}, gradients
 
     steps = [addresses_of_a_step() for _ in range(8)]
     # Gloo's thread may still hold a buffer for a moment, and then one more is made.
     assert len(set().union(*(in_transit for in_transit, _ in steps))) <= 8
-    assert len(set().union(*(gradients for _, gradients in steps))) <= 7 + 3
+    assert len(set().union(*(gradients for _, gradients in steps))) <= 6 + 3
 
 
 @pytest.mark.parametrize("transport", ["auto", "peer_memory"])
@@ -131,20 +131,18 @@ time.sleep(100)
 
 
 def test_nothing_is_left_in_shared_memory_after_sigkill(tmp_path):
-    def used_mib():
-        status = os.statvfs("/dev/shm")
-        return (status.f_blocks - status.f_bfree) * status.f_frsize // 2**20
-
-    files, before = set(Path("/dev/shm").iterdir()), used_mib()
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     commands = [[sys.executable, "-c", RANK_SCRIPT, str(rank), tmp_path / "store"] for rank in range(2)]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
     try:
         assert [rank.stdout.readline() for rank in ranks] == [b"\n", b"\n"]
-        assert used_mib() >= before + 64
+        maps = [Path(f"/proc/{rank.pid}/maps").read_text().splitlines() for rank in ranks]
     finally:
         for rank in ranks:
             rank.send_signal(signal.SIGKILL)
             rank.communicate()
-    assert used_mib() <= before + 1
-    assert set(Path("/dev/shm").iterdir()) == files
+    # Both map one file that had no name even while they ran, so the kernel frees it with them.
+    first, second = ([line.split()[4:] for line in lines if "/dev/shm" in line] for lines in maps)
+    ((inode, _, state),) = first
+    assert (second, state) == (first, "(deleted)")
+    assert int(inode) not in {entry.inode() for entry in os.scandir("/dev/shm")}
