@@ -121,6 +121,8 @@ def _local_rank(entry_point: str, config: RunConfig, scratch: Path) -> Any:
         (scratch / f"{rank}.draft").write_text(json.dumps(report))
         (scratch / f"{rank}.draft").rename(scratch / f"{rank}.error")
         sys.stdout.flush()
+        if not is_ours:  # it may be only a lost connection, and the launcher reports the first rank that it finds dead
+            time.sleep(2)
         os._exit(1)  # a clean exit would wait for collectives that will never finish
 
 
