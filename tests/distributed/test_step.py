@@ -239,7 +239,6 @@ def test_a_plan_needs_no_weights_or_ranks_and_survives_json():
     [
         (Strategy(dp_shard=3), "dp_shard=3 .* needs 3 ranks, but there are 2"),
         (Strategy(dp_replicate=3), "needs a multiple of 3 ranks"),
-        (Strategy(pp=2), "not supported yet"),
     ],
 )
 @on_ranks(2)

@@ -99,7 +99,7 @@ def test_slurm_tasks_are_told_from_batch_scripts():
         (["train", "--help"], 0, "--nproc"),
         (["train", "model.path=x", "optimizer.lr=abc"], 2, "optimizer.lr"),
         (["train", "model.path=x", "train.stpes=3"], 2, "train.steps"),
-        (["train", "model.path=x", "parallel.pp=2"], 2, "not supported yet"),
+        (["train", "model.path=x", "model.generated=bundle"], 2, "not supported yet"),
         (["train", "missing.yaml"], 2, "missing.yaml"),
         (["train", "model.path=x", "--nproc", "0"], 2, "above 0"),
     ],

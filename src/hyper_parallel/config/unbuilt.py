@@ -16,24 +16,7 @@ class Unbuilt(NamedTuple):
 
 UNBUILT = (
     Unbuilt("model.generated", "model.generated=null"),
-    Unbuilt("data.streaming", "data.streaming=false, which reads from a token cache on disk"),
-    Unbuilt("data.<source>.weight", "sources without weights, which are concatenated"),
-    Unbuilt("parallel.ep", "parallel.ep=1, and parallel.dp_shard to spread the experts"),
-    Unbuilt("parallel.pp", "parallel.pp=1, and parallel.dp_shard to spread the model"),
-    Unbuilt("parallel.pp_schedule", "parallel.pp_schedule=1f1b"),
-    Unbuilt("parallel.pp_chunks", "parallel.pp_chunks=auto"),
-    Unbuilt("parallel.pp_layers", "parallel.pp_layers=auto"),
-    Unbuilt("memory.recompute", "memory.recompute=none, and a smaller train.micro_batch to save memory", ("none",)),
-    Unbuilt("memory.swap", "memory.swap=none", ("auto",)),
-    Unbuilt("memory.offload", "memory.offload=none"),
     Unbuilt("memory.budget_gib", "memory.budget_gib=auto"),
-    Unbuilt("train.compile", "train.compile=false", (False,)),
-    Unbuilt("train.max_minutes", "train.steps to bound the run"),
-    Unbuilt("output.save_every", "output.save_every=null: the model is exported when the run ends"),
-    Unbuilt("output.save_minutes", "output.save_minutes=null: the model is exported when the run ends", (None,)),
-    Unbuilt("output.keep", "output.keep=2"),
-    Unbuilt("output.keep_every", "output.keep_every=null"),
-    Unbuilt("output.resume", "output.resume=never, and model.path to start from an exported model", ("never",)),
 )
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.distributed.activations.apply import Activations, manage_activations
 from hyper_parallel.distributed.data_parallel import agree_on_weights, shard_data_parallel
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.plan import Plan
@@ -31,6 +32,7 @@ class Parallelism:
     plan: Plan
     meshes: Meshes
     loss: LanguageModelLoss
+    activations: Activations
 
 
 def parallelize(
@@ -39,6 +41,7 @@ def parallelize(
     *,
     memory: MemoryConfig | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
+    compile: bool = False,
 ) -> Model:
     """Spread a transformers model, or a peft model around one, over all ranks, and return it.
 
@@ -54,9 +57,10 @@ def parallelize(
     meshes = build_meshes(plan.strategy, platform)
     agree_on_weights(model, meshes)
     split_tensors(model, plan, meshes)
+    activations = manage_activations(model, plan, meshes, compile)
     shard_data_parallel(model, plan, meshes, mp_policy or MixedPrecisionPolicy())
     loss = LanguageModelLoss(model, platform, plan.memory.loss == "chunked", vocabulary_range(plan, meshes))
-    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, loss)
+    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, loss, activations)
     for note in plan.notes if platform.get_rank() == 0 else ():
         logger.warning("%s", note)
     return model

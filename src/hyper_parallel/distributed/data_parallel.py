@@ -10,6 +10,7 @@ from torch.distributed import ReduceOp
 from hyper_parallel.core.collectives import broadcast_over, groups_of, reduce_over
 from hyper_parallel.core.fully_shard.api import fully_shard
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.distributed.activations.apply import offload_policy
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.structure import fp32_parameters
@@ -30,6 +31,7 @@ def shard_data_parallel(model: nn.Module, plan: Plan, meshes: Meshes, mp_policy:
         fully_shard,
         mesh=meshes.sharding,
         level=plan.strategy.zero,
+        offload_policy=offload_policy(plan),
         transport=plan.strategy.transport,
         uncast_params=fp32_parameters(model),
     )

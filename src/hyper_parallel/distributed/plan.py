@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.distributed.activations.plan import ActivationPlan
 from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
 from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
@@ -47,6 +48,7 @@ class Plan(PlanData):
     """What the `tp` ranks split, each with the name of the module that owns it."""
     whole_sequence: tuple[str, ...] = ()
     """With `sp`: the modules in the blocks that are given all tokens."""
+    activations: ActivationPlan = ActivationPlan()
     notes: tuple[str, ...] = ()
     """What stays replicated although `tp` might be expected to split it, and why."""
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy, refuse_unbuilt_sections
+from hyper_parallel.distributed.activations.plan import plan_activations
 from hyper_parallel.distributed.context_parallel.check import heads_by_attention
 from hyper_parallel.distributed.describe import describe_boundaries, describe_parameters
 from hyper_parallel.distributed.mesh import resolve_degrees
@@ -58,6 +59,7 @@ class ShardingPlanner:
                 plan = _with(plan, whole_sequence=whole_sequence)
             if found and self.strategy.cp > 1:
                 plan = _with_cp_mode(plan, heads_by_attention(found.flow.hollow, self.strategy.cp))
+        plan = _with(plan, activations=plan_activations(model, blocks, plan.regions, self.memory))
         plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens))
         if found and self.strategy.tp > 1 and self.derive:
             plan = _with(plan, notes=report_replicated(model, plan, found))

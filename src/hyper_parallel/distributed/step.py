@@ -33,6 +33,13 @@ def forward_backward(
             `position_ids` that restart mark packed documents. Ranks with the same `plan.data_rank` pass the same.
         metrics: Receives the step's `tokens` and `labelled_tokens`, and `aux_loss` if the model has one.
     """
+    with parallelism_of(model).activations.step(metrics):
+        return _step(model, micro_batches, metrics)
+
+
+def _step(
+    model: nn.Module, micro_batches: Iterable[Mapping[str, Any]], metrics: MutableMapping[str, Any] | None
+) -> Tensor:
     parallelism, platform = parallelism_of(model), get_platform()
     loss, meshes = parallelism.loss, parallelism.meshes
     traits = loss.traits  # a rank with no rows must take part in the probe too

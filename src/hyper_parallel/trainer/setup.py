@@ -86,6 +86,9 @@ class Blueprint:
         config = self.config
         is_mixed = config.train.precision == "bf16-mixed"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
-        model = parallelize(copy.deepcopy(self.model), config.parallel, memory=config.memory, mp_policy=policy)
+        model = copy.deepcopy(self.model)
+        parallelize(
+            model, config.parallel, memory=config.memory, mp_policy=policy, compile=config.train.compile is True
+        )
         fill_model(model, self.source, config.train.seed, self.model if config.model.lora else None)
         return model

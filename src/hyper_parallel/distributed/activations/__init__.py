@@ -1,0 +1,1 @@
+"""Recomputing, swapping and compiling the blocks of a planned model."""
