@@ -1,4 +1,4 @@
-"""The `parallel` and `memory` sections: where the model lives, and what it keeps."""
+"""The `parallel` section: where the model lives."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,9 +7,6 @@ from pydantic import Field, model_validator
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import Auto, NonNegativeInt, NotBoolean, Positive, PositiveInt
 from hyper_parallel.errors import ConfigError
-
-BlockPart = Literal["attention", "mlp", "norm"]
-BlockRecompute = Literal["none", "selective", "full", BlockPart] | tuple[BlockPart, ...]
 
 
 class Strategy(Section):
@@ -52,23 +49,3 @@ class Strategy(Section):
     def fewest_ranks(self) -> int:
         """The product of the degrees, with 1 for `auto`."""
         return self.dp_replicate * (1 if self.dp_shard == "auto" else self.dp_shard) * self.tp * self.cp * self.pp
-
-
-class MemoryConfig(Section):
-    """Ways to trade time for memory."""
-
-    prefix = "memory."
-
-    recompute: Auto | BlockRecompute | tuple[BlockRecompute, ...] = Field(
-        default="auto",
-        description="Activations to compute again in the backward pass: none, selective, full, a list of attention, "
-        "mlp and norm, or a list with one of these for each block. auto is the least that fits.",
-    )
-    swap: Literal["none", "attention", "blocks", "auto"] = Field(
-        default="none", description="Activations to park in host memory."
-    )
-    offload: Literal["none", "optimizer", "all"] = Field(default="none", description="State to keep in host memory.")
-    loss: Literal["chunked", "full"] = Field(
-        default="chunked", description="chunked never builds the full logits. full is the model's own loss."
-    )
-    budget_gib: Positive | Auto = Field(default="auto", description="What `auto` settings may use on a device.")

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hyper_parallel.config.data import DataConfig
+from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import ModelConfig
-from hyper_parallel.config.parallel import MemoryConfig, Strategy
+from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import (
     Auto,
