@@ -1,8 +1,27 @@
 """From records to batches: sources, chat templates, packing, the token cache and the order of rows."""
 
+from hyper_parallel.data.end_tokens import frozen_end_token_warning
 from hyper_parallel.data.order import StepOrder
-from hyper_parallel.data.prepare import PreparedData, prepare_data
+from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
 from hyper_parallel.data.rows import IGNORE, Row, Rows, collate
+from hyper_parallel.data.steps import Position, Step, Steps
+from hyper_parallel.data.together import outside_timeout, prepare_on_ranks
 from hyper_parallel.data.tokenizer import load_tokenizer
 
-__all__ = ["IGNORE", "PreparedData", "Row", "Rows", "StepOrder", "collate", "load_tokenizer", "prepare_data"]
+__all__ = [
+    "IGNORE",
+    "Position",
+    "PreparedData",
+    "Row",
+    "Rows",
+    "Step",
+    "StepOrder",
+    "Steps",
+    "collate",
+    "differences",
+    "frozen_end_token_warning",
+    "load_tokenizer",
+    "outside_timeout",
+    "prepare_data",
+    "prepare_on_ranks",
+]

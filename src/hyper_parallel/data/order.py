@@ -58,3 +58,14 @@ class StepOrder:
             return list(places)
         shuffled = Permutation(self.rows, key=f"seed {self.seed} epoch {epoch}")
         return [shuffled(place) for place in places]
+
+
+class RowOrder:
+    def __init__(self, rows: int, shuffle: bool, seed: int) -> None:
+        self._rows, self._shuffle, self._seed = rows, shuffle, seed
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def locate(self, epoch: int, place: int) -> tuple[int, int]:
+        return 0, Permutation(self._rows, key=f"seed {self._seed} epoch {epoch}")(place) if self._shuffle else place

@@ -12,9 +12,10 @@ from hyper_parallel.data.builder import RowBuilder
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.encoder import Encoder
 from hyper_parallel.data.formats import Record
-from hyper_parallel.data.order import Permutation
+from hyper_parallel.data.order import Permutation, RowOrder
 from hyper_parallel.data.rows import Rows, RowWriter
 from hyper_parallel.data.sources import EVAL_SPLITS, TRAIN_SPLITS, OpenSource, open_source
+from hyper_parallel.data.steps import CachedSteps, Position, Steps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
 from hyper_parallel.errors import ConfigError, DataError
 
@@ -30,6 +31,35 @@ class PreparedData:
     """Counts of the records that were cut or dropped, for the user to see."""
     fingerprint: str
     """Changes with the sources, the tokenizer and the settings."""
+    order: RowOrder
+    end_token_ids: list[int]
+
+    @property
+    def evaluation(self) -> dict[str, Rows]:
+        return {} if self.eval is None else {"eval": self.eval}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"data.train rows": len(self.train), "data.train tokens": self.train.tokens}
+
+    @property
+    def longest_row(self) -> int:
+        return max(rows.longest for rows in (self.train, *self.evaluation.values()))
+
+    @property
+    def summary(self) -> str:
+        return f"{self.train.tokens:,} tokens in {len(self.train):,} rows, {self.train.labelled_tokens:,} labelled."
+
+    def steps(
+        self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
+    ) -> Steps:
+        return CachedSteps([self.train], self.order, global_batch, slice(data_rank, None, data_ranks), position)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key}: {before.get(key)}, then {now.get(key)}" for key in {**before, **now} if before.get(key) != now.get(key)
+    ]
 
 
 def prepare_data(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int) -> PreparedData:
@@ -53,6 +83,8 @@ def prepare_data(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: i
         eval=None if data.eval is None else Rows(folder / "eval"),
         notes=json.loads((folder / "notes.json").read_text()),
         fingerprint=folder.name,
+        order=RowOrder(len(Rows(folder / "train")), data.shuffle, seed),
+        end_token_ids=[],
     )
 
 

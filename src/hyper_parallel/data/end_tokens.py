@@ -1,0 +1,35 @@
+"""Whether a model can learn to stop where the chat template ends an answer."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from hyper_parallel.data.tokenizer import Tokenizer
+
+
+def frozen_end_token_warning(model: Any, tokenizer: Tokenizer | None, end_token_ids: Sequence[int]) -> str | None:
+    """A warning if `model`, which may be on the meta device, has a frozen head that never learnt the end token.
+
+    A model that was trained to write an end token lists it as an EOS token. A base model does not.
+    """
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if tokenizer is None or not end_token_ids or any(param.requires_grad for param in head.parameters()):
+        return None
+    if end_token_ids[0] in (_eos_token_ids(model.config) or {tokenizer.eos_token_id}):
+        return None
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in (embedding, head)]
+    tying = " and model.lora.ensure_weight_tying=true" if head.weight is embedding.weight else ""
+    return (
+        f"The chat template ends answers with {tokenizer.decode(end_token_ids[0])}, which is not an EOS token of this "
+        "model and so is probably untrained. LoRA leaves its weights frozen, so the model may never learn to stop. "
+        f"Set model.lora.modules_to_save=[{','.join(names)}]{tying}, or start from an instruction-tuned model."
+    )
+
+
+def _eos_token_ids(config: Any) -> set[int]:
+    from transformers import GenerationConfig  # it takes seconds to import
+
+    listed = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config(decoder=True))]
+    with suppress(OSError):  # many models have no generation config
+        listed.append(GenerationConfig.from_pretrained(config.name_or_path).eos_token_id)
+    return {each for ids in listed for each in (ids if isinstance(ids, list) else [ids]) if each is not None}
