@@ -3,7 +3,7 @@
 import os
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, cached_property
@@ -98,6 +98,13 @@ class Platform:
             yield done
             done.record()
 
+    def start_copies(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> Event:
+        """Copy between host and device on the side stream."""
+        with torch.no_grad(), self.side_stream() as done:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        return done
+
     @cached_property
     def _side_stream(self) -> Any:
         return self._module.Stream(priority=-1)
@@ -118,6 +125,15 @@ class Platform:
             if self.is_accelerator:
                 self._module.manual_seed(seed)
             yield
+
+    def random_state(self) -> list[torch.Tensor]:
+        """Of the host's generator, and of this rank's device if it has one."""
+        return [torch.get_rng_state(), *([self._module.get_rng_state()] if self.is_accelerator else [])]
+
+    def set_random_state(self, state: Sequence[torch.Tensor]) -> None:
+        torch.set_rng_state(state[0])
+        if self.is_accelerator:
+            self._module.set_rng_state(state[1])
 
     def peak_memory_bytes(self) -> int:
         """The most that this rank has held: allocated on an accelerator, resident on the CPU."""

@@ -6,14 +6,18 @@ from collections import defaultdict
 from torch import nn
 
 from hyper_parallel.config import OptimizerConfig
+from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.core.optimizer.base import Optimizer
 from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
 from hyper_parallel.core.optimizer.muon import Muon
+from hyper_parallel.distributed import plan_of
 from hyper_parallel.models.structure import hidden_matrices, norms_and_biases
 
 
 def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimizer]:
     """Together they cover each trainable parameter once. Muon leaves all but the blocks' matrices to AdamW."""
+    # With `all`, the weights are on the host, and the state is made beside them.
+    offload = isinstance(model, HSDPModule) and plan_of(model).memory.offload == "optimizer"
     undecayed = norms_and_biases(model)
     orthogonalised = hidden_matrices(model) if settings.name == "muon" else set()
     groups: defaultdict[tuple[bool, float], dict[str, nn.Parameter]] = defaultdict(dict)
@@ -23,8 +27,10 @@ def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimi
 
     def build(params: dict[str, nn.Parameter], is_muon: bool, decay: float) -> Optimizer:
         if is_muon:
-            return Muon(params, decay)
-        return SGD(params, decay) if settings.name == "sgd" else AdamW(params, decay, settings.betas, settings.eps)
+            return Muon(params, decay, offload=offload)
+        if settings.name == "sgd":
+            return SGD(params, decay)
+        return AdamW(params, decay, settings.betas, settings.eps, offload)
 
     return [build(params, *kind) for kind, params in groups.items()]
 

@@ -6,21 +6,68 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.core.optimizer.offload import States, visit_device
 from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.platform import get_platform
+
+_OFFLOADED_BATCH_BYTES = 64 * 2**20  # of weights; large enough to fill the link, and small beside the whole state
 
 
 class Optimizer(ABC):
-    def __init__(self, params: Mapping[str, nn.Parameter], weight_decay: float = 0.0) -> None:
-        self.params, self.weight_decay = dict(params), weight_decay
-        self.state: dict[str, dict[str, Tensor]] = {}
+    """With `offload`, the state lives on the host, and visits the device a batch at a time during `step`."""
+
+    def __init__(self, params: Mapping[str, nn.Parameter], weight_decay: float = 0.0, offload: bool = False) -> None:
+        self.params, self.weight_decay, self.offload = dict(params), weight_decay, offload
+        self.state: States = {}
         """By parameter name. A tensor that is not a scalar has its parameter's layout."""
+
+    def state_of(self, name: str) -> dict[str, Tensor]:
+        """A parameter's state, which is made at first use. Write to its tensors to restore it."""
+        if name not in self.state and (initial := self._initial_state(local_of(self.params[name]))):
+            self.state[name] = initial
+        return self.state.get(name, {})
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         """A parameter without a gradient is neither updated nor decayed."""
         gradients = {name: local_of(param.grad) for name, param in self.params.items() if param.grad is not None}
-        if gradients:
-            self._update({name: local_of(self.params[name]) for name in gradients}, gradients, lr)
+        if not gradients:
+            return
+
+        def update(states: States) -> None:
+            weights = {name: local_of(self.params[name]) for name in states}
+            self._update(weights, {name: gradients[name] for name in states}, states, lr)
+
+        batches = [{name: self.state_of(name) for name in names} for names in self._batches(list(gradients))]
+        if self.offload:
+            visit_device(batches, update, next(iter(gradients.values())).device)
+        else:
+            for states in batches:
+                update(states)
+
+    def _batches(self, names: list[str]) -> list[list[str]]:
+        """The parameters that are updated together."""
+        if not self.offload:
+            return [names]
+        batches: list[list[str]] = []
+        room = 0
+        for name in names:
+            size = local_of(self.params[name]).nbytes
+            if not batches or size > room:
+                batches.append([])
+                room = _OFFLOADED_BATCH_BYTES
+            batches[-1].append(name)
+            room -= size
+        return batches
+
+    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    def _zeros_like(self, weight: Tensor) -> Tensor:
+        if not self.offload or not weight.ndim:
+            return torch.zeros_like(weight)
+        is_pinned = get_platform(weight.device.type).is_accelerator
+        return torch.zeros(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=is_pinned)
 
     @abstractmethod
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], lr: float) -> None: ...
+    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None: ...

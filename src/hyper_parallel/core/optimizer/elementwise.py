@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hyper_parallel.core.optimizer.base import Optimizer
+from hyper_parallel.core.optimizer.base import Optimizer, States
 
 
 class SGD(Optimizer):
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], lr: float) -> None:
+    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
         for name, weight in weights.items():
             if self.weight_decay:
                 weight.mul_(1 - lr * self.weight_decay)
@@ -24,28 +24,24 @@ class AdamW(Optimizer):
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        offload: bool = False,
     ) -> None:
-        super().__init__(params, weight_decay)
+        super().__init__(params, weight_decay, offload)
         self.betas, self.eps = betas, eps
 
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], lr: float) -> None:
-        is_fused = all(weight.device.type in ("cpu", "cuda") for weight in weights.values())
-        for name, weight in weights.items():
-            if name not in self.state:
-                self.state[name] = {
-                    "exp_avg": torch.zeros_like(weight),
-                    "exp_avg_sq": torch.zeros_like(weight),
-                    "step": torch.zeros((), dtype=torch.float32, device=weight.device if is_fused else "cpu"),
-                }
-        states = [self.state[name] for name in weights]
+    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+        step = torch.zeros((), dtype=torch.float32, device=weight.device if _can_fuse(weight) else "cpu")
+        return {"exp_avg": self._zeros_like(weight), "exp_avg_sq": self._zeros_like(weight), "step": step}
+
+    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
         adamw(
             list(weights.values()),
             list(gradients.values()),
-            exp_avgs=[state["exp_avg"] for state in states],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            exp_avgs=[state["exp_avg"] for state in states.values()],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states.values()],
             max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states],
-            fused=is_fused or None,
+            state_steps=[state["step"] for state in states.values()],
+            fused=all(map(_can_fuse, weights.values())) or None,
             amsgrad=False,
             maximize=False,
             beta1=self.betas[0],
@@ -54,3 +50,7 @@ class AdamW(Optimizer):
             weight_decay=self.weight_decay,
             eps=self.eps,
         )
+
+
+def _can_fuse(weight: Tensor) -> bool:
+    return weight.device.type in ("cpu", "cuda")

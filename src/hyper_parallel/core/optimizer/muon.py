@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hyper_parallel.core.dtensor.layout import Layout, layout_of
-from hyper_parallel.core.optimizer.base import Optimizer
+from hyper_parallel.core.optimizer.base import Optimizer, States
 
 # The iteration's coefficients and length are the authors', and torch.optim.Muon's defaults.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -20,30 +20,41 @@ _ADAMW_UPDATE_RMS = 0.2  # scaling updates to this lets one learning rate serve 
 class Muon(Optimizer):
     """For matrices, and for stacks of them such as fused experts."""
 
-    def __init__(self, params: Mapping[str, nn.Parameter], weight_decay: float = 0.0, momentum: float = 0.95) -> None:
-        super().__init__(params, weight_decay)
+    def __init__(
+        self,
+        params: Mapping[str, nn.Parameter],
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        offload: bool = False,
+    ) -> None:
+        super().__init__(params, weight_decay, offload)
         self.momentum = momentum
 
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], lr: float) -> None:
-        layouts = {name: layout_of(self.params[name]) for name in weights}
-        alike = defaultdict(list)
-        for name, layout in layouts.items():
-            alike[layout.split_over, layout.shape].append(name)
-        for (groups, shape), names in alike.items():
-            ranks = groups[-1].size() if groups else 1
-            for start in range(0, len(names), ranks):
-                batch = names[start : start + ranks]
-                directions = [self._direction(name, gradients[name]) for name in batch]
-                _orthogonalise_shards(directions, [layouts[name] for name in batch])
-                step_size = lr * _ADAMW_UPDATE_RMS * math.sqrt(max(shape[-2:]))
-                for name, direction in zip(batch, directions, strict=True):
-                    weights[name].mul_(1 - lr * self.weight_decay).add_(direction, alpha=-step_size)
+    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+        return {"momentum": self._zeros_like(weight)}
 
-    def _direction(self, name: str, gradient: Tensor) -> Tensor:
-        if name not in self.state:
-            self.state[name] = {"momentum": torch.zeros_like(gradient)}
-        average = self.state[name]["momentum"].lerp_(gradient, 1 - self.momentum)
-        nesterov = gradient.lerp(average, self.momentum)
+    def _batches(self, names: list[str]) -> list[list[str]]:
+        """Matrices of one shape, one for each rank that shares them."""
+        alike = defaultdict(list)
+        for name in names:
+            layout = layout_of(self.params[name])
+            alike[layout.split_over, layout.shape].append(name)
+        batches = []
+        for (groups, _), members in alike.items():
+            ranks = groups[-1].size() if groups else 1
+            batches += [members[start : start + ranks] for start in range(0, len(members), ranks)]
+        return batches
+
+    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
+        layouts = [layout_of(self.params[name]) for name in weights]
+        directions = [self._direction(states[name]["momentum"], gradients[name]) for name in weights]
+        _orthogonalise_shards(directions, layouts)
+        step_size = lr * _ADAMW_UPDATE_RMS * math.sqrt(max(layouts[0].shape[-2:]))
+        for weight, direction in zip(weights.values(), directions, strict=True):
+            weight.mul_(1 - lr * self.weight_decay).add_(direction, alpha=-step_size)
+
+    def _direction(self, average: Tensor, gradient: Tensor) -> Tensor:
+        nesterov = gradient.lerp(average.lerp_(gradient, 1 - self.momentum), self.momentum)
         return nesterov.float() if nesterov.is_cpu else nesterov.bfloat16()  # most CPUs are slow in bf16
 
 
