@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +11,14 @@ from torch import nn
 
 from hyper_parallel import Replicate, Shard, clip_grad_norm_, distribute_tensor, fully_shard
 from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.optimizer import base
 from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
 from hyper_parallel.core.optimizer.muon import Muon, orthogonalise
 from tests.core.test_ordinary_models import OddShapes
+from tests.support.activations import Allocations, assert_identical, late_copies, started
 from tests.support.parity import assert_near, assert_same_gradients, assert_same_weights
 from tests.support.ranks import on_ranks
-from tests.support.toys import Block, Stack, loss_of, mesh_of, sharded_and_stock
+from tests.support.toys import Block, Stack, loss_of, mesh_of, shard, sharded_and_stock
 
 
 def backward_on_both(model, stock, step=0):
@@ -131,3 +134,34 @@ def test_each_matrix_of_a_stack_is_orthogonalised_alone():
     )
     singular_values = torch.linalg.svdvals(orthogonalise(stack))
     assert 0.6 < singular_values.min() < singular_values.max() < 1.25
+
+
+@pytest.mark.parametrize("kind", [AdamW, Muon])
+@on_ranks(3)
+def test_offloaded_state_gives_the_same_bits(kind):
+    def trained(offload):
+        model = shard(copy.deepcopy(stock))
+        optimizer = kind(matrices(model), 0.1, offload=offload)
+        for step in range(3):
+            loss_of(model, step).backward()
+            optimizer.step(0.02)
+            model.zero_grad()
+        return {name: {"weight": p.to_local(), **optimizer.state[name]} for name, p in matrices(model).items()}
+
+    stock = Stack(Experts, depth=4)
+    with late_copies() as log, mock.patch.object(base, "_OFFLOADED_BATCH_BYTES", 100):
+        assert_identical(trained(offload=True), trained(offload=False))
+    assert len(started(log)) > 3 * 2 * 3  # steps, directions and batches
+
+
+def test_offloaded_state_visits_the_device_three_batches_at_a_time(monkeypatch):
+    params = {str(index): nn.Parameter(torch.ones(1000)) for index in range(20)}
+    monkeypatch.setattr(base, "_OFFLOADED_BATCH_BYTES", 4000)
+    optimizer = AdamW(params, offload=True)
+    for name, param in params.items():
+        param.grad = torch.ones(1000)
+        optimizer.state_of(name)["exp_avg"].fill_(11)  # as a resume does
+    with Allocations() as held:
+        optimizer.step(0.1)
+    assert (held.peak_bytes // 8000, held.device_bytes) == (3, 0)
+    assert all(state["exp_avg"].allclose(torch.tensor(10.0)) for state in optimizer.state.values())

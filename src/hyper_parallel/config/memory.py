@@ -1,14 +1,17 @@
 """The `memory` section."""
 
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from pydantic import Field
 
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import Auto, Positive
+from hyper_parallel.errors import ConfigError
 
 BlockPart = Literal["attention", "mlp", "norm"]
 BlockRecompute = Literal["none", "selective", "full", BlockPart] | tuple[BlockPart, ...]
+
+_PARTS: tuple[BlockPart, ...] = get_args(BlockPart)
 
 
 class MemoryConfig(Section):
@@ -19,13 +22,35 @@ class MemoryConfig(Section):
     recompute: Auto | BlockRecompute | tuple[BlockRecompute, ...] = Field(
         default="auto",
         description="Activations to compute again in the backward pass: none, selective, full, a list of attention, "
-        "mlp and norm, or a list with one of these for each block. auto is the least that fits.",
+        "mlp and norm, or a list with one of these for each block. auto is none.",
     )
     swap: Literal["none", "attention", "blocks", "auto"] = Field(
-        default="none", description="Activations to park in host memory."
+        default="none",
+        description="Activations to park in host memory: attention's, or all that blocks keep. auto is none.",
     )
-    offload: Literal["none", "optimizer", "all"] = Field(default="none", description="State to keep in host memory.")
+    offload: Literal["none", "optimizer", "all"] = Field(
+        default="none", description="What to keep in host memory: the optimizer's state, or weights and gradients too."
+    )
     loss: Literal["chunked", "full"] = Field(
         default="chunked", description="chunked never builds the full logits. full is the model's own loss."
     )
     budget_gib: Positive | Auto = Field(default="auto", description="What `auto` settings may use on a device.")
+
+    def recompute_by_block(self, blocks: int) -> list[BlockRecompute]:
+        """For each block: none, selective, full, or a tuple of parts."""
+        setting = self.recompute
+        is_set_of_parts = len(set(setting) & set(_PARTS)) == len(setting)
+        if isinstance(setting, str) or is_set_of_parts:
+            return [_normalised(cast(BlockRecompute, "none" if setting == "auto" else setting))] * blocks
+        if len(setting) != blocks:
+            raise ConfigError(
+                f"{self.setting('recompute')} has {len(setting)} entries for the model's {blocks} blocks. "
+                "Give one for each block, or one setting for all."
+            )
+        return [_normalised(entry) for entry in setting]
+
+
+def _normalised(entry: BlockRecompute) -> BlockRecompute:
+    if entry in ("none", "selective", "full"):
+        return entry
+    return tuple(part for part in _PARTS if part == entry or (isinstance(entry, tuple) and part in entry)) or "none"

@@ -1,16 +1,19 @@
 """Every private name of torch that this package uses. A new torch release is checked against this file."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 class DTensorMaker:
@@ -117,3 +120,69 @@ def scale_each(targets: Sequence[Tensor], factor: Tensor) -> None:
 
 def norm_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Autograd's count of the changes made in place to `tensor` and its views."""
+    return tensor._version
+
+
+class OperatorMode(TorchDispatchMode):
+    """While it is entered, `run` is called in place of each operator, below autograd."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
+
+    def run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `operator` changes in place."""
+    if operator.namespace == "c10d":  # collectives declare it only in their names
+        return list(args) if operator._opname.endswith("_") else []
+    if not operator._schema.is_mutable:
+        return []
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.is_write
+    ]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)`, `module.compile()` or a compiled `forward`."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def prefer_oldest_compiled_graphs() -> None:
+    """The same inputs then always run the same graph, whatever has been compiled since."""
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    eval_frame._set_lru_cache(False)
+
+
+def graph_limit(graphs_per_function: int) -> AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=graphs_per_function)
+
+
+def compile_graph(
+    backend: str, graph: fx.GraphModule, inputs: list[Tensor], is_recomputed: Callable[[Any], bool] | None
+) -> Callable[..., Any]:
+    """The graph's backward computes again the results of the operators for which `is_recomputed` holds."""
+
+    def mark(joint: fx.GraphModule, _inputs: object) -> fx.GraphModule:
+        for node in joint.graph.nodes:
+            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            is_forward = node.meta.get("partitioner_tag") == "is_forward"
+            if is_recomputed and is_operator and is_forward and is_recomputed(node.target):
+                node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+        return joint
+
+    # The cache's key leaves the pass out, so it would return graphs that were never marked.
+    marking = {"joint_custom_pass": mark, "enable_autograd_cache": False} if is_recomputed else {}
+    with torch._functorch.config.patch(marking):
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)

@@ -1,25 +1,114 @@
 """Applying the plan's memory settings to a model."""
 
-from collections.abc import Iterator, MutableMapping
+import logging
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed import ReduceOp
 
-from hyper_parallel.core.fully_shard.policies import OffloadPolicy
+from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
+from hyper_parallel.core.activation_memory.policy import SwapPolicy
+from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
+from hyper_parallel.distributed.activations.compile import Compiled
+from hyper_parallel.distributed.activations.plan import BlockActivations
+from hyper_parallel.distributed.activations.policies import (
+    attention_swap_policy,
+    large_tensor_policy,
+    products_policy,
+    selective_policy,
+)
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.platform import get_platform
+
+logger = logging.getLogger(__name__)
 
 
 class Activations:
+    """Reports what a step has swapped."""
+
+    def __init__(self, plan: Plan, meshes: Meshes, manager: SwapManager) -> None:
+        self._swap, self._meshes, self.manager = plan.memory.swap, meshes, manager
+        self._is_first_step = True
+
     @contextmanager
     def step(self, metrics: MutableMapping[str, Any] | None) -> Iterator[None]:
+        """All ranks enter it together. `swapped_gib` is of the rank that sends most."""
+        before = self.manager.swapped_bytes
         yield
+        if self._swap in ("none", "auto") or not torch.is_grad_enabled():
+            return
+        own = torch.tensor(self.manager.swapped_bytes - before, device="cpu")
+        most = int(reduce_over(own, groups_of(self._meshes.named), ReduceOp.MAX))
+        if metrics is not None:
+            metrics["swapped_gib"] = most / 2**30
+        if self._is_first_step and not most and self._swap == "attention" and get_platform().get_rank() == 0:
+            logger.warning("memory.swap=attention swapped nothing in this step, as it leaves tensors below 1 MiB.")
+        self._is_first_step = False
 
 
 def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compile_blocks: bool) -> Activations:
-    return Activations()
+    """From the inside out, a module's forward is compiled, recomputed and swapped. Its hooks stay outside all three."""
+    if compile_blocks and not plan.blocks:
+        raise ConfigError(f"train.compile=true acts on blocks, and {plan.architecture} has none. Use false.")
+    manager, recomputed = SwapManager(), []
+    for chunk in [plan.blocks]:
+        swapping = []
+        for name in chunk:
+            block, planned = model.get_submodule(name), plan.activations.blocks[name]
+            _compile_and_recompute(block, planned, plan, compile_blocks)
+            for module in _swapping_modules(block, planned):
+                swapping.append(swap_wrapper(module, _swap_policy(planned, plan, compile_blocks), group_swap=True))
+                manager.add(module)
+            if planned.recompute != "none":
+                recomputed.append(block)
+        for current, following in pairwise(swapping):
+            manager.set_forward_prefetch_layer(current, following)
+    if recomputed:
+        model.register_forward_pre_hook(partial(_turn_off_own_checkpointing, recomputed))
+    return Activations(plan, meshes, manager)
 
 
 def offload_policy(plan: Plan) -> OffloadPolicy:
-    return OffloadPolicy()
+    return CPUOffloadPolicy() if plan.memory.offload == "all" else OffloadPolicy()
+
+
+def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Plan, compile_blocks: bool) -> None:
+    parts = planned.recompute if isinstance(planned.recompute, tuple) else ()
+    policy = None
+    if planned.recompute == "selective":
+        policy = products_policy if plan.strategy.cp > 1 and plan.strategy.cp_mode == "ring" else selective_policy
+    if compile_blocks:
+        # Hooks for saved tensors would break a graph, so parts that have their own are compiled apart.
+        apart = planned.modules_of("attention", "mlp", "norm") if parts or planned.swap == "attention" else [""]
+        for name in apart:
+            Compiled(block.get_submodule(name), policy).install()
+    if planned.recompute == "full" or (policy and not compile_blocks):
+        checkpoint_wrapper(block, policy)
+    for name in planned.modules_of(*parts):
+        checkpoint_wrapper(block.get_submodule(name))
+
+
+def _swapping_modules(block: nn.Module, planned: BlockActivations) -> list[nn.Module]:
+    names = {"none": [], "attention": planned.modules_of("attention"), "block": [""]}[planned.swap]
+    return [block.get_submodule(name) for name in names]
+
+
+def _swap_policy(planned: BlockActivations, plan: Plan, compile_blocks: bool) -> SwapPolicy | None:
+    if plan.memory.swap == "blocks":
+        return None
+    return large_tensor_policy if compile_blocks or planned.recompute == "selective" else attention_swap_policy
+
+
+def _turn_off_own_checkpointing(blocks: Sequence[nn.Module], _model: nn.Module, _args: Any) -> None:
+    """transformers' own may be turned on at any time, and would recompute these blocks a second time."""
+    for block in blocks:
+        if getattr(block, "gradient_checkpointing", False):
+            vars(block)["gradient_checkpointing"] = False
