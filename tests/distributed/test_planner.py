@@ -270,7 +270,6 @@ def shrunk(model_type):
         (lambda: on_meta("opt"), {"tp": 2, "sp": True}, r"Use parallel\.sp=false"),
         (lambda: on_meta(shrunk("qwen3_next")), {"cp": 2}, r"model\.layers\.0\.linear_attn \(Qwen3NextGatedDeltaNet\)"),
         (lambda: on_meta("bloom"), {"cp": 2}, "attention interface"),
-        (lambda: on_meta("mixtral"), {"cp": 2}, "balance loss"),
     ],
 )
 def test_what_cannot_work_is_refused_without_weights(model, strategy, message):

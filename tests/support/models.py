@@ -25,6 +25,17 @@ FAMILIES = {
     "granite": _DECODER | {"logits_scaling": 3.0, "embedding_multiplier": 5.0},
     "mixtral": _DECODER | _EXPERTS | {"num_local_experts": 3, "output_router_logits": True},
     "qwen3_moe": _DECODER | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 12, "mlp_only_layers": [0]},
+    "qwen2_moe": _DECODER
+    | _EXPERTS
+    | {
+        "num_experts": 4,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 16,
+        "output_router_logits": True,
+    },
+    "gpt_oss": _DECODER
+    | _EXPERTS
+    | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 4},
     "phi": _DECODER | {"partial_rotary_factor": 1.0},
     "cohere": _DECODER | {"logit_scale": 0.25, "use_qk_norm": True},
     "gpt_neox": {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4},

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.distributed.apply import parallelism_of, plan_of
 
 TOLERANCE = 1e-4
 
@@ -37,7 +38,7 @@ def assert_near(actual, expected, what="", floor=0.0, layout=None):
 
 def assert_same_gradients(model, stock):
     expected = dict(stock.named_parameters())
-    assert [name for name, _ in model.named_parameters()] == list(expected)
+    assert [name for name, _ in model.named_parameters()] == _held(model, expected)
     # A gradient that is zero in exact arithmetic (a key's bias) is only the rounding noise of the others.
     noise = 1e-4 * max((param.grad.norm().item() for param in expected.values() if param.grad is not None), default=0)
     for name, param in model.named_parameters():
@@ -51,9 +52,22 @@ def assert_same_gradients(model, stock):
 def assert_same_weights(model, stock):
     expected = stock.state_dict()
     actual = model.state_dict()
-    assert list(actual) == list(expected)
+    held = set(_held(model, dict(stock.named_parameters())))
+    assert list(actual) == [name for name in expected if name in actual or name in held or not _is_staged(model)]
     for name, tensor in actual.items():
         assert_near(tensor, expected[name], name)
+
+
+def _is_staged(model):
+    return any(layout_of(param).staging for param in model.parameters())
+
+
+def _held(model, names):
+    """Those of `names` that this rank should have: all, unless it is part of a pipeline."""
+    if not _is_staged(model):
+        return list(names)
+    rank = parallelism_of(model).meshes.named["pp"].get_local_rank()
+    return [name for name in names if rank in plan_of(model).pipeline_ranks_of(name)]
 
 
 def assert_trains_alike(model, stock, loss_of, steps=3, optimizer=lambda params: torch.optim.SGD(params, lr=0.1)):

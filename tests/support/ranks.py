@@ -107,12 +107,14 @@ def _serve(rank, size, device, store, pipe, environment):
     while True:
         module, name, arguments = pipe.recv()
         calm_gloo_threads()
+        faulthandler.dump_traceback_later(TIMEOUT_S - 1)  # shows where a rank hangs
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)
             pipe.send((None, function(**arguments)))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
+        faulthandler.cancel_dump_traceback_later()
 
 
 @atexit.register

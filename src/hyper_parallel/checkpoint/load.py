@@ -40,7 +40,7 @@ def fill_model(model: nn.Module, source: Source, seed: int, adapted_twin: nn.Mod
     for name, value in draw_initial_values(source.stock, copies.keys() - source.tensors.keys(), seed, platform):
         _fill(copies[name], value)
     if adapted_twin is not None:
-        for name, value in draw_adapters(adapted_twin, seed, platform, lambda name: assemble(tensors[name])):
+        for name, value in draw_adapters(adapted_twin, tensors, seed, platform, lambda name: assemble(tensors[name])):
             _fill({tensors[name]}, value)
 
 

@@ -1,5 +1,6 @@
 """The `parallel` section: where the model lives."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,8 @@ from pydantic import Field, model_validator
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import Auto, NonNegativeInt, NotBoolean, Positive, PositiveInt
 from hyper_parallel.errors import ConfigError
+
+_CHUNKS = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zbv": 2}
 
 
 class Strategy(Section):
@@ -30,6 +33,9 @@ class Strategy(Section):
     )
     pp_chunks: PositiveInt | Auto = Field(default="auto", description="Pipeline stages on each rank.")
     pp_layers: tuple[NonNegativeInt, ...] | Auto = Field(default="auto", description="Blocks in each stage, as a list.")
+    pp_regather: bool = Field(
+        default=False, description="With zero 3, free a stage's weights after each pass: less memory, more transfers."
+    )
     transport: Literal["auto", "process_group", "peer_memory"] = Field(
         default="auto", description="How shards travel: by collectives, or through memory shared on one host."
     )
@@ -40,12 +46,45 @@ class Strategy(Section):
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
-        for key, degree in (("sp", "tp"), ("cp_mode", "cp")):
+        pipeline_keys = [(key, "pp") for key in ("pp_schedule", "pp_chunks", "pp_layers", "pp_regather")]
+        for key, degree in (("sp", "tp"), ("cp_mode", "cp"), *pipeline_keys):
             if not self.is_default(key) and getattr(self, degree) == 1:
                 raise ConfigError(f"{self.setting(key)} has no effect with {self.setting(degree)}. Change one of them.")
+        if self.pp_regather and self.zero != 3:
+            raise ConfigError(f"{self.setting('pp_regather')} has no effect with {self.setting('zero')}. Use zero=3.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        chunks, needed = self.chunks, _CHUNKS[self.pp_schedule]
+        may_have_more = self.pp_schedule == "interleaved"
+        if chunks < needed or (chunks > needed and not may_have_more):
+            raise ConfigError(
+                f"{self.setting('pp_schedule')} runs {'at least ' * may_have_more}{needed} of the stages on each rank, "
+                f"and not {chunks}. Change parallel.pp_chunks, or the schedule."
+            )
+        if self.pp_layers != "auto" and len(self.pp_layers) != self.pp * chunks:
+            raise ConfigError(
+                f"parallel.pp_layers has {len(self.pp_layers)} entries, but {self.pp} ranks with {chunks} each "
+                f"make {self.pp * chunks} stages. Give the blocks of each stage, or use auto."
+            )
+        if self.pp_layers != "auto" and 0 in self.pp_layers[1:-1]:
+            raise ConfigError(
+                "parallel.pp_layers leaves a stage with nothing to do. Only the first and the last may have 0 blocks."
+            )
         return self
 
     @property
+    def chunks(self) -> int:
+        """`pp_chunks` as a number."""
+        if self.pp_chunks != "auto":
+            return self.pp_chunks
+        if self.pp_schedule == "interleaved" and self.pp_layers != "auto":
+            return max(2, len(self.pp_layers) // self.pp)
+        return _CHUNKS[self.pp_schedule]
+
+    @property
     def fewest_ranks(self) -> int:
-        """The product of the degrees, with 1 for `auto`."""
-        return self.dp_replicate * (1 if self.dp_shard == "auto" else self.dp_shard) * self.tp * self.cp * self.pp
+        """The product of the degrees, with the least that `ep` allows for `auto`."""
+        dp_shard = self.ep // math.gcd(self.ep, self.cp) if self.dp_shard == "auto" else self.dp_shard
+        return self.dp_replicate * dp_shard * self.tp * self.cp * self.pp

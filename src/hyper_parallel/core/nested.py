@@ -29,6 +29,17 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
 def _with_changes(
     container: Any, entries: dict[Any, Any], change: Callable[[Tensor], Tensor], assign: Callable[..., None]
 ) -> Any:

@@ -7,10 +7,14 @@ from typing import TypeVar
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy
+from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.activations.apply import Activations, manage_activations
 from hyper_parallel.distributed.data_parallel import agree_on_weights, shard_data_parallel
+from hyper_parallel.distributed.expert_parallel.apply import ExpertLoads, split_experts
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
+from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planner import ShardingPlanner
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
@@ -33,6 +37,8 @@ class Parallelism:
     meshes: Meshes
     loss: LanguageModelLoss
     activations: Activations
+    expert_loads: ExpertLoads
+    pipeline: Pipeline | None
 
 
 def parallelize(
@@ -45,22 +51,35 @@ def parallelize(
 ) -> Model:
     """Spread a transformers model, or a peft model around one, over all ranks, and return it.
 
-    Parameter names and ties stay as they are. A model with weights keeps those of rank 0; one on the
-    meta device needs `to_empty` and weights afterwards. Build the optimizer after this call.
+    Parameter names and ties stay as they are; in a pipeline, a rank keeps only its stages' parameters. A model with
+    weights keeps those of rank 0; one on the meta device needs `to_empty` and weights afterwards. Build the optimizer
+    after this call.
     In place of a strategy, it takes a plan that a `ShardingPlanner` made for this model.
     """
     if hasattr(model, _ATTRIBUTE):
         raise ConfigError(f"This {type(model).__name__} is parallel already. Call parallelize on a model once.")
     platform = get_platform()
     plan = _plan_for(model, strategy, memory, platform.get_world_size())
+    if compile and plan.strategy.pp_schedule == "zbv":
+        raise ConfigError(
+            "parallel.pp_schedule=zbv splits the backward pass, which a compiled block cannot. "
+            "Use train.compile=false, or another schedule."
+        )
     platform.join_world(plan.strategy.timeout_s)
-    meshes = build_meshes(plan.strategy, platform)
+    meshes, mp_policy, products = (
+        build_meshes(plan.strategy, platform),
+        mp_policy or MixedPrecisionPolicy(),
+        WeightGradients(),
+    )
     agree_on_weights(model, meshes)
+    pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
     split_tensors(model, plan, meshes)
+    expert_loads = split_experts(model, plan, meshes, products)
     activations = manage_activations(model, plan, meshes, compile)
-    shard_data_parallel(model, plan, meshes, mp_policy or MixedPrecisionPolicy())
-    loss = LanguageModelLoss(model, platform, plan.memory.loss == "chunked", vocabulary_range(plan, meshes))
-    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, loss, activations)
+    if pipeline:
+        pipeline.mark_parameters()
+    shard_data_parallel(model, plan, meshes, mp_policy)
+    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, _loss(model, plan, meshes), activations, expert_loads, pipeline)
     for note in plan.notes if platform.get_rank() == 0 else ():
         logger.warning("%s", note)
     return model
@@ -87,3 +106,15 @@ def _plan_for(model: nn.Module, given: Strategy | Plan | None, memory: MemoryCon
     if memory not in (None, given.memory):
         raise ConfigError("A plan holds its own memory settings. Pass `memory` to the planner.")
     return given
+
+
+def _loss(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModelLoss:
+    context_groups = groups_of(meshes.named["cp"])
+    return LanguageModelLoss(
+        model,
+        get_platform(),
+        chunked=plan.memory.loss == "chunked",
+        vocabulary=vocabulary_range(plan, meshes),
+        traits=plan.pipeline.traits if plan.pipeline else None,
+        sum_over_parts=lambda part: reduce_over(part.clone(), context_groups),
+    )

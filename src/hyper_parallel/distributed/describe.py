@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.distributed.overrides import check_ends
+from hyper_parallel.distributed.overrides import check_ends, check_experts
 from hyper_parallel.distributed.plan import ParameterPlan, Plan
 from hyper_parallel.distributed.recipe_spec import FIRST_TENSOR, ModuleShardingSpec, NamedPlacement
 from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
@@ -23,7 +23,9 @@ _ROLE_BY_KIND = {
 }
 
 
-def describe_parameters(model: nn.Module, plan: Plan, on_own_tokens: Collection[str]) -> dict[str, ParameterPlan]:
+def describe_parameters(
+    model: nn.Module, plan: Plan, on_own_tokens: Collection[str], stages: Mapping[str, tuple[int, ...]]
+) -> dict[str, ParameterPlan]:
     """`on_own_tokens` names the parameters that sequence parallelism uses on a part of the tokens."""
     roles = _unsplit_roles(model)
     splits: dict[nn.Parameter, Split] = {}
@@ -41,15 +43,22 @@ def describe_parameters(model: nn.Module, plan: Plan, on_own_tokens: Collection[
     if plan.strategy.tp == 1:
         splits, partial = {}, set()
     unit_of = {param: name for name in reversed(plan.blocks) for param in model.get_submodule(name).parameters()}
+    expert_splits = {}
+    for layer in plan.experts:
+        for name, split in layer.splits.items():
+            param = model.get_parameter(joined(layer.name, name))
+            expert_splits[param], unit_of[param], roles[param] = split, layer.name, ParamRole.EXPERT
     return {
         name: ParameterPlan(
             shape=tuple(param.shape),
             trainable=param.requires_grad,
             unit=unit_of.get(param, ""),
             role=roles[param],
-            placements=_on_tp(Shard(splits[param].dim) if param in splits else Replicate()),
+            placements=_on_tp(_placement(splits.get(param))) | {"ep": _placement(expert_splits.get(param))},
             split=splits.get(param),
             has_partial_gradient=param in partial,
+            expert_split=expert_splits.get(param),
+            stages=stages.get(name, (0,)),
         )
         for name, param in model.named_parameters()
     }
@@ -61,10 +70,14 @@ def describe_boundaries(
     """`plan` has its parameters by now."""
     regions, planned = dict(plan.regions), {model.get_parameter(name): each for name, each in plan.parameters.items()}
     enclosing = tuple(f"{owner}." for owner in regions if owner not in plan.blocks)
-    specs = {}
+    specs, experts = {}, {layer.name for layer in plan.experts}
     for name, module in model.named_modules():
         is_outer_norm = is_norm(module) and not name.startswith(enclosing) and any(True for _ in module.parameters())
-        if name in asked or (derive and (name in regions or name in plan.whole_sequence or is_outer_norm)):
+        if (
+            name in asked
+            or name in experts
+            or (derive and (name in regions or name in plan.whole_sequence or is_outer_norm))
+        ):
             inner = tuple(f"{owner}." for owner in (*regions, *asked) if derive and owner.startswith(f"{name}."))
             params = {
                 own: planned[param].placements
@@ -74,6 +87,11 @@ def describe_boundaries(
             specs[name] = replace(_ends(plan, name, regions.get(name)), params=params)
             if name in asked:
                 check_ends(name, asked[name], specs[name])
+                check_experts(
+                    name,
+                    asked[name],
+                    {own: planned[p].placements for own, p in module.named_parameters(remove_duplicate=False)},
+                )
                 specs[name].is_boundary = asked[name].is_boundary
     return specs
 
@@ -92,6 +110,10 @@ def _ends(plan: Plan, name: str, region: Region | None) -> ModuleShardingSpec:
         return {FIRST_TENSOR: _on_tp(on_tp) | {"cp": Shard(1) if strategy.cp > 1 else whole}}
 
     return ModuleShardingSpec(in_src=end(outside), in_dst=end(consumed), out_src=end(produced), out_dst=end(outside))
+
+
+def _placement(split: Split | None) -> Placement:
+    return Replicate() if split is None else Shard(split.dim)
 
 
 def _on_tp(placement: Placement) -> NamedPlacement:

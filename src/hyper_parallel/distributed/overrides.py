@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
-from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, placement_text
+from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement, placement_text
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.lora import stock_name
 
@@ -50,7 +50,7 @@ def wanted_splits(model: nn.Module, specs: Mapping[str, ModuleShardingSpec]) -> 
             for axis, placement in placements.items():
                 ndim = params[name].ndim
                 if placement != Replicate() and not (
-                    axis == "tp" and isinstance(placement, Shard) and -ndim <= placement.dim < ndim
+                    axis != "cp" and isinstance(placement, Shard) and -ndim <= placement.dim < ndim
                 ):
                     raise ConfigError(
                         f"{where} places {name} as {placement_text(placement)} on {axis}. "
@@ -72,6 +72,17 @@ def check_ends(owner: str, asked: ModuleShardingSpec, planned: ModuleShardingSpe
                         f"parallel.plan_overrides for {owner} has {end} {placement_text(placement)} on {axis}, but "
                         f"its parameters and the strategy need {placement_text(needed[axis])}. Use that, or omit it."
                     )
+
+
+def check_experts(owner: str, asked: ModuleShardingSpec, planned: Mapping[str, NamedPlacement]) -> None:
+    """`parallel.ep` alone decides what that axis splits, so a spec can only confirm it."""
+    planned = {stock_name(f".{name}")[1:]: placements for name, placements in planned.items()} | dict(planned)
+    for name, placements in asked.params.items():
+        if (placement := placements.get("ep", needed := planned[name]["ep"])) != needed:
+            raise ConfigError(
+                f"parallel.plan_overrides for {owner} places {name} as {placement_text(placement)} on ep, but "
+                f"parallel.ep makes it {placement_text(needed)}. Use that, or omit it."
+            )
 
 
 def _parse(pattern: str, spec: Any) -> ModuleShardingSpec:

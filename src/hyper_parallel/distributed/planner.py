@@ -9,10 +9,12 @@ from hyper_parallel.config import MemoryConfig, Strategy, refuse_unbuilt_section
 from hyper_parallel.distributed.activations.plan import plan_activations
 from hyper_parallel.distributed.context_parallel.check import heads_by_attention
 from hyper_parallel.distributed.describe import describe_boundaries, describe_parameters
+from hyper_parallel.distributed.expert_parallel.plan import plan_experts
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.overrides import as_plain_data, match_modules, wanted_splits
+from hyper_parallel.distributed.pipeline.plan import plan_pipeline, resolve_layers
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec
+from hyper_parallel.distributed.recipe_spec import MODEL_AXES, ModuleShardingSpec
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.infer import Inference
 from hyper_parallel.distributed.tensor_parallel.report import report_replicated
@@ -46,9 +48,11 @@ class ShardingPlanner:
         """`model` may be on the meta device, and is not changed."""
         _refuse_dropped_blocks(model, self.strategy)
         architecture, blocks = type(stock_model(model)).__name__, tuple(find_blocks(model))
-        plan = Plan(architecture=architecture, strategy=self.strategy, memory=self.memory, blocks=blocks)
+        strategy = resolve_layers(self.strategy, len(blocks), architecture) if self.strategy.pp > 1 else self.strategy
+        plan = Plan(architecture=architecture, strategy=strategy, memory=self.memory, blocks=blocks)
         asked = match_modules(model, self.strategy.plan_overrides)
         on_own_tokens: tuple[str, ...] = ()
+        stages: Mapping[str, tuple[int, ...]] = {}
         with isolated():
             found = self._infer(model, asked)
             if found:
@@ -59,8 +63,13 @@ class ShardingPlanner:
                 plan = _with(plan, whole_sequence=whole_sequence)
             if found and self.strategy.cp > 1:
                 plan = _with_cp_mode(plan, heads_by_attention(found.flow.hollow, self.strategy.cp))
+            if found and self.strategy.ep > 1:
+                plan = _with(plan, experts=plan_experts(model, found.flow, self.strategy.ep))
+            if found and self.strategy.pp > 1:
+                pipeline, stages = plan_pipeline(model, found.flow, strategy)
+                plan = _with(plan, pipeline=pipeline)
         plan = _with(plan, activations=plan_activations(model, blocks, plan.regions, self.memory))
-        plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens))
+        plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens, stages))
         if found and self.strategy.tp > 1 and self.derive:
             plan = _with(plan, notes=report_replicated(model, plan, found))
         return _with(plan, modules=describe_boundaries(model, plan, asked, self.derive))
@@ -73,11 +82,13 @@ class ShardingPlanner:
         except ConfigError:
             raise
         except Exception as error:  # the model's own code, run in a way that it was not written for
-            if self.strategy.tp == self.strategy.cp == 1 and not asked:
+            splitting = [f"parallel.{axis}=1" for axis in (*MODEL_AXES, "pp") if getattr(self.strategy, axis) > 1]
+            if not splitting and not asked:
                 return None
             raise ConfigError(
                 f"It is not known how to split {type(stock_model(model)).__name__}, because it cannot be traced "
-                f"without its weights ({type(error).__name__}: {error}). Use parallel.tp=1 and parallel.cp=1."
+                f"without its weights ({type(error).__name__}: {error}). "
+                f"Use {' and '.join(splitting) or 'no parallel.plan_overrides'}."
             ) from error
 
 

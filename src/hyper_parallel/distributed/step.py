@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,9 @@ from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
+from hyper_parallel.distributed.pipeline.executor import Work
 from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.loss import Losses
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -31,8 +34,10 @@ def forward_backward(
         micro_batches: This rank's share of the step; ranks may have different numbers of them, or none. Each
             holds the model's inputs, and `labels` that line up with `input_ids`, or `shift_labels`.
             `position_ids` that restart mark packed documents. Ranks with the same `plan.data_rank` pass the same.
-        metrics: Receives the step's `tokens` and `labelled_tokens`, and `aux_loss` if the model has one.
+        metrics: Receives the step's `tokens` and `labelled_tokens`, `aux_loss` if the model has one, and under
+            expert parallelism `expert_imbalance` and `ep_imbalance`.
     """
+    _ = parallelism_of(model).loss.traits  # probed here: a rank with no rows must take part too
     with parallelism_of(model).activations.step(metrics):
         return _step(model, micro_batches, metrics)
 
@@ -42,7 +47,6 @@ def _step(
 ) -> Tensor:
     parallelism, platform = parallelism_of(model), get_platform()
     loss, meshes = parallelism.loss, parallelism.meshes
-    traits = loss.traits  # a rank with no rows must take part in the probe too
     batches = [MicroBatch.parse(batch) for batch in micro_batches]
     if parallelism.plan.strategy.cp == 1:  # context parallelism keeps documents apart itself
         batches = [piece for batch in batches for piece in loss.split(batch)]
@@ -57,26 +61,37 @@ def _step(
             logger.warning("None of this step's %d tokens has a label, so it has no gradient.", tokens)
 
     totals = torch.zeros(2, device=platform.device)
-    for index in range(rounds):
-        batch, share = (
-            (batches[index], batches[index].tokens / tokens) if index < len(batches) else (MicroBatch.filler(), 0.0)
-        )
-        with _declared(model, is_last=index == rounds - 1), _own_part(model, batch) as part:
-            cross_entropy, balance = loss(part)
-            objective = cross_entropy / labelled_tokens
-            totals[0] += objective.detach()
-            if balance is not None:
-                totals[1] += balance.detach() * share
-                objective = objective + traits.balance_weight * share * balance
-            if torch.is_grad_enabled():
-                (objective * meshes.sharding.size()).backward()  # the engine averages, and these add up
 
-    mean_loss, balance_loss = reduce_over(totals, groups_of(meshes.sharding))
+    def objective(losses: Losses) -> Tensor:
+        value = losses.cross_entropy / labelled_tokens
+        totals[0] += value.detach()
+        if losses.balance is not None:
+            totals[1] += losses.balance.detach() / tokens
+            value = value + losses.balance * (loss.traits.balance_weight / tokens)
+        return value * meshes.sharding.size()  # the engine averages, and these add up
+
+    batches = batches[:rounds] + [MicroBatch.filler()] * (rounds - len(batches))
+    work = Work(batches, partial(_own_part, model), loss, objective)
+    if parallelism.pipeline is None:
+        _one_after_another(model, work)
+    else:
+        parallelism.pipeline.run(work)
+
+    mean_loss, balance_loss = reduce_over(totals, groups_of(meshes.sharding) + groups_of(meshes.named["pp"]))
+    imbalances = parallelism.expert_loads.take_metrics()
     if metrics is not None:
-        metrics.update(tokens=tokens, labelled_tokens=labelled_tokens)
-        if traits.has_balance_loss:
+        metrics.update(tokens=tokens, labelled_tokens=labelled_tokens, **imbalances)
+        if loss.traits.has_balance_loss:
             metrics["aux_loss"] = balance_loss
     return mean_loss
+
+
+def _one_after_another(model: nn.Module, work: Work) -> None:
+    for index, batch in enumerate(work.batches):
+        with _declared(model, is_last=index == len(work.batches) - 1), work.own_part(batch) as part:
+            objective = work.objective(work.loss(part))
+            if torch.is_grad_enabled():
+                objective.backward()
 
 
 @contextmanager
@@ -91,9 +106,14 @@ def _declared(model: nn.Module, is_last: bool) -> Iterator[None]:
         sharded.set_requires_all_reduce(True)
 
 
-def _own_part(model: nn.Module, batch: MicroBatch) -> AbstractContextManager[MicroBatch]:
+@contextmanager
+def _own_part(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
     parallelism = parallelism_of(model)
-    strategy = parallelism.plan.strategy
-    if strategy.cp == 1:
-        return nullcontext(batch)
-    return own_tokens(model, batch, parallelism.meshes.named["cp"].get_group(), strategy.cp_mode)
+    strategy, part = parallelism.plan.strategy, batch
+    with ExitStack() as contexts:
+        if strategy.ep > 1 and batch.row_members.any():
+            contexts.enter_context(parallelism.expert_loads.counting())
+        if strategy.cp > 1:
+            group = parallelism.meshes.named["cp"].get_group()
+            part = contexts.enter_context(own_tokens(model, batch, group, strategy.cp_mode))
+        yield part

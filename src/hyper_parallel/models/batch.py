@@ -28,6 +28,8 @@ class MicroBatch:
     """Only where they differ from the model's default, a count from 0."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the model is given, such as images."""
+    origins: Tensor | None = None
+    """Only where rows were cut up or joined: `[original rows, rows * length]`, true on each one's real tokens."""
 
     @classmethod
     def parse(cls, batch: Mapping[str, Any]) -> Self:
@@ -58,7 +60,8 @@ class MicroBatch:
     def filler(cls) -> Self:
         """For a rank that has run out of rows, but must take part in the others' collectives."""
         input_ids = torch.zeros(1, 8, dtype=torch.int64, device="cpu")
-        return cls(input_ids, torch.full_like(input_ids, IGNORE), torch.ones_like(input_ids, dtype=torch.bool))
+        is_real = torch.ones_like(input_ids, dtype=torch.bool)
+        return cls(input_ids, torch.full_like(input_ids, IGNORE), is_real, origins=~is_real)
 
     @property
     def tokens(self) -> int:
@@ -71,6 +74,11 @@ class MicroBatch:
     @property
     def positions(self) -> Tensor:
         return _default_positions(self.input_ids) if self.position_ids is None else self.position_ids
+
+    @property
+    def row_members(self) -> Tensor:
+        """`origins`, wherever they stand."""
+        return torch.block_diag(*self.is_real) if self.origins is None else self.origins
 
     @property
     def is_packed(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 
 def run_model(model: nn.Module, **inputs: Any) -> Any:
@@ -12,7 +12,7 @@ def run_model(model: nn.Module, **inputs: Any) -> Any:
 
 
 @contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """On this instance alone, and only for the duration."""
     previous = vars(module).get("forward")
     vars(module)["forward"] = forward

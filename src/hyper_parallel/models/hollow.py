@@ -17,7 +17,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.models.initial_values import draw_initial_values
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import find_blocks, random_tokens, stock_model
@@ -100,17 +100,6 @@ def recorded(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[str, lis
         for name, module in modules:
             hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
         yield calls
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
 
 
 def with_first_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:

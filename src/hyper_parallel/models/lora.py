@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 import torch
@@ -73,14 +73,16 @@ def stock_name(name: str) -> str:
 
 
 def draw_adapters(
-    model: PeftModel, seed: int, platform: Platform, whole_weight: Callable[[str], Tensor]
+    model: PeftModel, wanted: Container[str], seed: int, platform: Platform, whole_weight: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """peft's initial values for the adapters of a meta `model`. DoRA asks for the `whole_weight` that it adapts."""
+    """peft's initial values for the `wanted` adapters of a meta `model`. DoRA asks for the `whole_weight`."""
     config = model.peft_config[ADAPTER]
     for prefix, layer in model.named_modules():
         if not isinstance(layer, LoraLayer):
             continue
         tensors = {name: param for name, param in layer.named_parameters(prefix) if name.startswith(f"{prefix}.lora_")}
+        if not any(name in wanted for name in tensors):
+            continue
         if config.use_dora:
             weight_name = f"{prefix}.base_layer.weight"
             base = {weight_name: layer.get_base_layer().weight}

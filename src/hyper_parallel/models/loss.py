@@ -1,6 +1,9 @@
 """The next-token loss of any causal language model."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hyper_parallel.errors import DataError
+from hyper_parallel.models.balance import balance_loss_state
 from hyper_parallel.models.batch import IGNORE, MicroBatch
 from hyper_parallel.models.chunked_loss import (
     LogitTransform,
@@ -27,16 +31,27 @@ class Losses(NamedTuple):
     cross_entropy: Tensor
     """Summed over the labelled tokens."""
     balance: Tensor | None
-    """The routers' balance loss, before its weight, if the model has one."""
+    """The routers' balance loss if the model has one, before its weight: each row's, times its tokens, summed."""
 
 
 class LanguageModelLoss:
-    """Runs the model's own forward. If `chunked`, and the model allows it, takes over at the head's input."""
+    """Runs the model's own forward. If `chunked`, and the model allows it, takes over at the head's input.
+
+    Args:
+        traits: For a model that cannot be probed, since this rank has only a part of it.
+        sum_over_parts: Adds up a tensor over the ranks that have the other tokens of the same rows.
+    """
 
     def __init__(
-        self, model: nn.Module, platform: Platform, chunked: bool, vocabulary: VocabularyRange | None = None
+        self,
+        model: nn.Module,
+        platform: Platform,
+        chunked: bool,
+        vocabulary: VocabularyRange | None = None,
+        traits: Traits | None = None,
+        sum_over_parts: Callable[[Tensor], Tensor] = lambda whole: whole,
     ) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._known_traits, self._sum_over_parts = vocabulary, traits, sum_over_parts
         self._model, self._platform, self._wants_chunks = model, platform, chunked
         self._name = type(stock_model(model)).__name__
         self._said: set[str] = set()
@@ -44,13 +59,15 @@ class LanguageModelLoss:
     @cached_property
     def traits(self) -> Traits:
         """Probed at first use, when the model has weights. All ranks must get there together."""
-        traits = probe(self._model, self._platform)
+        traits = self._known_traits or probe(self._model, self._platform)
         if self._wants_chunks and not traits.loss_is_cross_entropy:
             self._say_once("adds terms of its own to the loss, so that loss is used, with full logits.")
         elif self._wants_chunks and traits.transform is None:
             self._say_once("does more than scale or cap its head's output, so its own loss is used, with full logits.")
         if not traits.is_causal:
             self._say_once("lets tokens see later ones. If its config has is_decoder, override that with true.")
+        if self._platform.get_rank() == 0 and (state := balance_loss_state(self._model, traits.balance_weight)):
+            logger.info("The routers' balance loss is %s.", state)
         return traits
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
@@ -58,28 +75,53 @@ class LanguageModelLoss:
         feels_padding = self.traits.selects_keys or not self.traits.is_causal
         if feels_padding and not batch.extras and not self.traits.has_balance_loss:
             return batch.documents()
-        has_balance_loss = self.traits.has_balance_loss  # which is defined row by row
-        pieces = batch.rows() if has_balance_loss else [batch]
+        # The balance loss is defined row by row, and the model's own formula knows no rows.
+        pieces = batch.rows() if self._uses_own_balance_loss or (feels_padding and self.traits.routers) else [batch]
         if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):
             return batch.rows() if batch.is_packed and not self.traits.separates_in_several_rows else pieces
         self._say_once("cannot keep packed documents apart, so each runs as a row of its own.")
-        if has_balance_loss:
-            return [MicroBatch.stack(piece.documents()) for piece in pieces]
+        if self.traits.has_balance_loss:
+            stacks = (MicroBatch.stack(row.documents()) for row in batch.rows())
+            return [replace(stack, origins=stack.is_real.view(1, -1)) for stack in stacks]
         return _stack_within(batch.documents(), batch.input_ids.numel())
 
-    def __call__(self, batch: MicroBatch) -> Losses:
-        self._check_targets(batch)
+    def __call__(self, batch: MicroBatch, earlier_tally: Tensor | None = None) -> Losses:
+        """`earlier_tally` is from the routers of earlier pipeline stages."""
+        self.check_targets(batch)
+        inputs = self.inputs_for(batch)
+        with self.tallied(batch, earlier_tally) as tally:
+            if self._wants_chunks and self.traits.loss_is_cross_entropy and self.traits.transform:
+                cross_entropy, own_balance = self._chunked_loss(batch, inputs, self.traits.transform)
+            else:
+                cross_entropy, own_balance = self._own_loss(batch, inputs)
+        if self.traits.routers and (total := tally()) is not None:
+            return Losses(cross_entropy, self.traits.routers.loss(total, self._sum_over_parts))
+        return Losses(cross_entropy, None if own_balance is None else own_balance * int(batch.row_members.sum()))
+
+    def inputs_for(self, batch: MicroBatch) -> dict[str, Any]:
         inputs = {"input_ids": batch.input_ids, **batch.extras}
         if batch.position_ids is not None:
             inputs["position_ids"] = batch.position_ids
         # transformers finds packed documents only when there is no mask, and has faster kernels then too.
         needs_mask = not (self.traits.is_causal and batch.padding_is_harmless) or bool(batch.extras)
-        if not batch.is_packed and (needs_mask or self.traits.has_balance_loss):
+        if not batch.is_packed and (needs_mask or self._uses_own_balance_loss):
             inputs["attention_mask"] = batch.is_real.long()
-        inputs = {key: self._on_device(value) if isinstance(value, Tensor) else value for key, value in inputs.items()}
-        if self._wants_chunks and self.traits.loss_is_cross_entropy and self.traits.transform:
-            return self._chunked_loss(batch, inputs, self.traits.transform)
-        return self._own_loss(batch, inputs)
+        if self.traits.routers:
+            inputs["output_router_logits"] = False
+        return {key: self._on_device(value) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+
+    @contextmanager
+    def tallied(self, batch: MicroBatch, earlier: Tensor | None) -> Iterator[Callable[[], Tensor | None]]:
+        """Gives a function for afterwards, which adds what the routers did in the block to `earlier`."""
+        if (routers := self.traits.routers) is None:
+            yield lambda: None
+            return
+        with routers.recorded(self._model) as logits:
+            yield lambda: routers.tally(logits, self._on_device(batch.row_members), earlier)
+
+    @property
+    def _uses_own_balance_loss(self) -> bool:
+        return self.traits.has_balance_loss and self.traits.routers is None
 
     def _chunked_loss(self, batch: MicroBatch, inputs: dict[str, Any], transform: LogitTransform) -> Losses:
         head = stock_model(self._model).get_output_embeddings()
@@ -123,9 +165,9 @@ class LanguageModelLoss:
         return Losses(mean * batch.labelled_tokens, balance)
 
     def _balance_loss(self, output: Any) -> Tensor | None:
-        return output.aux_loss.float() if self.traits.has_balance_loss else None
+        return output.aux_loss.float() if self._uses_own_balance_loss else None
 
-    def _check_targets(self, batch: MicroBatch) -> None:
+    def check_targets(self, batch: MicroBatch) -> None:
         size = self.traits.vocabulary_size
         wrong = batch.targets[(batch.targets != IGNORE) & ((batch.targets < 0) | (batch.targets >= size))]
         if len(wrong):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hyper_parallel.models.balance import Routers, find_routers
 from hyper_parallel.models.chunked_loss import LogitTransform
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.structure import random_tokens, stock_model
@@ -33,6 +34,8 @@ class Traits:
     has_balance_loss: bool
     """Whether the model's config turns on a balance loss for its routers."""
     balance_weight: float
+    routers: Routers | None
+    """If it has a balance loss, and that is the usual one."""
     is_causal: bool
     selects_keys: bool
     """Whether attention keeps only its best keys. How `topk` breaks ties depends on what else is in the row."""
@@ -50,7 +53,8 @@ def probe(model: nn.Module, platform: Platform) -> Traits:
         ids = random_tokens(stock, _LENGTH).to(platform.device)
         with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
             output = run_model(model, input_ids=ids, labels=ids)
-        has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
+            has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
+            routers = find_routers(model, ids) if has_balance_loss else None
         balance_weight = _balance_weight(stock) if has_balance_loss else 0.0
         is_cross_entropy, shifts_labels = _explain_loss(output, ids, balance_weight)
         with _in_mode(model, training=False), torch.enable_grad():
@@ -63,6 +67,7 @@ def probe(model: nn.Module, platform: Platform) -> Traits:
                 shifts_labels=shifts_labels,
                 has_balance_loss=has_balance_loss,
                 balance_weight=balance_weight,
+                routers=routers,
                 is_causal=is_causal,
                 selects_keys=any(getattr(text_config, field, None) for field in _KEY_LIMIT_FIELDS),
                 separates_documents=_separates_documents(model, ids, alone) and is_causal,

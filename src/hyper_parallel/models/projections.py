@@ -1,6 +1,6 @@
 """Linear layers, whatever their class and with or without adapters, and fused experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -12,6 +12,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+_LINEAR_ATTRIBUTE = "_hyper_parallel_linear"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,15 @@ class Projection:
 
     def product(self, inputs: Tensor) -> Tensor:
         """The base layer without its bias."""
+        if linear := vars(self.base).get(_LINEAR_ATTRIBUTE):
+            return linear(inputs, self.base.weight, None, bool(self._output_dim))
         return inputs @ self.base.weight if self._output_dim else functional.linear(inputs, self.base.weight)
+
+    def multiply_with(self, linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]) -> None:
+        """From now on. `linear` takes the inputs, the weight, the bias and whether the weight is `[in, out]`."""
+        base, is_transposed = self.base, bool(self._output_dim)
+        vars(base)[_LINEAR_ATTRIBUTE] = linear
+        vars(base)["forward"] = lambda inputs: linear(inputs, base.weight, base.bias, is_transposed)
 
     def follow_weight(self) -> None:
         """`Conv1D` shapes its output by an attribute. Other sizes stay stock, since models read them."""

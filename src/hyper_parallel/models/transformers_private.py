@@ -50,6 +50,15 @@ def gate_of_experts(experts: Any) -> Callable[[Tensor], Tensor]:
     return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
+def norm_after_experts(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What fused experts do to their output, given each row's expert."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+
+
+def experts_implementation(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
 @dataclass
 class Conversion:
     """How some tensors in a model's files become tensors of the model."""

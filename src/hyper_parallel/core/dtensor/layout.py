@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel.core.collectives import groups_of, reduce_over, sendable
-from hyper_parallel.core.dtensor.split import Share, chunk_range
+from hyper_parallel.core.dtensor.split import Share, Split, Staging, chunk_range
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import ConfigError
 
@@ -61,6 +61,8 @@ class Layout:
     """Groups whose ranks hold the same boxes."""
     summed_over: tuple[ProcessGroup, ...] = ()
     """Groups whose ranks each add a part of the gradient."""
+    staging: Staging | None = None
+    """In a pipeline. Its `holders` are among `copied_over`, and its other ranks do not have this tensor at all."""
 
     @torch.no_grad()
     def take(self, stock: Sliceable, local: Tensor) -> None:
@@ -96,20 +98,31 @@ class Layout:
 
     def within(self, share: Share) -> "Layout":
         """For the layout of a rank's `share`: the layout in the tensor that it is a share of."""
-        summed_over = (share.group, *self.summed_over) if share.is_summed else self.summed_over
-        if share.split is None:
-            return replace(self, copied_over=(share.group, *self.copied_over), summed_over=summed_over)
-        dim, boxes = share.split.dim, []
+        layout = self if share.expert_split is None else self._within(share.expert_split, share.mesh.get_group(1))
+        if share.is_summed:
+            layout = replace(layout, summed_over=(share.group, *layout.summed_over))
+        if share.split is not None:
+            return layout._within(share.split, share.group)
+        return replace(layout, copied_over=(*groups_of(share.mesh, [0]), *layout.copied_over))
+
+    def staged(self, staging: Staging) -> "Layout":
+        holders = () if staging.holders is None else (staging.holders,)
+        return replace(
+            self, copied_over=(*holders, *self.copied_over), summed_over=(*holders, *self.summed_over), staging=staging
+        )
+
+    def _within(self, split: Split, group: ProcessGroup) -> "Layout":
+        dim, boxes = split.dim, []
         for box in self.boxes:
-            for piece in share.split.pieces(share.group.rank()):
+            for piece in split.pieces(group.rank()):
                 start = max(box.stock_start[dim], piece.local_start)
                 size = min(box.stock_start[dim] + box.size[dim], piece.local_start + piece.size) - start
                 in_stock = replaced(box.stock_start, dim, piece.stock_start + start - piece.local_start)
                 in_local = replaced(box.local_start, dim, box.local_start[dim] + start - box.stock_start[dim])
                 if size > 0:
                     boxes.append(Box(replaced(box.size, dim, size), in_stock, in_local, piece.is_primary))
-        shape = replaced(self.shape, dim, share.split.length)
-        return Layout(shape, tuple(boxes), (share.group, *self.split_over), self.copied_over, summed_over)
+        shape = replaced(self.shape, dim, split.length)
+        return replace(self, shape=shape, boxes=tuple(boxes), split_over=(group, *self.split_over))
 
     def attach_to(self, param: Tensor) -> None:
         setattr(param, _LAYOUT_ATTRIBUTE, self)

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 _SHARE_ATTRIBUTE = "_hyper_parallel_share"
+_STAGING_ATTRIBUTE = "_hyper_parallel_staging"
 
 
 def chunk_range(length: int, parts: int, index: int) -> tuple[int, int]:
@@ -89,13 +90,19 @@ class Split:
 class Share:
     """What a parameter is of the stock one, among the ranks of the first axis of `mesh`.
 
-    The other axes of `mesh` are those that the parameter is then sharded over.
+    With an `expert_split`, the second axis has that. The other axes are those that it is then sharded over.
     """
 
     mesh: DeviceMesh
     split: Split | None = None
     has_partial_gradient: bool = False
     """For a parameter that is not split: whether each rank computes only a part of its gradient."""
+    expert_split: Split | None = None
+
+    @property
+    def splits(self) -> tuple[Split | None, ...]:
+        """One for each of the mesh's leading axes."""
+        return (self.split,) if self.expert_split is None else (self.split, self.expert_split)
 
     @property
     def group(self) -> ProcessGroup:
@@ -107,6 +114,26 @@ class Share:
 
     def attach_to(self, param: Tensor) -> None:
         setattr(param, _SHARE_ATTRIBUTE, self)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Where a parameter is among the ranks of a pipeline, which otherwise hold different parameters."""
+
+    pipeline: ProcessGroup
+    holders: ProcessGroup | None = None
+    """The ranks of `pipeline` that hold it, if there are several."""
+
+    @property
+    def is_first_holder(self) -> bool:
+        return self.holders is None or self.holders.rank() == 0
+
+    def attach_to(self, param: Tensor) -> None:
+        setattr(param, _STAGING_ATTRIBUTE, self)
+
+
+def staging_of(param: Tensor) -> Staging | None:
+    return getattr(param, _STAGING_ATTRIBUTE, None)
 
 
 def share_of(param: Tensor) -> Share | None:

@@ -43,8 +43,8 @@ class Gradients:
             else:
                 self._unreduced[index] = self._accumulators[index].copy_(new) if self._accumulators else new
 
-    def reduce(self, over_replicas: bool) -> Reduction:
-        """Average what was collected over the ranks, and add it to the shards' `grad`."""
+    def reduce(self, over_replicas: bool, divisor: float) -> Reduction:
+        """Sum what was collected over the ranks, divide it, and add it to the shards' `grad`."""
         bucket, transport = self._bucket, self._transport
         used = [gradient is not None for gradient in self._unreduced]
         self._shared.sum(self._unreduced)
@@ -66,8 +66,8 @@ class Gradients:
 
         if not all(used):  # only then need the host wait for the other ranks' marks
             used = bucket.marks_in(row).bool().tolist()
-        if bucket.options.mesh.size() > 1:
-            row.div_(bucket.options.mesh.size())
+        if divisor != 1:
+            row.div_(divisor)
         if row.dtype != bucket.dtype:
             row = transport.pool.empty(bucket.row_numel, bucket.dtype).copy_(row)
         if self._host_pool is not None:

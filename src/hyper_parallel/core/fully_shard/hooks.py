@@ -136,7 +136,7 @@ class Driver:
                 self._kept.add(unit)
             elif is_last_module:
                 self._kept.discard(unit)
-                unit.reshard(until_backward=expects_backward)
+                self.scheduler.reshard(unit, until_backward=expects_backward)
         if not self._forward_calls:
             self._seen_after[self._last_entered] = None
             self._reshard_leftovers()
@@ -204,7 +204,7 @@ class Driver:
         """Undo prefetches that proved wrong."""
         for unit in self.scheduler.units:
             if unit.is_gathered and unit not in self._kept and not self._users[unit]:
-                unit.reshard()
+                self.scheduler.reshard(unit)
 
     def _unshard(self, site: Site, upcoming: Sequence[Site]) -> None:
         for unit in site.units:
@@ -264,7 +264,7 @@ class Driver:
             for unit in call.site.units:
                 unit.has_new_gradients = True
                 if unit.reshard_after_backward and not self._users[unit]:
-                    unit.reshard()
+                    self.scheduler.reshard(unit)
                 if unit in call.first_to_use:
                     self.scheduler.reduce(unit)
 

@@ -75,6 +75,12 @@ class HSDPModule:
         for unit in self._hsdp_units(recurse):
             unit.options = replace(unit.options, reshard_after_forward=reshard_after_forward)
 
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide the summed gradients of this module's own parameters by `factor`, and not by the mesh's size."""
+        if not factor > 0:
+            raise ConfigError(f"factor={factor!r} cannot divide gradients. Pass a positive number.")
+        self._hsdp_site.unit.gradient_divisor = factor
+
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """False promises another backward before the weights change.
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from hyper_parallel.core.buffers import with_own_storage
 from hyper_parallel.core.dtensor.layout import layout_of
-from hyper_parallel.core.dtensor.split import share_of
+from hyper_parallel.core.dtensor.split import share_of, staging_of
 from hyper_parallel.core.fully_shard.cut import Cut
 from hyper_parallel.core.torch_private import DTensorMaker, local_of, parameter_slots, set_local
 from hyper_parallel.errors import ConfigError
@@ -59,12 +59,14 @@ class ShardedParam:
         self.layout = layout_of(self.as_dtensor(shard))
         self._stock_placements: tuple[Placement, ...] | None = None
         if self.share is not None:
-            self.layout, split = self.layout.within(self.share), self.share.split
-            placements = (Replicate() if split is None else Shard(split.dim), *placements)
-            if split is None or split.is_chunked:
+            self.layout, splits = self.layout.within(self.share), self.share.splits
+            placements = (*(Replicate() if split is None else Shard(split.dim) for split in splits), *placements)
+            if all(split is None or split.is_chunked for split in splits):
                 self.as_dtensor = DTensorMaker(self.share.mesh, placements, torch.Size(self.layout.shape))
             else:  # no placement says where these values belong, so the `DTensor` is only the rank's share
                 self._stock_placements = placements
+        if staging := staging_of(param):
+            self.layout = self.layout.staged(staging)
 
         self.sharded = nn.Parameter(self.as_dtensor(shard), param.requires_grad)
         vars(self.sharded).update(vars(param))

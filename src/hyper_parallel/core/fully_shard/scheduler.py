@@ -32,14 +32,38 @@ class Scheduler:
         self._reductions: list[Reduction] = []
         self._requested: set[Unit] = set()  # unsharded by the user, for the next forward
         self._is_mid_step = False  # the last backward was declared not to end a step, so no shard has changed
+        self._is_one_step = self._keeps_weights = False
+
+    @contextmanager
+    def one_step(self, keeps_weights: bool) -> Iterator[None]:
+        """Any passes in any order, between which no shard changes. At the end all gradients are reduced.
+
+        In between, a unit's gradients are reduced only while it `requires_gradient_sync`. With `keeps_weights`,
+        each unit is gathered once.
+        """
+        self.begin_forward()
+        self._is_one_step, self._keeps_weights = True, keeps_weights
+        try:
+            yield
+        except BaseException:
+            for unit in self.units:
+                unit.show_shards()
+            raise
+        finally:
+            self._is_one_step = self._keeps_weights = False
+            for unit in self.units:
+                unit.requires_gradient_sync = unit.requires_all_reduce = True
+        self.end_backward()
 
     def begin_forward(self) -> None:
+        if self._is_one_step:
+            return
         self._prepare(unit for unit in self.units if unit not in self._requested)
         self._requested.clear()
 
     def end_pass(self) -> None:
         """After this, any rank may change its shards."""
-        for transport in self._transports:
+        for transport in () if self._is_one_step else self._transports:
             transport.fence()
 
     def gather(self, unit: Unit) -> None:
@@ -55,6 +79,10 @@ class Scheduler:
     def unshard(self, unit: Unit) -> None:
         self.gather(unit)
         unit.unshard()
+
+    def reshard(self, unit: Unit, until_backward: bool = False) -> None:
+        if not self._keeps_weights:
+            unit.reshard(until_backward)
 
     def request(self, unit: Unit) -> None:
         """Start gathering `unit` for the user, between passes."""
@@ -86,8 +114,10 @@ class Scheduler:
     def end_backward(self) -> None:
         for unit in reversed(self.units):
             if unit.reshard_after_backward:
-                unit.reshard()
+                self.reshard(unit)
             self.reduce(unit)
+        if self._is_one_step:
+            return
         if self.is_last_backward:
             self.finish_reductions()
         is_synchronised = any(unit.requires_gradient_sync for unit in self.units)

@@ -23,6 +23,7 @@ class Unit:
         self.name, self.params, self.options = name, tuple(params), options
         self.state = ShardedState.SHARDED
         self.requires_gradient_sync = self.requires_all_reduce = self.reshard_after_backward = True
+        self.gradient_divisor: float = options.mesh.size()
         self.has_new_gradients = False
         self._awaits_all_reduce = False
         self._weights: list[Weights] = []
@@ -99,7 +100,7 @@ class Unit:
     def reduce(self) -> list[Reduction]:
         """The reductions of the collected gradients, for the caller to run."""
         self.has_new_gradients, self._awaits_all_reduce = False, not self.requires_all_reduce
-        return [gradients.reduce(self.requires_all_reduce) for gradients in self._gradients]
+        return [gradients.reduce(self.requires_all_reduce, self.gradient_divisor) for gradients in self._gradients]
 
     def follow_modules(self) -> bool:
         """Take over what the user changed since the last pass. False if the unit needs binding anew."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp
 from torch.linalg import vector_norm
 
 from hyper_parallel.core.collectives import reduce_over
@@ -15,6 +15,7 @@ from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.api import hsdp_sync_stream
 from hyper_parallel.core.torch_private import local_of, norm_each, scale_each
 from hyper_parallel.errors import ConfigError, RunError
+from hyper_parallel.platform import get_platform
 
 _RUN_LENGTH = 1024
 
@@ -29,9 +30,10 @@ def clip_grad_norm_(
     A `max_norm` of infinity only measures.
     """
     hsdp_sync_stream()
-    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     gradients = {param: local_of(param.grad) for param in parameters if param.grad is not None}
-    norm = _norm(gradients, float(norm_type))
+    pipelines = {staging.pipeline: None for param in parameters if (staging := layout_of(param).staging)}
+    norm = _norm(gradients, float(norm_type), tuple(pipelines))
     if error_if_nonfinite and not norm.isfinite():
         raise RunError(f"The gradients have norm {norm.item()}, so they cannot be clipped.")
     if math.isfinite(max_norm):
@@ -43,27 +45,32 @@ def clip_grad_norm_(
     return norm
 
 
-def _norm(gradients: dict[Tensor, Tensor], order: float) -> Tensor:
+def _norm(gradients: dict[Tensor, Tensor], order: float, pipelines: tuple[ProcessGroup, ...]) -> Tensor:
     if not order > 0:
         raise ConfigError(f"norm_type={order} is not supported. Use a positive number or inf.")
-    is_max = math.isinf(order)
     split_alike: defaultdict[tuple[Any, torch.device], list[Tensor]] = defaultdict(list)
     for param, gradient in gradients.items():
         layout = layout_of(param)
-        split_alike[layout.split_over, gradient.device] += layout.primary_parts(gradient)
+        if layout.staging is None or layout.staging.is_first_holder:
+            split_alike[layout.split_over, gradient.device] += layout.primary_parts(gradient)
     parts = []
     for (groups, device), shards in split_alike.items():
-        norms = torch.stack([torch.zeros((), device=device), *_norm_each([s for s in shards if s.numel()], order)])
-        if is_max:
-            # A backend's maximum may drop a NaN, so that travels as a flag.
-            largest, any_nan = reduce_over(torch.stack([norms.max(), norms.isnan().any()]), groups, ReduceOp.MAX)
-            parts.append(largest.masked_fill(any_nan > 0, math.nan))
-        else:
-            parts.append(reduce_over(norms.pow(order).sum(), groups))
-    if not parts:
-        return torch.zeros(())
-    whole = torch.stack([part.to(parts[0].device) for part in parts])
-    return whole.max() if is_max else whole.sum().pow(1 / order)
+        norms = [torch.zeros((), device=device), *_norm_each([s for s in shards if s.numel()], order)]
+        parts.append(_combined(norms, order, groups))
+    parts = parts or [torch.zeros(())]
+    # Stages must use one backend, even if one of them has no gradient on the accelerator.
+    device = get_platform().device if pipelines else parts[0].device
+    return _combined([part.to(device) for part in parts], order, pipelines)
+
+
+def _combined(norms: list[Tensor], order: float, groups: tuple[ProcessGroup, ...]) -> Tensor:
+    """The norm of all that the ranks of `groups` have the `norms` of."""
+    stacked = torch.stack(norms)
+    if not math.isinf(order):
+        return reduce_over(stacked.pow(order).sum(), groups).pow(1 / order)
+    # A backend's maximum may drop a NaN, so that travels as a flag.
+    largest, any_nan = reduce_over(torch.stack([stacked.max(), stacked.isnan().any()]), groups, ReduceOp.MAX)
+    return largest.masked_fill(any_nan > 0, math.nan)
 
 
 def _norm_each(shards: list[Tensor], order: float) -> list[Tensor]:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import Call, HollowModel, is_same, recorded, tensors_in
+from hyper_parallel.models.hollow import Call, HollowModel, is_same, recorded
 from hyper_parallel.models.probe import probe
 from hyper_parallel.platform import get_platform
 
@@ -43,8 +44,8 @@ def heads_by_attention(hollow: HollowModel, degree: int) -> dict[str, int]:
 def _check_loss(hollow: HollowModel) -> None:
     with _failure_means("it cannot be tried without its weights"):
         traits = probe(hollow.model, get_platform("cpu"))
-    if traits.has_balance_loss:
-        raise _MismatchError("its routers' balance loss needs whole rows (output_router_logits turns it on)")
+    if traits.has_balance_loss and traits.routers is None:
+        raise _MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
     if not traits.loss_is_cross_entropy:
         raise _MismatchError("its loss has terms of its own")
     if not traits.is_causal:

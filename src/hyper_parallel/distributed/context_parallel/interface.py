@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.sequence import MaskFunction
 from hyper_parallel.distributed.context_parallel.tiles import Kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.hollow import configs_of, tensors_in
+from hyper_parallel.models.hollow import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 
 _NAME = "hyper_parallel_context"

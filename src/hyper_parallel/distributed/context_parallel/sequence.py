@@ -22,6 +22,8 @@ class Sequence:
     positions: Tensor
     document_starts: Tensor
     """For each token, the index of its document's first."""
+    row_members: Tensor
+    """`[rows, tokens]`, true on the tokens that came from each row of the micro-batch."""
     _first_keys: dict[MaskFunction | None, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -37,11 +39,14 @@ class Sequence:
             return functional.pad(torch.cat(parts, 1)[0], (0, padding), value=value)
 
         lengths = torch.tensor([each.tokens for each in documents] + [1] * padding, device="cpu")
+        row_lengths = batch.row_members.sum(1)
+        from_start = torch.arange(int(lengths.sum()), device="cpu") - (row_lengths.cumsum(0) - row_lengths)[:, None]
         return cls(
             joined([each.input_ids for each in documents], 0),
             joined([each.targets for each in documents], IGNORE),
             joined([each.positions for each in documents], 0),
             (lengths.cumsum(0) - lengths).repeat_interleave(lengths),
+            (from_start >= 0) & (from_start < row_lengths[:, None]),
         )
 
     def __len__(self) -> int:
@@ -51,7 +56,7 @@ class Sequence:
         own = torch.cat([torch.arange(chunk.start, chunk.stop, device="cpu") for chunk in chunks])[None]
         # Among the extras, the positions reach the model as they are, and are not taken for documents.
         is_real, extras = torch.ones_like(own, dtype=torch.bool), {"position_ids": self.positions[own]}
-        return MicroBatch(self.input_ids[own], self.targets[own], is_real, extras=extras)
+        return MicroBatch(self.input_ids[own], self.targets[own], is_real, None, extras, self.row_members[:, own[0]])
 
     def first_keys(self, mask: MaskFunction | None, device: torch.device) -> Tensor:
         """For each token, the index of the first key that it sees."""

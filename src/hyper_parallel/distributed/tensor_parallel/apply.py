@@ -13,6 +13,7 @@ from hyper_parallel.distributed.tensor_parallel.layers import after_forward, bef
 from hyper_parallel.models.chunked_loss import VocabularyRange
 from hyper_parallel.models.projections import find_projections
 from hyper_parallel.models.structure import has_dropout
+from hyper_parallel.platform import get_platform
 
 
 def split_tensors(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
@@ -22,6 +23,8 @@ def split_tensors(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
     _keep_own_parts(model, plan, meshes)
     tokens = _TokenSplit(group)
     for owner, region in plan.regions:
+        if not any(name in region.splits for name, _ in model.get_submodule(owner).named_parameters()):
+            continue  # another pipeline stage has it
         is_fused = plan.fuses_token_split(owner, region)
         moves = (tokens.gather_into_region, tokens.sum_and_split) if is_fused else ()
         connect_region(model.get_submodule(owner), region, group, *moves)
@@ -30,8 +33,9 @@ def split_tensors(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
         for name in set(plan.whole_sequence) - fused:
             before_forward(model.get_submodule(name), tokens.gather)
             after_forward(model.get_submodule(name), tokens.split)
-        before_forward(model.get_submodule(plan.blocks[0]), tokens.begin)
-        after_forward(model.get_submodule(plan.blocks[-1]), tokens.gather)
+        for blocks in plan.chunks_of(get_platform().get_rank()):
+            before_forward(model.get_submodule(blocks[0]), tokens.begin)
+            after_forward(model.get_submodule(blocks[-1]), tokens.end)
 
     # What all ranks compute alike stays alike only if they also drop and sample alike.
     _agree_on_random_state(group)
@@ -79,6 +83,12 @@ class _TokenSplit:
     def begin(self, hidden: Tensor) -> Tensor:
         self._length = hidden.size(1)
         return self.split(hidden)
+
+    def end(self, hidden: Tensor) -> Tensor:
+        whole, length = self.gather(hidden), self._length
+        if whole.requires_grad:  # other forwards may come between, and backward may run the blocks again
+            whole.register_hook(lambda _: setattr(self, "_length", length))
+        return whole
 
     def split(self, hidden: Tensor) -> Tensor:
         return transfers.split_along(hidden, 1, self._group)

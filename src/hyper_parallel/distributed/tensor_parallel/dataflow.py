@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import HollowModel, leaves_among, recorded, tensors_in, upstream
+from hyper_parallel.models.hollow import HollowModel, leaves_among, recorded, upstream
 
 TRACED_TOKENS = 6
 _MODEL_OUTPUT = ""

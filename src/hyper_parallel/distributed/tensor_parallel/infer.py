@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
 from hyper_parallel.distributed.tensor_parallel.measure import Measurement, NotUnderstoodError
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.single_layers import experts_region, lone_projection, vocabulary_region
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.hollow import tensors_in
 from hyper_parallel.models.projections import is_fused_experts
 from hyper_parallel.models.structure import has_dropout
 

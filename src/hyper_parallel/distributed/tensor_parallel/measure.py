@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
 from hyper_parallel.models.forward import forward_replaced
-from hyper_parallel.models.hollow import is_same, leaves_among, recorded, tensors_in, upstream
+from hyper_parallel.models.hollow import is_same, leaves_among, recorded, upstream
 from hyper_parallel.models.projections import find_projections
 from hyper_parallel.models.structure import is_norm
 

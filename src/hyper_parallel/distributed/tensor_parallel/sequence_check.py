@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import is_same, leaves_among, tensors_in, upstream, with_first_tensor
+from hyper_parallel.models.hollow import is_same, leaves_among, upstream, with_first_tensor
 from hyper_parallel.models.projections import find_projections
 from hyper_parallel.models.structure import is_norm
 

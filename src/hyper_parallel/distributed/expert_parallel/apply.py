@@ -1,0 +1,83 @@
+"""Dealing a planned model's experts out to the `ep` ranks, and measuring their load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+from torch.distributed import ReduceOp
+
+from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.dtensor.split import Share, share_of
+from hyper_parallel.core.products import WeightGradients
+from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
+from hyper_parallel.distributed.expert_parallel.plan import ExpertLayer, stacked_experts
+from hyper_parallel.distributed.expert_parallel.shared import Overlap
+from hyper_parallel.distributed.mesh import Meshes
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.platform import get_platform
+
+
+class ExpertLoads:
+    """How many tokens each expert of this rank's layers is sent in a step."""
+
+    def __init__(self, layers: list[RoutedExperts], plan: Plan, meshes: Meshes) -> None:
+        self._loads: dict[RoutedExperts, list[Tensor]] = {layer: [] for layer in layers}
+        self._ranks, self._meshes = plan.strategy.ep, meshes
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        for layer, loads in self._loads.items():
+            layer.loads = loads
+        try:
+            yield
+        finally:
+            for layer in self._loads:
+                layer.loads = None
+
+    def take_metrics(self) -> dict[str, Tensor]:
+        """The busiest expert's load, and the busiest rank's, over an even share, in the worst layer."""
+        if self._ranks == 1:
+            return {}
+        worst, device = torch.ones(2, device=get_platform().device), get_platform().device
+        by_layer = [sum(loads, torch.zeros(layer.count, device=device)) for layer, loads in self._loads.items()]
+        self._loads = {layer: [] for layer in self._loads}
+        if by_layer:
+            totals = reduce_over(torch.cat(by_layer), groups_of(self._meshes.sharding))
+            for of_experts in totals.split([len(each) for each in by_layer]):
+                shares = (of_experts, of_experts.view(self._ranks, -1).sum(1))
+                worst = worst.fmax(torch.stack([each.max() / each.mean() for each in shares]))
+        reduce_over(worst, groups_of(self._meshes.named["pp"]), ReduceOp.MAX)
+        return {"expert_imbalance": worst[0], "ep_imbalance": worst[1]}
+
+
+def split_experts(model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> ExpertLoads:
+    layers = [_connect(model, layer, meshes, products) for layer in plan.experts_of(get_platform().get_rank())]
+    if plan.experts and (generate := getattr(model, "generate", None)):
+        vars(model)["generate"] = partial(generate, synced_gpus=True)  # a rank that has finished still has experts
+    return ExpertLoads(layers, plan, meshes)
+
+
+def _connect(model: nn.Module, layer: ExpertLayer, meshes: Meshes, products: WeightGradients) -> RoutedExperts:
+    module, group = model.get_submodule(layer.name), meshes.expert_parameters.get_group("ep")
+    for name, split in layer.splits.items():
+        whole = module.get_parameter(name)
+        own = nn.Parameter(split.take(whole.detach(), group.rank()), whole.requires_grad)
+        share = share_of(whole) or Share(meshes.parameters)
+        replace(share, mesh=meshes.expert_parameters, expert_split=split).attach_to(own)
+        holder, _, slot = name.rpartition(".")
+        module.get_submodule(holder).register_parameter(slot, own)
+    for adapter in module.modules():
+        if isinstance(adapter, ParamWrapper):
+            adapter.num_experts = layer.count // group.size()
+
+    routed = vars(stacked_experts(module))["forward"] = RoutedExperts(
+        stacked_experts(module), layer.count, group, products
+    )
+    if shared := layer.shared:
+        parent = model.get_submodule(layer.name.rpartition(".")[0])
+        routed.while_tokens_travel = Overlap(parent, model.get_submodule(shared.name), shared.runs_first).now
+    return routed

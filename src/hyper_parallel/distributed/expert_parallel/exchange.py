@@ -1,0 +1,65 @@
+"""An all-to-all of unequal parts that other work can overlap with, in forward and in backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+class Exchange:
+    """Sends `sent[r]` rows to rank r, and gets `received[r]` from it.
+
+    Autograd runs nodes in the reverse of their making. So the gradients set out in the backward of `finish`,
+    and what was computed between the two calls is differentiated while they travel.
+    """
+
+    def __init__(self, sent: Sequence[int], received: Sequence[int], group: ProcessGroup) -> None:
+        self._sizes, self._group = (list(sent), list(received)), group
+        self._under_way: tuple[Any, Tensor] | None = None
+
+    def start(self, rows: Tensor) -> Tensor:
+        """The result has no values until it has been through `finish`."""
+        return _Start.apply(rows, self)
+
+    def finish(self, arriving: Tensor) -> Tensor:
+        return _Finish.apply(arriving, self)
+
+    def send(self, rows: Tensor, is_backward: bool) -> Tensor:
+        sent, received = self._sizes[::-1] if is_backward else self._sizes
+        arriving = rows.new_empty(sum(received), *rows.shape[1:])
+        work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, self._group, async_op=True)
+        self._under_way = work, arriving.detach()
+        return arriving
+
+    def wait(self) -> Tensor:
+        assert self._under_way is not None
+        (work, arriving), self._under_way = self._under_way, None
+        work.wait()
+        return arriving
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, exchange: Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.send(rows, is_backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, _stand_in: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.wait(), None
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _arriving: Tensor, exchange: Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.wait()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # What arrives has another shape than autograd expects here, so it goes round the graph.
+        ctx.exchange.send(gradient, is_backward=True)
+        return gradient, None

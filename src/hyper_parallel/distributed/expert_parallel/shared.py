@@ -1,0 +1,102 @@
+"""Moving the call of a layer's shared experts into the time when its tokens travel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.models.forward import forward_replaced
+from hyper_parallel.models.hollow import is_same
+from hyper_parallel.models.projections import as_projection, find_projections
+
+
+@dataclass(frozen=True)
+class SharedExperts:
+    name: str
+    runs_first: bool
+    """Whether the model calls them before the routed experts."""
+
+
+def find_shared_experts(flow: Dataflow, routed: str) -> SharedExperts | None:
+    """A sibling of the `routed` experts that maps their parent's input to an output which they do not need."""
+    parent, order = routed.rpartition(".")[0], list(flow.calls)
+    if parent in flow.hollow.blocks or len(flow.calls.get(parent, ())) != 1:
+        return None
+    hidden = flow.calls[parent][0].hidden
+    for own, module in flow.hollow.model.get_submodule(parent).named_children():
+        name = f"{parent}.{own}"
+        is_network = name != routed and not as_projection(module) and any(find_projections(module))
+        if is_network and len(flow.calls.get(name, ())) == 1:
+            call, runs_first = flow.calls[name][0], order.index(name) < order.index(routed)
+            is_plain = len(call.args) == 1 and not call.kwargs and isinstance(call.output, Tensor)
+            if is_plain and _is_alias(call.hidden, hidden) and call.output.shape == call.hidden.shape:
+                return SharedExperts(name, runs_first) if not runs_first or _can_wait(flow, name, routed) else None
+    return None
+
+
+class Overlap:
+    """Runs `shared` at `now`, wherever `parent` calls it."""
+
+    def __init__(self, parent: nn.Module, shared: nn.Module, runs_first: bool) -> None:
+        self._shared, self._runs_first = shared, runs_first
+        self._forward: Callable[[Tensor], Tensor] = shared.forward
+        self._input: Tensor | None = None
+        self._output: Tensor | None = None
+        vars(shared)["forward"] = self._promise if runs_first else self._collect
+        if not runs_first:
+            parent.register_forward_pre_hook(self._begin, with_kwargs=True)
+
+    def now(self) -> None:
+        if self._input is None:
+            return
+        if self._runs_first:
+            assert self._output is not None
+            promised, hidden, self._output, self._input = self._output, self._input, None, None
+            promised.copy_(self._forward(hidden))
+        else:
+            self._output = self._shared(self._input)
+
+    @torch.compiler.disable
+    def _promise(self, hidden: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(hidden.device.type):  # then the result's type is not known yet
+            self._input = None
+            return self._forward(hidden)
+        self._input, self._output = hidden, torch.empty_like(hidden)
+        return self._output
+
+    @torch.compiler.disable
+    def _begin(self, _parent: nn.Module, *arguments: Any) -> None:
+        self._input, self._output = tensors_in(arguments)[0], None
+
+    @torch.compiler.disable
+    def _collect(self, hidden: Tensor) -> Tensor:
+        if self._input is None or self._output is None:
+            return self._forward(hidden)
+        given, output, self._input, self._output = self._input, self._output, None, None
+        return output.view_as(hidden) if _is_alias(hidden, given) else self._forward(hidden)
+
+
+def _is_alias(tensor: Tensor, other: Tensor) -> bool:
+    return (tensor.data_ptr(), tensor.numel(), tensor.size(-1)) == (other.data_ptr(), other.numel(), other.size(-1))
+
+
+@torch.no_grad()
+def _can_wait(flow: Dataflow, name: str, routed: str) -> bool:
+    """Whether nothing reads the output of `name` before the `routed` experts run."""
+    model, parent = flow.hollow.model, name.rpartition(".")[0]
+    call, real = flow.calls[parent][0], flow.calls[name][0].output
+    promised = torch.full_like(real, torch.nan)
+
+    def fulfil(*_: Any) -> None:
+        promised.copy_(real)
+
+    with (
+        forward_replaced(model.get_submodule(name), lambda _: promised),
+        model.get_submodule(routed).register_forward_hook(fulfil),
+    ):
+        output = model.get_submodule(parent)(*call.args, **call.kwargs)
+    return is_same(tensors_in(output)[0], tensors_in(call.output)[0])

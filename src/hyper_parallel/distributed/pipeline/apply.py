@@ -1,0 +1,115 @@
+"""Leaving a rank its own stages of a planned model, and running steps on them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.dtensor.split import Staging
+from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.products import WeightGradients
+from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts, has_plain_kernel
+from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
+from hyper_parallel.distributed.pipeline.executor import Executor, Work
+from hyper_parallel.distributed.pipeline.links import Links, Wires
+from hyper_parallel.distributed.pipeline.reductions import Reductions
+from hyper_parallel.distributed.pipeline.schedule import make_schedule
+from hyper_parallel.distributed.pipeline.stage import blank
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.errors import ConfigError, DataError
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import fp32_parameters, stock_model
+from hyper_parallel.platform import get_platform
+
+
+class Pipeline:
+    def __init__(self, model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> None:
+        assert plan.pipeline is not None
+        self._model, self._plan, self._meshes = model, plan, meshes
+        self._products = products if plan.strategy.pp_schedule == "zbv" else None
+        self._is_running = False
+        upward, downward = (self._group(range(plan.strategy.pp), use) for use in ("upward", "downward"))
+        assert upward is not None
+        assert downward is not None
+        self._wires = Wires(upward, downward, get_platform())
+        self._wires.connect([stage.rank for stage in plan.pipeline.cuts.stages])
+        for entry in (stock_model(model).get_input_embeddings(), model):
+            entry.register_forward_pre_hook(self._refuse_plain_forward)
+
+    def mark_parameters(self) -> None:
+        """Tell this rank's parameters who else holds them, before they are sharded."""
+        holders = {name: self._plan.pipeline_ranks_of(name) for name in self._plan.parameters}
+        groups = {ranks: self._group(ranks, "tied") for ranks in dict.fromkeys(holders.values()) if len(ranks) > 1}
+        for name, param in self._model.named_parameters():
+            Staging(self._meshes.named["pp"].get_group(), groups.get(holders[name])).attach_to(param)
+
+    def run(self, work: Work) -> None:
+        strategy = self._plan.strategy
+        for batch in work.batches:  # on every stage, so that all fail alike
+            work.loss.check_targets(batch)
+            for name in (k for k, v in batch.extras.items() if isinstance(v, Tensor) and v.is_floating_point()):
+                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
+        schedule = make_schedule(strategy.pp_schedule, strategy.pp, strategy.chunks, len(work.batches))
+        schedule = schedule if torch.is_grad_enabled() else schedule.forward_only()
+        executor = Executor(
+            self._model, self._plan, work, Links(schedule, self._wires), self._reductions, self._products
+        )
+        self._is_running = True
+        try:
+            with self._reductions.step(len(work.batches)):
+                executor.run(schedule.actions[self._wires.rank])
+        finally:
+            self._is_running = False
+
+    @cached_property
+    def _reductions(self) -> Reductions:
+        return Reductions(self._model, self._plan, self._wires.rank)
+
+    def _group(self, ranks: Sequence[int], use: str) -> ProcessGroup | None:
+        return groups_within_pipelines(self._meshes, ranks, use, self._plan.strategy.timeout_s)
+
+    def _refuse_plain_forward(self, *_: Any) -> None:
+        if not self._is_running:
+            raise ConfigError(
+                "With parallel.pp, a rank has only a part of the model, so it cannot be called or generate. "
+                "Use forward_backward, under torch.no_grad() to evaluate."
+            )
+
+
+def keep_pipeline_stages(
+    model: nn.Module, plan: Plan, meshes: Meshes, mp_policy: MixedPrecisionPolicy, products: WeightGradients
+) -> Pipeline | None:
+    if plan.pipeline is None:
+        return None
+    _blank_other_stages(model, plan, meshes.named["pp"].get_local_rank(), mp_policy)
+    if plan.strategy.pp_schedule == "zbv":
+        for name in plan.blocks_of(get_platform().get_rank()):
+            _postpone_weight_gradients(model.get_submodule(name), products)
+    return Pipeline(model, plan, meshes, products)
+
+
+def _blank_other_stages(model: nn.Module, plan: Plan, rank: int, mp_policy: MixedPrecisionPolicy) -> None:
+    """A parameter that this rank holds stays under all its names."""
+    platform, uncast = get_platform(), fp32_parameters(model)
+    foreign: set[Tensor] = {p for name, p in model.named_parameters() if rank not in plan.pipeline_ranks_of(name)}
+    elsewhere = tuple(f"{name}." for name in set(plan.blocks) - set(plan.blocks_of(platform.get_rank())))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    foreign |= set(buffers.values()) - {each for name, each in buffers.items() if not name.startswith(elsewhere)}
+    for module in model.modules():
+        held = (*module.named_parameters("", False, False), *module.named_buffers("", False, False))
+        for name, tensor in (each for each in held if each[1] in foreign):
+            is_cast = tensor.is_floating_point() and tensor not in uncast  # masks and tables follow its type
+            dtype = (mp_policy.param_dtype if is_cast else None) or tensor.dtype
+            delattr(module, name)
+            vars(module)[name] = blank(tensor.shape, dtype, platform.device)
+
+
+def _postpone_weight_gradients(block: nn.Module, products: WeightGradients) -> None:
+    for _, projection in find_projections(block):
+        projection.multiply_with(products.linear)
+    for module in block.modules():
+        if is_fused_experts(module) and has_plain_kernel(module):
+            vars(module)["forward"] = RoutedExperts(module, len(module.get_parameter("down_proj")), None, products)

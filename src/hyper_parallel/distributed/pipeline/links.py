@@ -1,0 +1,120 @@
+"""Messages between the ranks of a pipeline, whose shapes may change from one to the next."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.collectives import sendable
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule
+from hyper_parallel.platform import Platform
+
+_HEADER_BYTES = 1024
+
+
+class Message(NamedTuple):
+    tensors: list[Tensor | None]
+    needs_gradient: list[bool]
+
+
+class Wires:
+    """Sending never waits. Each direction has a group of its own, since NCCL runs one pair's transfers in turn.
+
+    A header with the shapes goes ahead on the host, so that no device has to be waited for.
+    """
+
+    def __init__(self, upward: ProcessGroup, downward: ProcessGroup, platform: Platform) -> None:
+        self.rank, self._groups, self._platform = upward.rank(), (downward, upward), platform
+        self._stream = torch.Stream(platform.device) if platform.is_accelerator else None
+
+    def connect(self, stage_ranks: Sequence[int]) -> None:
+        """NCCL holds up both ends of a pair's first transfer, so those happen here, in an order that all share."""
+        pairs = {pair for one, other in pairwise(stage_ranks) if one != other for pair in ((one, other), (other, one))}
+        for source, target in sorted(pairs):
+            if self.rank == source:
+                for work, _ in self.send(target, [torch.zeros(1, device=self._platform.device)]):
+                    work.wait()
+            elif self.rank == target:
+                self.receive(source)
+
+    def send(self, peer: int, tensors: Sequence[Tensor | None]) -> list[tuple[Any, Tensor]]:
+        """Returns the transfers, each with the tensor that must live until it ends."""
+        group = self._groups[peer > self.rank]
+        forms = [
+            None if t is None else (str(t.dtype).removeprefix("torch."), t.shape, t.requires_grad) for t in tensors
+        ]
+        header = torch.frombuffer(bytearray(json.dumps(forms).ljust(_HEADER_BYTES), "ascii"), dtype=torch.uint8)
+        parts = [sendable(header, group), *(tensor.detach().contiguous() for tensor in tensors if tensor is not None)]
+        return [(dist.isend(part, group=group, group_dst=peer), part) for part in parts]
+
+    def receive(self, peer: int) -> Message:
+        group = self._groups[self.rank > peer]
+        header = sendable(torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu"), group)
+        dist.recv(header, group=group, group_src=peer)
+        forms = json.loads(header.cpu().numpy().tobytes())
+        tensors = [form and self._receive_tensor(getattr(torch, form[0]), form[1], peer, group) for form in forms]
+        return Message(tensors, [bool(form and form[2]) for form in forms])
+
+    def _receive_tensor(self, dtype: torch.dtype, shape: list[int], peer: int, group: ProcessGroup) -> Tensor:
+        with self._stream or nullcontext():  # so that it arrives beside the compute which is still queued
+            tensor = torch.empty(shape, dtype=dtype, device=self._platform.device)
+            work: Any = dist.irecv(tensor, group=group, group_src=peer)
+        work.wait()
+        if self._stream:
+            tensor.record_stream(torch.accelerator.current_stream())
+        return tensor
+
+
+class Links:
+    """One step's messages. The schedule says in which order each peer sends, so they need no labels."""
+
+    def __init__(self, schedule: Schedule, wires: Wires) -> None:
+        self._wires, self._ranks = wires, schedule.stage_ranks
+        self._place = {action: place for own in schedule.actions for place, action in enumerate(own)}
+        self._reader = {
+            source: action
+            for action in self._place
+            if (source := schedule.source_of(action)) and source.stage != action.stage
+        }
+        self._expected: list[deque[Action]] = [
+            deque(a for a in own if a in self._reader and self._ranks[self._reader[a].stage] == wires.rank)
+            for own in schedule.actions
+        ]
+        self._arrived: dict[Action, Message] = {}
+        self._sending: defaultdict[int, dict[Action, list[tuple[Any, Tensor]]]] = defaultdict(dict)
+
+    def send(self, action: Action, tensors: Sequence[Tensor | None]) -> None:
+        """The result of `action`, to the stage that needs it."""
+        reader = self._reader[action]
+        peer = self._ranks[reader.stage]
+        if peer != self._wires.rank:
+            self._sending[peer][reader] = self._wires.send(peer, tensors)
+            return
+        detached = [None if tensor is None else tensor.detach().clone() for tensor in tensors]
+        self._arrived[reader] = Message(detached, [t is not None and t.requires_grad for t in tensors])
+
+    def receive(self, action: Action) -> Message:
+        """What `action` needs from the stage before or after its own."""
+        peer = self._ranks[action.stage + (-1 if action.kind is Kind.FORWARD else 1)]
+        while action not in self._arrived:
+            source = self._expected[peer].popleft()
+            self._arrived[self._reader[source]] = self._wires.receive(peer)
+            # The peer has come this far, so it has what its earlier actions needed, and waiting costs nothing.
+            self._finish(peer, [reader for reader in self._sending[peer] if self._place[reader] <= self._place[source]])
+        return self._arrived.pop(action)
+
+    def close(self) -> None:
+        for peer, sending in self._sending.items():
+            self._finish(peer, list(sending))
+
+    def _finish(self, peer: int, readers: Sequence[Action]) -> None:
+        for reader in readers:
+            for work, _ in self._sending[peer].pop(reader):
+                work.wait()

@@ -1,0 +1,165 @@
+"""Cutting a model into stages, and finding out on its hollow copy what each needs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.config import Strategy
+from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
+from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
+from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.hollow import HollowModel, configs_of, is_same, leaves_among, recorded, upstream
+from hyper_parallel.models.probe import Traits, probe
+from hyper_parallel.models.transformers_private import attention_implementation
+from hyper_parallel.platform import get_platform
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    cuts: Cuts
+    traits: Traits
+    """Of the hollow copy, since no rank has enough of the model to probe it."""
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def resolve_layers(strategy: Strategy, blocks: int, architecture: str) -> Strategy:
+    """`strategy` with numbers for `pp_chunks` and `pp_layers`."""
+    stages, layers = strategy.pp * strategy.chunks, strategy.pp_layers
+    if layers == "auto":
+        if blocks < max(stages - 2, 1):
+            raise ConfigError(
+                f"{architecture} has {blocks} blocks, too few for {stages} stages. Lower parallel.pp or pp_chunks."
+            )
+        # The first stage has the embedding too, and the last the head, so they get a spare block last.
+        with_spare = [*range(1, stages - 1), 0][: blocks % stages]
+        layers = tuple(blocks // stages + (stage in with_spare) for stage in range(stages))
+    elif sum(layers) != blocks:
+        raise ConfigError(
+            f"parallel.pp_layers adds up to {sum(layers)} blocks, but {architecture} has {blocks}. "
+            "Change it, or use auto."
+        )
+    return strategy.model_copy(update={"pp_chunks": strategy.chunks, "pp_layers": layers})
+
+
+def plan_pipeline(
+    model: nn.Module, flow: Dataflow, strategy: Strategy
+) -> tuple[PipelinePlan, dict[str, tuple[int, ...]]]:
+    """Also returns the stages that need each parameter, by its name."""
+    assert strategy.pp_layers != "auto"
+    ranks = ranks_of_stages(strategy.pp_schedule, strategy.pp, strategy.chunks)
+    bounds = pairwise(accumulate(strategy.pp_layers, initial=0))
+    stages = tuple(Stage(rank, *bound) for rank, bound in zip(ranks, bounds, strict=True))
+    try:
+        cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=False)
+        try:
+            needs = _rehearse(flow, cuts)
+        except _MismatchError:
+            cuts = replace(cuts, carries_whole_result=True)
+            needs = _rehearse(flow, cuts)
+        traits = _traits(model, flow.hollow)
+    except _MismatchError as mismatch:
+        raise ConfigError(
+            f"parallel.pp={strategy.pp} does not work on {type(flow.hollow.stock).__name__}, because {mismatch}. "
+            "Use parallel.pp=1, and parallel.dp_shard to spread it."
+        ) from None
+    stages_of = _stages_by_name(flow.hollow, needs)
+    trained = {ranks[s] for name, param in model.named_parameters() if param.requires_grad for s in stages_of[name]}
+    for idle in set(ranks) - trained if trained else ():
+        raise ConfigError(
+            f"With parallel.pp_layers={list(strategy.pp_layers)}, rank {idle} of the pipeline has nothing to train. "
+            "Give it a block with a trained parameter."
+        )
+    return PipelinePlan(cuts, traits), stages_of
+
+
+def _result_lengths(flow: Dataflow) -> tuple[int | None, ...]:
+    blocks = list(flow.hollow.blocks)
+    in_call_order = [name for name, calls in flow.calls.items() if name in flow.hollow.blocks for _ in calls]
+    if in_call_order != blocks:
+        raise _MismatchError("its blocks do not run once each and in order")
+    results = [flow.calls[name][0].output for name in blocks]
+    if not all(isinstance(result, Tensor | tuple | list) for result in results):
+        raise _MismatchError("its blocks return neither a tensor nor a tuple")
+    return tuple(None if isinstance(result, Tensor) else len(result) for result in results)
+
+
+def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
+    """The parameters that each stage needs. With blanks for all others, the stages must give the model's logits."""
+    hollow, needs = flow.hollow, []
+    blocks, carried = list(hollow.blocks.values()), list[Tensor | None]()
+    for number, stage in enumerate(cuts.stages):
+        with recorded((name, each.module) for name, each in hollow.projections.items()) as calls:
+            reached = upstream(each.grad_fn for each in _run(flow, cuts, number, carried) if each is not None)
+        # The hollow copy's linear layers do not read their weights.
+        used = [
+            hollow.projections[name].module for name in calls if any(c.output.grad_fn in reached for c in calls[name])
+        ]
+        needs.append(
+            leaves_among(reached) | {p for m in (*used, *blocks[stage.start : stage.end]) for p in m.parameters()}
+        )
+        with _blanks_but_for(hollow, needs[-1]), torch.no_grad():
+            carried = list(_run(flow, cuts, number, carried))
+    if carried[0] is None or not is_same(carried[0], flow.output.logits):
+        raise _MismatchError("more passes between its blocks than each one's result")
+    return needs
+
+
+def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
+    hollow = flow.hollow
+    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+    copies = [None if each is None else each.clone() for each in received]
+    try:
+        with cuts.only(number, hollow.model, list(hollow.blocks), copies), forgetful:
+            output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
+    except Exception as error:  # the model's own code, run in a way that it was not written for
+        raise _MismatchError(
+            f"its forward needs more than one stage's blocks ({type(error).__name__}: {error})"
+        ) from None
+    return [output.logits] if number == len(cuts.stages) - 1 else output.carried
+
+
+def _without_balance_loss(flow: Dataflow) -> dict[str, bool]:
+    return {} if getattr(flow.output, "aux_loss", None) is None else {"output_router_logits": False}
+
+
+@contextmanager
+def _blanks_but_for(hollow: HollowModel, kept: set[Tensor]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for param in set(hollow.model.parameters()) - kept:
+            undo.callback(setattr, param, "data", param.data)
+            param.data = blank(param.shape, param.dtype, param.device)
+        for projection in hollow.projections.values():
+            if projection.base.weight not in kept:
+                undo.enter_context(projection.module.register_forward_hook(lambda _m, _a, output: output * torch.nan))
+        yield
+
+
+def _stages_by_name(hollow: HollowModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
+    """What no stage needs, such as a vision tower, goes to the nearer end."""
+    in_blocks, stages_of, nearer_end = tuple(f"{name}." for name in hollow.blocks), {}, 0
+    for name, param in hollow.model.named_parameters():
+        nearer_end = len(needs) - 1 if name.startswith(in_blocks) else nearer_end
+        stages_of[name] = tuple(number for number, needed in enumerate(needs) if param in needed) or (nearer_end,)
+    return stages_of
+
+
+def _traits(model: nn.Module, hollow: HollowModel) -> Traits:
+    try:
+        traits = probe(hollow.model, get_platform("cpu"))
+    except Exception as error:
+        raise _MismatchError(f"it cannot be tried without its weights ({type(error).__name__}: {error})") from None
+    if not traits.loss_is_cross_entropy:
+        raise _MismatchError("its loss has terms of its own")
+    if traits.has_balance_loss and traits.routers is None:
+        raise _MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
+    was_tried = all(attention_implementation(config) in ("eager", "sdpa", None) for config in configs_of(model))
+    return traits if was_tried else replace(traits, separates_documents=False, separates_in_several_rows=False)
