@@ -1,4 +1,4 @@
-"""Step time and memory on CPU ranks, beside DDP, FSDP2, DeepSpeed and torch's tensor parallelism.
+"""Step time and memory on CPU ranks, beside DDP, FSDP2, DeepSpeed and torch's tensor and pipeline parallelism.
 
 Run it on an idle machine. Each engine gets fresh processes with one thread each.
 Time is the median step after two to warm up.
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--contests", nargs="+", choices=CONTESTS, default=list(CONTESTS))
     engines = sorted({engine for contest in CONTESTS.values() for engine in contest.engines})
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
-    parser.add_argument("--tokens", nargs="+", type=int, default=[128, 512], help="in each rank's one row")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[128, 512], help="in each row")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
@@ -71,13 +71,14 @@ def run_rank(
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=arguments.ranks)
     torch.manual_seed(0)
     contest = CONTESTS[case.contest]
-    config = AutoConfig.from_pretrained(arguments.model, use_cache=False, **contest.config_overrides)
+    make_config = AutoConfig.for_model if contest.model_type else AutoConfig.from_pretrained
+    config = make_config(contest.model_type or arguments.model, use_cache=False, **contest.config_overrides)
     step = contest.engines[case.engine](AutoModelForCausalLM.from_config(config, dtype=torch.float32).train())
 
     rows = torch.Generator().manual_seed(0 if contest.ranks_share_rows else rank)
     times = []
     for _ in range(WARM_UP_STEPS + arguments.steps):
-        ids = torch.randint(config.vocab_size, (1, case.tokens), generator=rows)
+        ids = torch.randint(config.vocab_size, (contest.rows, case.tokens), generator=rows)
         dist.barrier()
         start = time.perf_counter()
         loss = step(ids).item()

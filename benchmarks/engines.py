@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import fsdp
+from torch.distributed import fsdp, pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
@@ -16,6 +16,19 @@ import hyper_parallel
 from hyper_parallel.core.optimizer.elementwise import AdamW
 
 LR, WEIGHT_DECAY, MAX_NORM = 1e-4, 0.01, 1.0
+PIPELINE_ROWS = 4
+SMALL_MOE = {  # Qwen3-30B-A3B with a quarter of its width and of its experts, in 6 blocks
+    "vocab_size": 16384,
+    "hidden_size": 512,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 192,
+    "norm_topk_prob": True,
+}
 
 Step = Callable[[Tensor], Tensor]
 """Trains on this rank's token ids, and returns the loss."""
@@ -27,7 +40,7 @@ def ours(model: nn.Module, **strategy: object) -> Step:
     optimizer = AdamW(dict(model.named_parameters()), WEIGHT_DECAY)
 
     def step(ids: Tensor) -> Tensor:
-        loss = hyper_parallel.forward_backward(model, [{"input_ids": ids, "labels": ids}])
+        loss = hyper_parallel.forward_backward(model, [{"input_ids": row, "labels": row} for row in ids.split(1)])
         hyper_parallel.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step(LR)
         model.zero_grad()
@@ -70,6 +83,44 @@ def torch_tensor_parallel(model: nn.Module) -> Step:
         optimizer.step()
         optimizer.zero_grad()
         return loss.full_tensor()
+
+    return step
+
+
+class _Stage(nn.Module):
+    """torch's way with a stock model: delete what other stages have, and call the rest."""
+
+    def __init__(self, model: nn.Module, rank: int, ranks: int) -> None:
+        super().__init__()
+        self.decoder, self.head, self.is_first = model.model, model.lm_head, rank == 0
+        size = len(self.decoder.layers) // ranks
+        self.decoder.layers = self.decoder.layers[rank * size : (rank + 1) * size]
+        if rank > 0:
+            self.decoder.embed_tokens = None
+        if rank < ranks - 1:
+            self.decoder.norm = self.head = nn.Identity()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self.decoder(**{"input_ids" if self.is_first else "inputs_embeds": inputs}).last_hidden_state)
+
+
+def torch_1f1b(model: nn.Module) -> Step:
+    rank, ranks, loss_of = dist.get_rank(), dist.get_world_size(), model.loss_function
+    own, vocabulary = _Stage(model, rank, ranks), model.config.vocab_size
+    stage = pipelining.PipelineStage(own, rank, ranks, torch.device("cpu"))
+    schedule = pipelining.Schedule1F1B(stage, PIPELINE_ROWS, lambda logits, ids: loss_of(logits, ids, vocabulary))
+    optimizer = _stock_adamw(own)
+
+    def step(ids: Tensor) -> Tensor:
+        losses: list[Tensor] = []
+        schedule.step(*[ids][: rank == 0], target=ids, losses=losses, return_outputs=False)
+        norm = nn.utils.get_total_norm([param.grad for param in own.parameters()])
+        totals = torch.tensor([norm**2, sum(loss.item() for loss in losses) / PIPELINE_ROWS])
+        dist.all_reduce(totals)
+        nn.utils.clip_grads_with_norm_(own.parameters(), MAX_NORM, totals[0].sqrt())
+        optimizer.step()
+        optimizer.zero_grad()
+        return totals[1]
 
     return step
 
@@ -122,6 +173,9 @@ class Contest(NamedTuple):
     """Ratios are to the fastest of these."""
     config_overrides: dict[str, int]
     ranks_share_rows: bool
+    rows: int = 1
+    model_type: str | None = None
+    """For a model that `config_overrides` alone describe."""
 
 
 CONTESTS = {
@@ -144,5 +198,23 @@ CONTESTS = {
         # SmolLM2's widths, in heads that two ranks divide.
         config_overrides={"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 48},
         ranks_share_rows=True,
+    ),
+    "ep": Contest(
+        engines={
+            "ours": lambda model: ours(model, ep=dist.get_world_size()),
+            "ours-without-ep": ours,
+            "fsdp2": partial(fully_sharded, fully_shard=fsdp.fully_shard),
+        },
+        peers=("fsdp2",),
+        config_overrides=SMALL_MOE,
+        ranks_share_rows=False,
+        model_type="qwen3_moe",
+    ),
+    "pp": Contest(
+        engines={"ours": lambda model: ours(model, pp=dist.get_world_size()), "torch-1f1b": torch_1f1b},
+        peers=("torch-1f1b",),
+        config_overrides={"tie_word_embeddings": False},  # torch's pipeline would not sum a tied gradient
+        ranks_share_rows=True,
+        rows=PIPELINE_ROWS,
     ),
 }

@@ -30,7 +30,14 @@ from tests import conftest  # noqa: F401  (it keeps the ranks on loopback)
 from tests.support.ranks import run_on_ranks
 
 PAGE = Path(__file__).parent.parent / "docs/models.md"
-STRATEGIES = {"sharding": "{}", "tp": "{tp: 2}", "sp": "{tp: 2, sp: true}", "cp": "{cp: 2, cp_mode: ring}"}
+STRATEGIES = {
+    "sharding": "{}",
+    "tp": "{tp: 2}",
+    "sp": "{tp: 2, sp: true}",
+    "cp": "{cp: 2, cp_mode: ring}",
+    "ep": "{ep: 2}",
+    "pp": "{pp: 2}",
+}
 MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG = "matches", "refused", "not built small", "FAILS", "WRONG"
 
 

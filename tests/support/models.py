@@ -33,9 +33,7 @@ FAMILIES = {
         "shared_expert_intermediate_size": 16,
         "output_router_logits": True,
     },
-    "gpt_oss": _DECODER
-    | _EXPERTS
-    | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 4},
+    "gpt_oss": _DECODER | _EXPERTS | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 4},
     "phi": _DECODER | {"partial_rotary_factor": 1.0},
     "cohere": _DECODER | {"logit_scale": 0.25, "use_qk_norm": True},
     "gpt_neox": {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4},

@@ -18,6 +18,7 @@ TIMEOUT_S = int(os.environ.get("RANK_TIMEOUT_S", 120))  # lower it to find a han
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 _pools = {}
+_LARGEST_KEPT = 4  # even idle ranks keep the cores busy, with gloo's threads
 
 
 def on_ranks(*sizes, device="cpu"):
@@ -39,6 +40,8 @@ def on_ranks(*sizes, device="cpu"):
 
 def run_on_ranks(size, function, *, device="cpu", **arguments):
     """Each rank's result of `function(**arguments)`."""
+    for key in [key for key in _pools if size != key[0] > _LARGEST_KEPT]:
+        _pools.pop(key).close()
     pool = _pools.pop((size, device), None) or _Pool(size, device)
     try:
         results = pool.run(function, arguments)

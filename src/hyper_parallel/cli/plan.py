@@ -36,25 +36,47 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     print(f"{plan.architecture} on {plan.world_size} devices: {plan.summary}\n")
     console = Console(width=200, highlight=False)
-    console.print(_table(("parameter", "shape", "role", "on tp"), _parameter_rows(as_data["parameters"])))
+    columns = ["on tp", *["on ep"] * (plan.strategy.ep > 1)]
+    console.print(
+        _table(("parameter", "shape", "role", *columns), _parameter_rows(as_data["parameters"], len(columns)))
+    )
+    if plan.pipeline:
+        console.print("", _table(("stage", "on rank", "blocks", "and also"), _stage_rows(as_data)))
     if plan.strategy.tp > 1:
         console.print("", _table(("boundary", "input on tp", "output on tp"), _boundary_rows(as_data["modules"])))
-    print(
-        f"\nEach rank's part is sharded over {int(plan.strategy.dp_shard) * plan.strategy.cp} ranks.",
-        *plan.notes,
-        sep="\n",
-    )
+    if kept := _activation_rows(as_data["activations"]["blocks"]):
+        console.print("", _table(("block", "recompute", "swap"), kept))
+    shards = int(plan.strategy.dp_shard) * plan.strategy.cp
+    experts = f", and its experts over {shards // plan.strategy.ep}" * (plan.strategy.ep > 1)
+    print(f"\nEach rank's part is sharded over {shards} ranks{experts}.", *plan.notes, sep="\n")
     return 0
 
 
-def _parameter_rows(parameters: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    def on_tp(planned: Mapping[str, Any]) -> str:
-        return planned["placements"]["tp"] + ", gradient summed" * planned["has_partial_gradient"]
+def _parameter_rows(parameters: Mapping[str, Any], axes: int) -> dict[str, tuple[str, ...]]:
+    def row(planned: Mapping[str, Any]) -> tuple[str, ...]:
+        on_tp = planned["placements"]["tp"] + ", gradient summed" * planned["has_partial_gradient"]
+        role = planned["role"] + ", frozen" * (not planned["trainable"])
+        return " x ".join(map(str, planned["shape"])), role, *(on_tp, planned["placements"]["ep"])[:axes]
 
-    return {
-        name: (" x ".join(map(str, each["shape"])), each["role"] + ", frozen" * (not each["trainable"]), on_tp(each))
-        for name, each in parameters.items()
-    }
+    return {name: row(planned) for name, planned in parameters.items()}
+
+
+def _stage_rows(plan: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    rows: dict[str, tuple[str, ...]] = {}
+    for number, stage in enumerate(plan["pipeline"]["cuts"]["stages"]):
+        others = (n for n, each in plan["parameters"].items() if not each["unit"] and number in each["stages"])
+        modules = list(dict.fromkeys(".".join(name.split(".")[:-1][:4]) or name for name in others))
+        blocks = _ranges(list(range(stage["start"], stage["end"]))).strip("{}")
+        rows[str(number)] = str(stage["rank"]), blocks, ", ".join(modules)
+    return rows
+
+
+def _activation_rows(blocks: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    def text(recompute: str | list[str]) -> str:
+        return recompute if isinstance(recompute, str) else ", ".join(recompute)
+
+    rows: dict[str, tuple[str, ...]] = {name: (text(each["recompute"]), each["swap"]) for name, each in blocks.items()}
+    return rows if set(rows.values()) - {("none", "none")} else {}
 
 
 def _boundary_rows(modules: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:

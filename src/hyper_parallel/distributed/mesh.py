@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.config import Strategy
-from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.torch_private import set_timeout
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.platform import Platform
@@ -32,11 +34,10 @@ class Meshes:
     expert_sharding: DeviceMesh
     """What is left of `sharding` once `ep` has its ranks."""
     expert_parameters: DeviceMesh
-    """`tp` by `ep` by `expert_sharding`. Without expert parallelism it is `parameters`."""
+    """`tp` by `ep` by `expert_sharding`."""
 
 
-_known: WeakKeyDictionary[object, dict[tuple[str, tuple[int, ...], int], Meshes]] = WeakKeyDictionary()
-_pipeline_groups: WeakKeyDictionary[ProcessGroup, dict[object, ProcessGroup | None]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[object, dict[tuple[str, str], ProcessGroup | None]] = WeakKeyDictionary()
 
 
 def resolve_degrees(strategy: Strategy, world_size: int) -> Strategy:
@@ -64,46 +65,49 @@ def divisors(number: int) -> list[int]:
 
 
 def build_meshes(strategy: Strategy, platform: Platform) -> Meshes:
-    """Models with the same degrees share them, since process groups are slow to make and never freed."""
-    known = _known.setdefault(dist.group.WORLD, {})
-    key = (platform.device_type, tuple(getattr(strategy, axis) for axis in AXES), strategy.ep)
-    if key not in known:
-        known[key] = _new_meshes(*key)
-    for mesh in (known[key].named, known[key].sharding, known[key].expert_parameters):
-        for group in groups_of(mesh):
-            set_timeout(group, strategy.timeout_s)
-    return known[key]
+    ranks = torch.arange(platform.get_world_size(), device="cpu").view([getattr(strategy, axis) for axis in AXES])
+
+    def mesh(names: Sequence[str], ep: int = 1) -> DeviceMesh:
+        """Here `dp_shard` has the ranks of `cp` too, apart from those that `ep` takes."""
+        axes = ("pp", "dp_replicate", "dp_shard", "ep", "tp")
+        return _submesh(ranks.view(*ranks.shape[:2], -1, ep, strategy.tp), axes, names, strategy, platform)
+
+    shards = ("dp_replicate", "dp_shard") if strategy.dp_replicate > 1 else ("dp_shard",)
+    return Meshes(
+        named=_submesh(ranks, AXES, AXES, strategy, platform),
+        sharding=mesh(shards),
+        parameters=mesh(("tp", *shards)),
+        expert_sharding=mesh(shards, strategy.ep),
+        expert_parameters=mesh(("tp", "ep", *shards), strategy.ep),
+    )
 
 
 def groups_within_pipelines(meshes: Meshes, stages: Sequence[int], use: str, timeout_s: float) -> ProcessGroup | None:
     """The group of those ranks of this rank's pipeline, if it is one of them. Call it on every rank."""
-    known = _pipeline_groups.setdefault(meshes.named["pp"].get_group(), {})
-    key = (tuple(stages), use)
+    return _own_group(meshes.named.mesh[list(stages)].flatten(1).T, use, timeout_s)
+
+
+def _submesh(
+    ranks: Tensor, axes: Sequence[str], names: Sequence[str], strategy: Strategy, platform: Platform
+) -> DeviceMesh:
+    """The axes `names` of `ranks`, in that order, through this rank."""
+    dims = [axes.index(name) for name in names]
+    lines = (ranks.movedim(dim, -1).flatten(0, -2) for dim in dims)
+    groups: list[Any] = [_own_group(each, name, strategy.timeout_s) for each, name in zip(lines, names, strict=True)]
+    submeshes = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, *(ranks.size(dim) for dim in dims))
+    own = next(each for each in submeshes if platform.get_rank() in each)
+    return DeviceMesh.from_group(groups, platform.device_type, own.int(), mesh_dim_names=tuple(names))
+
+
+def _own_group(members: Tensor, use: str, timeout_s: float) -> ProcessGroup | None:
+    """Each row of `members` is a group. They are slow to make and never freed, so models share them.
+
+    Each `use` has its own, since one group runs its transfers in turn.
+    """
+    known, rows = _groups.setdefault(dist.group.WORLD, {}), members.tolist()
+    key = (use if members.size(1) > 1 else "alone", str(sorted(rows)))
     if key not in known:
-        members = meshes.named.mesh[list(stages)].flatten(1).T.tolist()
-        known[key], _ = dist.new_subgroups_by_enumeration(members)
+        known[key], _ = dist.new_subgroups_by_enumeration(rows)
     if group := known[key]:
         set_timeout(group, timeout_s)
     return group
-
-
-def _new_meshes(device_type: str, shape: tuple[int, ...], ep: int) -> Meshes:
-    pp, dp_replicate, dp_shard, cp, tp = shape
-    named = merged = init_device_mesh(device_type, shape, mesh_dim_names=AXES)
-    if cp > 1:
-        merged = init_device_mesh(device_type, (pp, dp_replicate, dp_shard * cp, 1, tp), mesh_dim_names=AXES)
-    axes = ("dp_replicate", "dp_shard") if dp_replicate > 1 else ("dp_shard",)
-    sharding, parameters = merged[axes], _with_first(merged, ("tp",), axes)
-    if ep == 1:
-        return Meshes(named, sharding, parameters, sharding, parameters)
-    shape = (pp, dp_replicate, dp_shard * cp // ep, ep, tp)
-    experts = init_device_mesh(device_type, shape, mesh_dim_names=("pp", "dp_replicate", "dp_shard", "ep", "tp"))
-    return Meshes(named, sharding, parameters, experts[axes], _with_first(experts, ("tp", "ep"), axes))
-
-
-def _with_first(mesh: DeviceMesh, inner: tuple[str, ...], outer: tuple[str, ...]) -> DeviceMesh:
-    """The innermost axes of `mesh`, from the last one backwards, and then some `outer` ones."""
-    in_mesh_order, names = (*outer, *reversed(inner)), (*inner, *outer)
-    ranks = mesh[in_mesh_order].mesh.permute(*map(in_mesh_order.index, names)).contiguous()
-    groups = [mesh.get_group(axis) for axis in names]
-    return DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=names)

@@ -59,7 +59,7 @@ def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compile_blo
     if compile_blocks and not plan.blocks:
         raise ConfigError(f"train.compile=true acts on blocks, and {plan.architecture} has none. Use false.")
     manager, recomputed = SwapManager(), []
-    for chunk in [plan.blocks]:
+    for chunk in plan.chunks_of(get_platform().get_rank()):
         swapping = []
         for name in chunk:
             block, planned = model.get_submodule(name), plan.activations.blocks[name]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
@@ -64,6 +65,7 @@ def _mask_function(mask_function: MaskFunction = causal_mask_function, **_: Any)
     return None if mask_function is causal_mask_function else _Mask(mask_function)
 
 
+@torch.compiler.disable
 def _attention_function(
     module: nn.Module,
     query: Tensor,

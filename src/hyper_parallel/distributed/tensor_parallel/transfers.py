@@ -25,6 +25,7 @@ class _Paired(torch.autograd.Function):
         return ctx.move_gradient(gradient), None, None
 
 
+@torch.compiler.disable
 def paired(tensor: Tensor, forward: Move, backward: Move) -> Tensor:
     return _Paired.apply(tensor, forward, backward)
 
