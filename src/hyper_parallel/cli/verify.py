@@ -1,6 +1,7 @@
 """Check a strategy's loss and every gradient against the stock model in one process."""
 
 import argparse
+import math
 import os
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, add_nproc_argument, read_config
@@ -49,6 +50,9 @@ def _with_fewer_data_ranks(config: RunConfig, nproc: int | None) -> RunConfig:
         return config
     model_ranks = strategy.tp * strategy.cp * strategy.pp
     replicas = min(strategy.dp_replicate, 2 if nproc is None or nproc % (2 * model_ranks) == 0 else 1)
-    shards = "auto" if nproc or strategy.dp_shard == "auto" else min(strategy.dp_shard, 2)
-    strategy = strategy.model_copy(update={"dp_replicate": replicas, "dp_shard": shards})
+    least_ep = next((factor for factor in range(2, strategy.ep + 1) if strategy.ep % factor == 0), 1)
+    shards = nproc // (replicas * model_ranks) if nproc else max(2, least_ep)
+    ep = max(least_ep, math.gcd(strategy.ep, shards * strategy.cp))
+    dp_shard = "auto" if nproc or strategy.dp_shard == "auto" else min(strategy.dp_shard, shards)
+    strategy = strategy.model_copy(update={"dp_replicate": replicas, "dp_shard": dp_shard, "ep": ep})
     return config.model_copy(update={"parallel": strategy})

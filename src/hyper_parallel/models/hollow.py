@@ -68,8 +68,13 @@ class HollowModel:
 @contextmanager
 def isolated() -> Iterator[None]:
     """On the CPU with gradients, alike on every rank, and leaving the random state as it was."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), get_platform("cpu").seeded(0):
-        yield
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the operations are tiny, and on a busy host threads wait milliseconds for each other
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), get_platform("cpu").seeded(0):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def configs_of(model: nn.Module) -> list[Any]:

@@ -63,11 +63,11 @@ _REQUIRED: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
+def shrink_config(config: PreTrainedConfig, least_blocks: int = 2) -> PreTrainedConfig:
     """A new config with little depth, width and vocabulary, the same heads, and one block of each kind."""
     for head_width in HEAD_WIDTHS:
         try:
-            return _shrink(config, head_width, moved_tokens={})
+            return _shrink(config, head_width, least_blocks, moved_tokens={})
         except Exception as error:  # Config classes validate with errors of many types.
             cause = error
     reason = " ".join(str(cause).split())
@@ -101,15 +101,15 @@ def default_config(model_type: str) -> PreTrainedConfig:
     return config
 
 
-def _shrink(config: PreTrainedConfig, head_width: int, moved_tokens: dict[int, int]) -> PreTrainedConfig:
+def _shrink(config: PreTrainedConfig, head_width: int, least_blocks: int, moved_tokens: dict[int, int]) -> PreTrainedConfig:
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
     fields = {name: value for name, value in config.to_dict().items() if name not in parts}
-    fields |= _cut_depth(fields)
+    fields |= _cut_depth(fields, least_blocks)
     for changes in fields.get("per_layer_config", {}).values():
         block = _cut_sizes(fields | changes, head_width, whole=fields)
         changes |= {name: block[name] for name in changes}
     fields = _cut_sizes(fields, head_width, whole=fields) | _move_tokens(fields, moved_tokens)
-    fields |= {name: _shrink(part, head_width, moved_tokens) for name, part in parts.items()}
+    fields |= {name: _shrink(part, head_width, least_blocks, moved_tokens) for name, part in parts.items()}
     # The constructor validates, and recomputes what it derives, just as loading the saved config will.
     return type(config)(**fields, attn_implementation=config._attn_implementation)
 
@@ -122,7 +122,7 @@ def _first(fields: Fields, *patterns: str) -> int:
     return next((n for pattern in patterns for n in _numbers(fields, pattern).values()), 0)
 
 
-def _cut_depth(fields: Fields) -> Fields:
+def _cut_depth(fields: Fields, least_blocks: int) -> Fields:
     """Keep the first block of each kind, and renumber whatever describes the blocks."""
     depth = _first(fields, "num_hidden_layers", _DEPTH) or len(fields.get("layers_block_type", ()))
     lists = {name: value for name, value in fields.items() if isinstance(value, list) and "token" not in name}
@@ -142,7 +142,7 @@ def _cut_depth(fields: Fields) -> Fields:
     kinds = [[overrides.get(block), *(trait[block] for trait in traits)] for block in range(depth)]
     # Hybrid blocks may share their weights, and it takes two to show that.
     kept = [block for block, kind in enumerate(kinds) if kinds[:block].count(kind) < (2 if "hybrid" in kind else 1)]
-    kept = kept if len(kept) > 1 else list(range(min(depth, 2)))
+    kept = sorted([*kept, *sorted(set(range(depth)) - set(kept))[: max(0, least_blocks - len(kept))]])
     while (changes := _fit_rules(rules, kept)) is None:  # A period cannot describe every choice of blocks.
         kept = sorted([*kept, min(set(range(depth)) - set(kept))])
 
