@@ -1,55 +1,28 @@
-import itertools
-
 import pytest
 from tokenizers import processors
 
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data import IGNORE, load_tokenizer
 from hyper_parallel.errors import ConfigError, DataError
+from tests.support.data import chat, marked, training_rows
 
 
 def template(turn):
     return (
-        "{{ bos_token }}{% for m in messages %}" + turn + "{% endfor %}"
-        "{% if add_generation_prompt %}assistant: {% endif %}"
+        "{{ bos_token }}{% for m in messages %}"
+        + turn
+        + "{% endfor %}"
+        + ("{% if add_generation_prompt %}assistant: {% endif %}" if "{{ m.role }}: " in turn else "")
     )
 
 
 PLAIN = template("{{ m.role }}: {{ m.content }}{{ eos_token }}\n")
 
 
-def chat(*contents):
-    return [
-        {"role": role, "content": content}
-        for role, content in zip(itertools.cycle(["user", "assistant"]), contents, strict=False)
-    ]
-
-
-def marked(rows, tokenizer):
-    """The only row's text, with the labelled tokens in square brackets."""
-    (row,) = rows
-    labels = [IGNORE, *row.shift_labels[:-1].tolist()]
-    assert all(label in (IGNORE, token) for token, label in zip(row.input_ids, labels, strict=True))
-    runs = itertools.groupby(zip(row.input_ids.tolist(), labels, strict=True), key=lambda pair: pair[1] != IGNORE)
-    return "".join(
-        ("[{}]" if is_labelled else "{}").format(tokenizer.decode([token for token, _ in run]))
-        for is_labelled, run in runs
-    )
-
-
-@pytest.fixture
-def labels_of(prepare, tokenizer):
-    def labels_of(record, chat_template=PLAIN, **settings):
-        tokenizer.chat_template = chat_template
-        return marked(prepare([record], **settings).train, tokenizer)
-
-    return labels_of
-
-
 def test_the_real_smollm2_template(prepare):
     tokenizer = load_tokenizer(ModelConfig(path="HuggingFaceTB/SmolLM2-135M-Instruct"), DataConfig())
     messages = chat("Say: Paris.", "Paris.", "You said Paris.", " Oui, café 🙂 ")
-    rows = prepare([{"messages": messages}], tokenizer=tokenizer).train
+    rows = training_rows(prepare([{"messages": messages}], tokenizer=tokenizer))
     assert marked(rows, tokenizer) == (
         "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
         "<|im_start|>user\nSay: Paris.<|im_end|>\n<|im_start|>assistant\n[Paris.<|im_end|>]\n"
@@ -59,7 +32,7 @@ def test_the_real_smollm2_template(prepare):
 
 
 def test_labels_cover_exactly_the_answers_when_the_user_quotes_them_and_pad_is_eos(labels_of):
-    assert labels_of({"messages": chat("assistant: yes", "yes", "yes", "yes", "ok?", "")}) == (
+    assert labels_of({"messages": chat("assistant: yes", "yes", "yes", "yes", "ok?", "")}, PLAIN) == (
         "<s>user: assistant: yes</s>\nassistant: [yes</s>]\n"
         "user: yes</s>\nassistant: [yes</s>]\n"
         "user: ok?</s>\nassistant: [</s>]\n"
@@ -76,6 +49,8 @@ def test_labels_cover_exactly_the_answers_when_the_user_quotes_them_and_pad_is_e
         ("{{ m.content | trim }} {{ eos_token }}", "<s>a </s>[b </s>]c </s>[d </s>]"),
         ("{{ m.content }}<end>{{ eos_token if loop.last else '' }}", "<s>a<end>[ b <end>]c<end>[d<end>]</s>"),
         ("{{ m.content }}<|stop|>{{ '\n' }}", "<s>a<|stop|>\n[ b <|stop|>]\nc<|stop|>\n[d<|stop|>]\n"),
+        ("{{ m.role[0] }}{{ m.content | trim }}</s><end>", "<s>ua</s><end>a[b</s><end>]uc</s><end>a[d</s><end>]"),
+        ("{{ m.content | trim }}{{ '</s>' if loop.last else '<end>' }}", "<s>a<end>[b<end>]c<end>[d</s>]"),
         ("{% generation %}{{ m.content }}{% endgeneration %}<end>", "<s>a<end>[ b <end>]c<end>[d<end>]"),
     ],
 )
@@ -90,7 +65,7 @@ def test_a_template_that_strips_earlier_reasoning(labels_of):
     )
 
 
-@pytest.mark.parametrize("turn", ["{{ m.content[:1] }}", "{{ m.content }}{{ m.content }}", "{{ m.role }}"])
+@pytest.mark.parametrize("turn", ["{{ m.content[:1] }}", "{{ m.role }}"])
 def test_a_template_whose_answers_cannot_be_found_is_refused(labels_of, turn):
     with pytest.raises(DataError, match="line 1: the chat template rewrites or drops message 2"):
         labels_of({"messages": chat("aa", "bb")}, template(turn))
@@ -99,7 +74,7 @@ def test_a_template_whose_answers_cannot_be_found_is_refused(labels_of, turn):
 def test_a_template_without_an_end_token_gets_a_note(prepare, tokenizer):
     tokenizer.chat_template = template("<end>{{ m.role }}: {{ m.content }}")
     prepared = prepare([{"messages": chat("a", "b", "c")}])
-    assert marked(prepared.train, tokenizer) == "<s><end>user: a<end>assistant: [b]<end>user: c"
+    assert marked(training_rows(prepared), tokenizer) == "<s><end>user: a<end>assistant: [b]<end>user: c"
     assert "no end token" in prepared.notes[0]
 
 
@@ -143,7 +118,7 @@ def test_alpaca_without_a_template_uses_its_own_headings(labels_of):
 
 def test_text_gets_no_bos_from_a_tokenizer_that_adds_none(labels_of, tokenizer):
     tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
-    assert labels_of({"text": "abc"}) == "a[bc</s>]"
+    assert labels_of({"text": "abc"}, None) == "a[bc</s>]"
 
 
 def test_input_ids_need_no_tokenizer_and_gain_no_tokens(prepare):
@@ -151,19 +126,25 @@ def test_input_ids_need_no_tokenizer_and_gain_no_tokens(prepare):
         {"input_ids": [5, 6, 7], "labels": [-100, -100, 9]},
         {"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0]},
     ]
-    rows = prepare(records, tokenizer=None).train
+    rows = training_rows(prepare(records, tokenizer=None))
     assert [row.input_ids.tolist() for row in rows] == [[5, 6, 7], [1, 2]]
     assert [row.shift_labels.tolist() for row in rows] == [[IGNORE, 9, IGNORE], [2, IGNORE]]
-    assert (rows.tokens, rows.labelled_tokens) == (5, 2)
+    assert prepare(records, tokenizer=None).summary == "5 tokens in 2 rows, 2 labelled."
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"messages": chat("a", "b"), "tools": [{"name": "f"}]}, "`tools` is not supported yet"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "`tool_calls` is not supported yet"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "the role 'tool'"),
-        ({"messages": [{"role": "assistant", "content": "x", "weight": 0}]}, "`weight`"),
+        ({"messages": chat("a", "b"), "tools": "[{'name': 'f'}]"}, "`tools` should be a list"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": 1}]}]}, "a tool call needs a `name`"),
+        ({"messages": [{"from": "function_call", "value": '{"name": "f", "arguments": "{x"}'}]}, "`arguments`.*{x"),
+        ({"messages": [{"role": "user", "tool_calls": [{"name": "f"}]}]}, "only the assistant"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "the role 'narrator' is unknown"),
+        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "`weight`.*0.5"),
+        ({"messages": chat([{"type": "image"}], "b")}, "`content` should be text"),
+        ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, "no place for `tools`"),
+        ({"Text": "a", "TEXT": "b"}, "differ only in case"),
+        ({"input_ids": [1, 10**30]}, f"the token {10**30} is outside"),
         ({"messages": chat("a", None)}, "`content` should be text"),
         ({"messages": chat("a", "b")}, "no chat template"),
         ({"text": 7}, "`text` should be text, but is 7"),
@@ -184,3 +165,34 @@ def test_a_record_that_cannot_be_labelled_is_refused_by_line(prepare, record, me
 def test_text_without_a_tokenizer_is_refused(prepare):
     with pytest.raises(DataError, match="needs a tokenizer"):
         prepare([{"text": "a"}], tokenizer=None)
+
+
+def test_a_token_that_the_model_lacks_is_named(prepare, tokenizer):
+    tokenizer.add_tokens(["<new>"])
+    with pytest.raises(DataError, match=r"line 2: the token 259 \('<new>'\) is outside"):
+        prepare([{"text": "a"}, {"text": "a <new>"}], vocab_size=259)
+
+
+def test_an_answer_with_no_weight_is_only_context(labels_of):
+    messages = chat(*"abcd")
+    messages[1]["weight"] = 0
+    assert labels_of({"messages": messages}, template("{{ m.content }}</s>")) == "<s>a</s>b</s>c</s>[d</s>]"
+
+
+def test_a_record_can_set_template_variables(labels_of):
+    record = {"messages": chat("a", "b"), "chat_template_kwargs": {"tone": "?"}}
+    greeting = template("{{ tone }}{{ m.content }}</s>")
+    assert labels_of(record, greeting, chat_template_kwargs={"tone": "!"}) == "<s>?a</s>?[b</s>]"
+
+
+def test_the_assistant_may_speak_first_and_twice(labels_of):
+    messages = [{"role": "assistant", "content": "a"}, *chat("b", "c"), {"role": "assistant", "content": "d"}]
+    assert labels_of({"messages": messages}, PLAIN) == (
+        "<s>assistant: [a</s>]\nuser: b</s>\nassistant: [c</s>]\nassistant: [d</s>]\n"
+    )
+
+
+def test_a_tokenizer_that_was_saved_with_truncation_and_padding_does_neither(labels_of, tokenizer):
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    tokenizer.backend_tokenizer.enable_padding(length=9)
+    assert labels_of({"text": "abcd"}, None) == "<s>[abcd</s>]"

@@ -1,14 +1,13 @@
+import itertools
 import random
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.data import IGNORE, builder, collate
-from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data import IGNORE, collate, packing
 from hyper_parallel.errors import ConfigError, DataError
+from tests.support.data import evaluation_rows, ids_of, training_rows
 
 LONG = [{"text": "abcdefg"}, {"prompt": "ab", "completion": "cdefg"}, {"text": "a"}]
 
@@ -24,7 +23,7 @@ LONG = [{"text": "abcdefg"}, {"prompt": "ab", "completion": "cdefg"}, {"text": "
 )
 def test_overlong_records_are_fitted_and_counted(prepare, texts, overlong, expected, notes):
     prepared = prepare(LONG, seq_len=5, overlong=overlong)
-    assert texts(prepared.train) == [*expected, "<s>a</s>"]
+    assert texts(training_rows(prepared)) == [*expected, "<s>a</s>"]
     assert all(start in note for start, note in zip(notes, prepared.notes, strict=True))
 
 
@@ -41,16 +40,16 @@ def test_a_length_that_cuts_off_every_answer_stops_with_the_reason(prepare):
 def test_records_without_labels_keep_their_place(prepare):
     records = [{"input_ids": [1, 2], "labels": [-100, -100]}, {"input_ids": [3, 4]}, {"input_ids": [5]}]
     prepared = prepare(records)
-    assert [row.input_ids.tolist() for row in prepared.train] == [[1, 2], [3, 4], [5]]
-    assert prepared.notes == ["data.train: 2 of 3 records were left with no labelled token."]
+    assert [row.input_ids.tolist() for row in training_rows(prepared)] == [[1, 2], [3, 4], [5]]
+    assert prepared.notes == ["data.train (records-0.jsonl): 2 of 3 records were left with no labelled token."]
     with pytest.raises(DataError, match="no labelled token"):
         prepare(records[:1])
 
 
 def test_empty_records_are_dropped_and_counted(prepare, texts):
     prepared = prepare([{"text": " "}, {"text": "a"}, {"input_ids": []}])
-    assert texts(prepared.train) == ["<s>a</s>"]
-    assert prepared.notes == ["data.train: 2 of 3 records were dropped, being empty."]
+    assert texts(training_rows(prepared)) == ["<s>a</s>"]
+    assert prepared.notes == ["data.train (records-0.jsonl): 2 of 3 records were dropped, being empty."]
 
 
 def test_training_data_is_required(prepare):
@@ -61,13 +60,17 @@ def test_training_data_is_required(prepare):
 @pytest.mark.parametrize(("share", "held_out"), [(0.001, 1), (0.25, 5), (0.999, 19)])
 def test_a_share_holds_out_whole_records(prepare, share, held_out):
     prepared = prepare([{"input_ids": [index] * 6} for index in range(20)], eval=share, seq_len=4, overlong="split")
-    train, evaluation = ({int(row.input_ids[0]) for row in rows} for rows in (prepared.train, prepared.eval))
+    train, evaluation = (
+        {int(row.input_ids[0]) for row in rows} for rows in (training_rows(prepared), evaluation_rows(prepared))
+    )
     assert (len(evaluation), train & evaluation, train | evaluation) == (held_out, set(), set(range(20)))
 
 
 def test_the_seed_chooses_the_held_out_records(tmp_path, prepare, texts):
     (tmp_path / "a.csv").write_text("\n".join(["text", *map(str, range(40))]))
-    first, again, other = (texts(prepare(train=tmp_path / "a.csv", eval=0.2, seed=seed).eval) for seed in (1, 1, 2))
+    first, again, other = (
+        texts(evaluation_rows(prepare(train=tmp_path / "a.csv", eval=0.2, seed=seed))) for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 
@@ -77,12 +80,12 @@ def test_a_single_record_cannot_be_shared(prepare):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_packing_keeps_every_document_whole_apart_and_once(prepare, monkeypatch, seed):
-    monkeypatch.setattr(builder, "WINDOW_ROWS", 40)
+def test_packing_keeps_every_document_whole_apart_and_once(prepare, monkeypatch, small_chunks, seed):
+    monkeypatch.setattr(packing, "WINDOW_ROWS", 40)
     rng = random.Random(seed)
     seq_len = rng.randint(30, 100)
     records = [[index] * min(seq_len, 1 + int(rng.expovariate(4 / seq_len))) for index in range(600)]
-    rows = prepare([{"input_ids": ids} for ids in records], packing=True, seq_len=seq_len).train
+    rows = training_rows(prepare([{"input_ids": ids} for ids in records], packing=True, seq_len=seq_len))
 
     documents = []
     for row in rows:
@@ -95,12 +98,12 @@ def test_packing_keeps_every_document_whole_apart_and_once(prepare, monkeypatch,
             assert positions.tolist() == list(range(len(ids)))
             documents.append(ids.tolist())
     assert sorted(documents) == records
-    assert rows.tokens / (len(rows) * seq_len) > 0.95
+    assert sum(map(len, rows)) / (len(rows) * seq_len) > 0.95
 
 
 def test_collate_pads_on_the_right(prepare):
     records = [{"input_ids": ids} for ids in ([1, 2, 3, 4, 5, 6], [7, 8], [9, 10])]
-    batch = collate(list(prepare(records, packing=True, seq_len=6).train))
+    batch = collate(list(training_rows(prepare(records, packing=True, seq_len=6))))
     assert {tensor.dtype for tensor in batch.values()} == {torch.int64}
     assert {name: tensor.tolist() for name, tensor in batch.items()} == {
         "input_ids": [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10, 0, 0]],
@@ -110,45 +113,53 @@ def test_collate_pads_on_the_right(prepare):
     }
 
 
-def test_the_cache_is_reused_until_an_input_changes(tmp_path, prepare, texts, tokenizer, monkeypatch, capfd):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    path = tmp_path / "a.txt"
-
-    def entries_after(**settings):
-        prepare(train=path, cache_dir="auto", **settings)
-        return len(list(tmp_path.glob("hyper-parallel/tokens/*/notes.json")))
-
-    path.write_text("one")
-    assert [entries_after(), entries_after(shuffle=False, seed=5), entries_after(seq_len=3)] == [1, 1, 2]
-    tokenizer.add_tokens(["ne"])
-    assert entries_after() == 3
-    tokenizer.chat_template = "{{ messages }}"
-    assert entries_after() == 4
-    path.write_text("two")
-    assert texts(prepare(train=path, cache_dir="auto").train) == ["<s>two</s>"]
-    assert capfd.readouterr().out == ""
-
-
-def test_one_caller_builds_and_the_others_see_only_the_finished_cache(tmp_path):
-    builds = []
-
-    def build(folder):
-        builds.append(folder)
-        time.sleep(0.1)
-        (folder / "rows").write_text("done")
-
-    with ThreadPoolExecutor(4) as pool:
-        seen = list(pool.map(lambda _: (cached_folder(str(tmp_path), {}, build) / "rows").read_text(), range(4)))
-    assert (seen, len(builds)) == (["done"] * 4, 1)
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_splitting_and_packing_keep_each_token_once_with_its_label(prepare, small_chunks, seed, streaming):
+    rng, numbers = random.Random(seed), itertools.count()
+    records = [[next(numbers) for _ in range(rng.randint(1, 50))] for _ in range(200)]
+    labels = {token: rng.choice([token, IGNORE]) for ids in records[::2] for token in ids}
+    labelled = [{"labels": [labels[token] for token in ids]} if ids[0] in labels else {} for ids in records]
+    data = prepare(
+        [{"input_ids": ids} | extra for ids, extra in zip(records, labelled, strict=True)],
+        packing=True,
+        seq_len=16,
+        overlong="split",
+        streaming=streaming,
+    )
+    rows = next(data.steps(10_000)).rows
+    assert sorted(token for ids in ids_of(rows) for token in ids) == list(range(next(numbers)))
+    for row in rows:
+        is_last = np.append(row.position_ids[1:] == 0, True)
+        expected = [
+            IGNORE if last else labels.get(token + 1, token + 1)
+            for token, last in zip(row.input_ids, is_last, strict=True)
+        ]
+        assert row.shift_labels.tolist() == expected
 
 
-def test_a_failed_build_leaves_nothing_behind(tmp_path, prepare):
-    with pytest.raises(DataError):
-        prepare([{"text": "a"}, {"text": 1}])
-    assert [path for path in (tmp_path / ".cache").iterdir() if path.is_dir()] == []
+@pytest.mark.parametrize("seq_len", [2048, 32768])
+def test_packing_fills_rows_on_chat_lengths(seq_len):
+    lengths = np.random.default_rng(0).lognormal(6, 0.9, 20_000).astype(int).clip(10, seq_len)
+    assert lengths.sum() / (len(packing.pack(lengths.tolist(), seq_len)) * seq_len) > 0.99
 
 
-def test_an_unusable_cache_folder_is_named(tmp_path, prepare):
-    (tmp_path / "file").touch()
-    with pytest.raises(DataError, match=r"data\.cache_dir"):
-        prepare([{"text": "a"}], cache_dir=tmp_path / "file")
+def test_each_evaluation_source_is_a_set_of_its_own(tmp_path, prepare, texts):
+    for name in ("a/x.txt", "b/x.txt", "b/y.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    sets = prepare([{"text": "t"}], eval=[tmp_path / "a/x.txt", tmp_path / "b/y.txt"]).evaluation
+    assert {name: texts(rows) for name, rows in sets.items()} == {
+        "x.txt": ["<s>a/x.txt</s>"],
+        "y.txt": ["<s>b/y.txt</s>"],
+    }
+    alike = [str(tmp_path / "a/x.txt"), str(tmp_path / "b/x.txt")]
+    assert list(prepare([{"text": "t"}], eval=alike).evaluation) == alike
+
+
+def test_a_share_is_held_out_of_each_source(tmp_path, prepare):
+    for name, count in (("a.csv", 10), ("b.csv", 30), ("c.csv", 1)):
+        (tmp_path / name).write_text("text\n" + "x\n" * count)
+    prepared = prepare(train=sorted(tmp_path.glob("*.csv")), eval=0.1)
+    assert {name: len(rows) for name, rows in prepared.evaluation.items()} == {"a.csv": 1, "b.csv": 3}
+    assert "c.csv is too small" in prepared.notes[0]

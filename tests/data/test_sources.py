@@ -1,15 +1,24 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import random
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hyper_parallel.data import formats
+from hyper_parallel.config import Source
+from hyper_parallel.data.labelling.examples import names_a_record
+from hyper_parallel.data.reading import json_text, streams
+from hyper_parallel.data.reading.chunks import Cursor, read_chunks
+from hyper_parallel.data.reading.files import ReadingHints
+from hyper_parallel.data.reading.sources import open_source
 from hyper_parallel.errors import DataError
+from tests.support.data import evaluation_rows, ids_of, training_rows
 
 # Text that type inference or careless splitting would alter.
 TEXTS = ["2024-01-01", "007", "1.10", "NA", "null", ' café, "x";\n\ty\u2028 ']
@@ -24,6 +33,12 @@ def table(delimiter):
     return text.getvalue()
 
 
+def parquet():
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), content, row_group_size=4)
+    return content.getvalue()
+
+
 FILES = {
     "plain.jsonl": LINES.encode(),
     "windows.jsonl": ("\n" + LINES).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
@@ -35,20 +50,95 @@ FILES = {
     "commas.csv": table(",").encode("utf-8-sig"),
     "semicolons.csv": table(";").encode(),
     "tabs.tsv": table("\t").encode("utf-16"),
+    "no bom.tsv": table("\t").encode("utf-16-be"),
+    "titled.csv": ("Export of 3 May, by Zoë;\n;\n" + table(";")).encode(),
+    "table.txt": table("\t").encode(),
+    "table.json": table(",").encode(),
+    "lines.csv": LINES.encode(),
+    "lines.parquet": LINES.encode(),
+    "spread.jsonl": "".join(json.dumps(record, indent=1) for record in RECORDS).encode(),
+    "columns.parquet": parquet(),
+    "columns.bin": parquet(),
+    "packed.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "packed.csv.xz": lzma.compress(table(",").encode()),
+    "packed.json": bz2.compress(json.dumps(RECORDS).encode("utf-16")),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_form_of_a_file_gives_the_same_text(tmp_path, prepare, texts, monkeypatch, name):
-    monkeypatch.setattr(formats, "_BLOCK_CHARACTERS", 7)
+def test_every_form_of_a_file_gives_the_same_text(tmp_path, prepare, texts, small_chunks, name):
     (tmp_path / name).write_bytes(FILES[name])
-    assert texts(prepare(train=tmp_path / name).train) == ROWS
+    assert texts(training_rows(prepare(train=tmp_path / name))) == ROWS
+
+
+@pytest.mark.parametrize("name", [*FILES, "book.txt"])
+def test_reading_starts_again_after_any_chunk(tmp_path, small_chunks, name):
+    book = "".join(f"Zoë {number}\r\n\r\n{'x' * number}" for number in range(30)).encode("utf-16")
+    for copy in "abc":
+        (tmp_path / f"{copy}{name}").write_bytes(FILES.get(name, book))
+    source = open_source(Source(path=tmp_path), (), is_streamed=False)
+
+    def chunks_from(cursor):
+        chunks = read_chunks(source, ReadingHints(lambda names: names_a_record(names, {}), 10), cursor)
+        return [([record for piece in chunk.pieces for record in piece.records], chunk.end) for chunk in chunks]
+
+    whole = chunks_from(Cursor())
+    assert any(end.offset and end.part for _, end in whole[:-1])
+    for number, (_, end) in enumerate(whole[:-1], start=1):
+        assert chunks_from(end) == whole[number:]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_mix_of_habits_gives_the_clean_text(tmp_path, prepare, texts, small_chunks, seed):
+    rng = random.Random(seed)
+    cells = ["a" + "".join(rng.choices(' ,;\t"\n{}[]é字🙂\\0', k=rng.randrange(12))) for _ in range(rng.randint(1, 9))]
+    column, blank = rng.choice(["text", "Text", "TEXT"]), rng.choice(["", "\n"])
+    suffix = rng.choice([".jsonl", ".json", ".csv", ".tsv"])
+    if suffix == ".jsonl":
+        content = blank + f"\n{blank}".join(json.dumps({column: cell}, ensure_ascii=seed % 2) for cell in cells) + blank
+    elif suffix == ".json":
+        content = blank + json.dumps(
+            [{column: cell} for cell in cells], indent=rng.choice([None, 2]), ensure_ascii=False
+        )
+    else:
+        out = io.StringIO()
+        writer = csv.writer(out, delimiter=rng.choice(",;\t"), lineterminator="\n" + blank, quoting=rng.choice([0, 1]))
+        writer.writerows([("id", column), *enumerate(cells)])
+        content = rng.choice(["", "My data\n", "sep=;\n\n"]) + out.getvalue()
+    data = content.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+    path = tmp_path / f"mes données{rng.choice([suffix, suffix.upper(), '.json', ''])}"
+    path.write_bytes(rng.choice([data, gzip.compress(data)]))
+    assert texts(training_rows(prepare(train=path))) == [f"<s>{cell}</s>" for cell in cells]
+
+
+def test_title_lines_are_counted(tmp_path, prepare):
+    (tmp_path / "a.csv").write_bytes(FILES["titled.csv"])
+    assert prepare(train=tmp_path / "a.csv").notes == ["data.train (a.csv): 1 line above a table's header left out."]
+
+
+def test_prose_that_starts_like_a_header_is_still_prose(tmp_path, prepare, texts):
+    prose = "Text, images and sound\nare the media.\n"
+    (tmp_path / "a.txt").write_text(prose)
+    assert texts(training_rows(prepare(train=tmp_path / "a.txt"))) == [f"<s>{prose}</s>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "a"}\n{"text": "'), ("a.json", '[\n{"text": "'), ("a.csv", "text\n")]
+)
+def test_a_record_beyond_the_limit_is_refused_before_it_is_read(
+    tmp_path, prepare, monkeypatch, small_chunks, name, start
+):
+    for module in (json_text, streams):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
+    (tmp_path / name).write_text(start + "x" * 10_000)
+    with pytest.raises(DataError, match=r"line 2: this record has more than .* characters"):
+        prepare(train=tmp_path / name)
 
 
 @pytest.mark.parametrize(("header", "expected"), [("prompt,completion", "a b"), ("prompt, completion", "ab")])
 def test_the_header_shows_whether_a_space_after_a_comma_is_text(tmp_path, prepare, texts, header, expected):
     (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
-    assert texts(prepare(train=tmp_path / "a.csv").train) == [f"<s>{expected}</s>"]
+    assert texts(training_rows(prepare(train=tmp_path / "a.csv"))) == [f"<s>{expected}</s>"]
 
 
 def test_the_nulls_that_parquet_fills_in_are_ignored(tmp_path, prepare, texts, tokenizer):
@@ -56,7 +146,7 @@ def test_the_nulls_that_parquet_fills_in_are_ignored(tmp_path, prepare, texts, t
     messages = [{"role": "user", "content": "a", "tool_calls": None}, {"role": "assistant", "content": "b"}]
     records = [{"text": "007", "messages": None}, {"text": None, "messages": messages}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
-    assert texts(prepare(train=tmp_path / "a.parquet").train) == ["<s>007</s>", "a</s>b</s>"]
+    assert texts(training_rows(prepare(train=tmp_path / "a.parquet"))) == ["<s>007</s>", "a</s>b</s>"]
 
 
 @pytest.mark.parametrize(
@@ -76,9 +166,16 @@ def test_the_nulls_that_parquet_fills_in_are_ignored(tmp_path, prepare, texts, t
         ("a.csv", b'text\n"a\nb"\nc, d\n', "line 4: 2 cells"),
         ("a.csv", b'text\n"a\nb\n', "line 2: unexpected end of data"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read"),
-        ("a.parquet", b"text", "Cannot read"),
+        ("a.parquet", b"PAR1", "Cannot read"),
+        ("a.parquet", b"<html>", "not a Parquet file: it starts with '<html>'"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.csv", b"PK\3\4", "Excel workbook"),
+        ("a.csv", b"id,body\n1,a\n2,text\n3,b\n", "line 2: a record needs.*'id', 'body'"),
+        ("a.csv", b"Title\r\n\r\nid;text\r\n1;a\r\n\r\n2;b;c\r\n", "line 6: 3 cells in '2;b;c'"),
+        ("a.csv", "text\ncafé".encode("cp1252"), "line 2: .*Save the file as UTF-8"),
+        ("a.json", b'[{"text": "a"},\n {"text": ' + b"[" * 100_000, "line 2: .*nested too deeply"),
         ("a.txt", b"a\0b\0", "not UTF-8 text"),
-        ("a.xyz", b"text", "Cannot tell the format"),
+        ("a.xyz", b"words", "Cannot tell the format"),
     ],
 )
 def test_a_broken_file_is_named(tmp_path, prepare, name, content, message):
@@ -90,9 +187,9 @@ def test_a_broken_file_is_named(tmp_path, prepare, name, content, message):
 def test_a_text_file_is_one_text_however_long(tmp_path, prepare, texts):
     book = "".join(f"Paragraph {number}\ngoes on.\n\n" for number in range(100))
     (tmp_path / "book.txt").write_text(book, newline="\r\n")
-    assert "".join(texts(prepare(train=tmp_path / "book.txt", seq_len=16).train)) == f"<s>{book}</s>"
+    assert "".join(texts(training_rows(prepare(train=tmp_path / "book.txt", seq_len=16)))) == f"<s>{book}</s>"
     held = prepare(train=tmp_path / "book.txt", seq_len=16, eval=0.2)
-    assert held.train.tokens + held.eval.tokens == len(book) + 2
+    assert sum(map(len, training_rows(held) + evaluation_rows(held))) == len(book) + 2
 
 
 @pytest.fixture
@@ -105,8 +202,8 @@ def folder(tmp_path):
 
 def test_folders_globs_and_lists_are_read_in_order(folder, prepare, texts):
     a, b, c = "<s>a.txt</s>", "<s>b.txt</s>", "<s>more/c.txt</s>"
-    assert texts(prepare(train=folder).train) == [a, b, c]
-    assert texts(prepare(train=[folder / "more", folder / "*.txt"]).train) == [c, a, b]
+    assert texts(training_rows(prepare(train=folder))) == [a, b, c]
+    assert texts(training_rows(prepare(train=[folder / "more", folder / "*.txt"]))) == [c, a, b]
 
 
 def test_a_folder_never_mixes_its_test_split_into_training(folder, prepare, texts):
@@ -114,7 +211,7 @@ def test_a_folder_never_mixes_its_test_split_into_training(folder, prepare, text
         (folder / name).write_text(name)
     with pytest.raises(DataError, match="holds the splits test, train"):
         prepare(train=folder)
-    assert texts(prepare(train={"path": folder, "split": "train"}).train) == ["<s>train-0.txt</s>"]
+    assert texts(training_rows(prepare(train={"path": folder, "split": "train"}))) == ["<s>train-0.txt</s>"]
 
 
 def test_missing_files_and_keys_without_meaning_are_named(folder, prepare):
@@ -132,8 +229,8 @@ def test_missing_files_and_keys_without_meaning_are_named(folder, prepare):
 def test_columns_choose_and_rename_fields(tmp_path, prepare, texts):
     (tmp_path / "a.csv").write_text("q,a,instruction,output\n1+1=,2,x,y\n")
     source = {"path": tmp_path / "a.csv", "columns": {"prompt": "q", "completion": "a"}}
-    assert texts(prepare(train=source).train) == ["<s>1+1=2</s>"]
-    assert texts(prepare(train=source | {"columns": {"text": "q"}}).train) == ["<s>1+1=</s>"]
+    assert texts(training_rows(prepare(train=source))) == ["<s>1+1=2</s>"]
+    assert texts(training_rows(prepare(train=source | {"columns": {"text": "q"}}))) == ["<s>1+1=</s>"]
 
 
 @pytest.fixture
@@ -145,19 +242,73 @@ def saved(tmp_path):
 
 def test_a_data_set_gives_its_train_and_test_splits(saved, prepare, texts):
     prepared = prepare(train=saved, eval=saved)
-    assert (texts(prepared.train), texts(prepared.eval)) == (ROWS, ["<s>t</s>"])
+    assert (texts(training_rows(prepared)), texts(evaluation_rows(prepared))) == (ROWS, ["<s>t</s>"])
     with pytest.raises(DataError, match="Choose from train, test"):
         prepare(train={"path": saved, "split": "dev"})
 
 
 def test_a_hub_source_passes_its_keys_on(saved, prepare, texts, monkeypatch):
-    def load_dataset(path, name, *, split, revision):
+    def load_dataset(path, name, *, split, revision, keep_in_memory):
         if (path, name, revision) != ("some/set", "en", "v1"):
             raise FileNotFoundError("no such data set")
         return datasets.load_from_disk(saved)[split]
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     source = {"path": "some/set", "name": "en", "split": "test", "revision": "v1"}
-    assert texts(prepare(train=source).train) == ["<s>t</s>"]
+    assert texts(training_rows(prepare(train=source))) == ["<s>t</s>"]
     with pytest.raises(DataError, match=r"Cannot read other/set.*no such data set"):
         prepare(train="other/set")
+
+
+@pytest.fixture
+def on_hub(tmp_path, monkeypatch):
+    """Puts files where `datasets` reads them as the data set some/set."""
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    for name in ("load_dataset", "load_dataset_builder"):
+        real = getattr(datasets, name)
+        monkeypatch.setattr(
+            datasets, name, lambda _, *more, real=real, **keys: real(str(tmp_path / "hub"), *more, **keys)
+        )
+
+    def put(name, records):
+        (tmp_path / "hub").mkdir(exist_ok=True)
+        if name.endswith(".parquet"):
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "hub" / name)
+        else:
+            (tmp_path / "hub" / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    return put
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_calls_from_the_hub_gain_no_null_keys(on_hub, prepare, texts, tokenizer, suffix, streaming):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+        "</s>{% endfor %}"
+    )
+    calls = [{"name": "f", "arguments": {"a": 1}}, {"name": "g", "arguments": {"b": {"c": "x"}}}]
+    answers = [{"role": "assistant", "content": None, "tool_calls": [{"function": call}]} for call in calls]
+    on_hub(f"train.{suffix}", [{"messages": [{"role": "user", "content": "q"}, answer]} for answer in answers])
+    rows = next(prepare(train="some/set", streaming=streaming, shuffle=False).steps(2)).rows
+    assert texts(rows) == [f"q</s>{json.dumps(call)}</s>" for call in calls]
+
+
+def test_a_hub_stream_resumes_without_its_earlier_shards(tmp_path, on_hub, prepare, small_windows):
+    for shard in range(3):
+        on_hub(f"train-{shard}.parquet", [{"input_ids": [shard, number]} for number in range(300)])
+    on_hub("test.parquet", [{"input_ids": [7, 7]}])
+    data = prepare(train="some/set", eval="some/set", streaming=True, shuffle=False, seq_len=2)
+    assert ids_of(evaluation_rows(data)) == [[7, 7]]
+    steps = data.steps(500)
+    assert ids_of(next(steps).rows) == [[number // 300, number % 300] for number in range(500)]
+    (tmp_path / "hub/train-0.parquet").write_text("gone")
+    assert ids_of(next(data.steps(2, position=steps.position)).rows) == [[1, 200], [1, 201]]
+
+
+def test_a_local_copy_of_a_hub_data_set_has_its_subsets(tmp_path, on_hub, prepare, texts):
+    for name in ("en", "fr"):
+        on_hub(f"{name}.parquet", [{"text": name}])
+    configs = [{"config_name": name, "data_files": f"{name}.parquet"} for name in ("en", "fr")]
+    (tmp_path / "hub/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert texts(training_rows(prepare(train={"path": tmp_path / "hub", "name": "fr"}))) == ["<s>fr</s>"]

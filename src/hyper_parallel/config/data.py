@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import Location, NotBoolean, Positive
@@ -12,7 +12,7 @@ from hyper_parallel.errors import ConfigError
 
 RecordField = Literal[
     "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "system",
-    "input_ids", "labels",
+    "tools", "input_ids", "labels",
 ]  # fmt: skip
 
 
@@ -76,3 +76,22 @@ class DataConfig(Section):
                 f"data.eval={value} is not a share between 0 and 1. Use a share such as 0.02, a source or null."
             )
         return value
+
+    @model_validator(mode="after")
+    def _refuse_keys_without_effect(self) -> Self:
+        if self.is_mix and (unweighted := [source.path for source in self.train if source.weight is None]):
+            raise ConfigError(
+                f"data.train is a mix, but {unweighted[0]} has no weight. Give every source one, or none."
+            )
+        if isinstance(self.eval, tuple) and any(source.weight for source in self.eval):
+            raise ConfigError("A weight has no effect in data.eval, where each source has its own loss. Remove it.")
+        if self.streaming and isinstance(self.eval, float):
+            raise ConfigError(
+                f"{self.setting('eval')} holds out a share of all records, which data.streaming=true never counts. "
+                "Set data.eval to a source of its own."
+            )
+        return self
+
+    @property
+    def is_mix(self) -> bool:
+        return any(source.weight for source in self.train)

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from hyper_parallel.config.run import RunConfig
+from hyper_parallel.config.values import expand_home
 from hyper_parallel.config.yaml_text import format_yaml, parse_override_value, parse_yaml
 from hyper_parallel.errors import ConfigError
+
+_MAX_BYTES = 1 << 20
+_MAX_KEY_PARTS = 32
 
 
 def load_config(path: str | Path | None, overrides: Sequence[str] = ()) -> RunConfig:
     """The config in the YAML file `path`, if any, with each `section.key=value` applied in turn."""
-    values = {"model": None} | ({} if path is None else _read_file(Path(path).expanduser()))
+    values = {"model": None} | ({} if path is None else _read_file(Path(expand_home(path))))
     for override in overrides:
         _apply_override(values, override)
     config = RunConfig(**values)
@@ -29,7 +33,10 @@ def dump_config(config: RunConfig) -> str:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise ConfigError(f"{path} is larger than a config may be, which is 1 MiB. Is it a data file?")
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
@@ -48,6 +55,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     *parents, name = names = key.split(".")
     if not equals or not all(names):
         raise ConfigError(f"{override!r} is not an override. Write section.key=value, such as train.steps=100.")
+    if len(names) > _MAX_KEY_PARTS:
+        raise ConfigError(f"{key:.60}... is nested more than {_MAX_KEY_PARTS} levels deep.")
     if not text:
         # Most often an unset shell variable, which must not pass for null.
         raise ConfigError(f"{key}= has no value. To unset the key, write {key}=null.")

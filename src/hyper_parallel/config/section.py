@@ -62,7 +62,7 @@ def _explain(section: type[Section], values: Mapping[str, Any], error: Validatio
         elif key not in values:
             yield f"{section.prefix}{key} is required. {section.model_fields[key].description}"
         else:
-            yield f"{section.prefix}{key}={_typed(values[key])} is not valid: {_expectation(findings)}."
+            yield f"{section.prefix}{key}={_typed(values[key]):.300} is not valid: {_expectation(findings)}."
 
 
 def _expectation(findings: Sequence[Mapping[str, Any]]) -> str:

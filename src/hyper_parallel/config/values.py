@@ -1,7 +1,6 @@
 """The kinds of value that config keys take."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -14,12 +13,11 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
-def _expand_home(value: Any) -> Any:
+def expand_home(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str) and value.partition("/")[0] == "~":
-        return f"{Path.home()}{value[1:]}"
-    return value
+    # Path.expanduser would raise on an unknown user, and tidy the rest of the path.
+    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
 
 
 NotBoolean = BeforeValidator(_refuse_boolean)
@@ -31,4 +29,4 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NotBoolean]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), NotBoolean]
 Ratio = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), NotBoolean]
 RatioBelowOne = Annotated[float, Field(ge=0, lt=1, allow_inf_nan=False), NotBoolean]
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(expand_home)]

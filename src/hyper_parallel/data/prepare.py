@@ -1,135 +1,201 @@
-"""From the `data` section to rows in the token cache."""
+"""From the `data` section to what a run trains and evaluates on."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.config import DataConfig
-from hyper_parallel.data.builder import RowBuilder
-from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.encoder import Encoder
-from hyper_parallel.data.formats import Record
-from hyper_parallel.data.order import Permutation, RowOrder
-from hyper_parallel.data.rows import Rows, RowWriter
-from hyper_parallel.data.sources import EVAL_SPLITS, TRAIN_SPLITS, OpenSource, open_source
+from hyper_parallel.config import DataConfig, Source
+from hyper_parallel.data.cache.folders import cache_root, digest
+from hyper_parallel.data.cache.row_index import cached_rows
+from hyper_parallel.data.cache.tokens import CachedTokens, cached_tokens
+from hyper_parallel.data.labelling.encoder import Encoder
+from hyper_parallel.data.labelling.labeller import Labeller, check_something_is_labelled, notes_on
+from hyper_parallel.data.order import Concatenation, Mix
+from hyper_parallel.data.reading.chunks import Cursor
+from hyper_parallel.data.reading.sources import EVAL_SPLITS, TRAIN_SPLITS, OpenSource, open_source
+from hyper_parallel.data.rows import Rows
 from hyper_parallel.data.steps import CachedSteps, Position, Steps
+from hyper_parallel.data.streaming import STREAM_FORMAT, StreamedSource, StreamedSteps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
+from hyper_parallel.data.workers import usable_cores
 from hyper_parallel.errors import ConfigError, DataError
 
-_CACHE_VERSION = 1  # Raise it with any change that gives other rows for the same input.
-_PASSAGE_CHARACTERS_PER_TOKEN = 32  # A text file's passages are then about eight rows long.
+_DECIDES_DOCUMENTS = {"seq_len", "overlong", "train_on", "chat_template_kwargs"}
+
+StartSteps = Callable[[int, slice, Position | None], Steps]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreparedData:
-    train: Rows
-    eval: Rows | None
+    training: dict[str, Rows]
+    """Each source's rows by its name. A stream has none."""
+    evaluation: dict[str, Rows]
+    summary: str
     notes: list[str]
-    """Counts of the records that were cut or dropped, for the user to see."""
-    fingerprint: str
-    """Changes with the sources, the tokenizer and the settings."""
-    order: RowOrder
+    """For the user: how the sources are mixed, and the records that were cut or dropped."""
+    description: dict[str, Any]
+    """Flat JSON. While it stays the same, so do the training rows and what a position means."""
+    longest_row: int
     end_token_ids: list[int]
+    """What the chat template ends answers and calls with, if the data has chats."""
+    start_steps: StartSteps = field(repr=False)
 
     @property
-    def evaluation(self) -> dict[str, Rows]:
-        return {} if self.eval is None else {"eval": self.eval}
+    def train(self) -> Rows:
+        return next(iter(self.training.values()))
 
     @property
-    def description(self) -> dict[str, Any]:
-        return {"data.train rows": len(self.train), "data.train tokens": self.train.tokens}
+    def eval(self) -> Rows | None:
+        return next(iter(self.evaluation.values()), None)
 
     @property
-    def longest_row(self) -> int:
-        return max(rows.longest for rows in (self.train, *self.evaluation.values()))
-
-    @property
-    def summary(self) -> str:
-        return f"{self.train.tokens:,} tokens in {len(self.train):,} rows, {self.train.labelled_tokens:,} labelled."
+    def fingerprint(self) -> str:
+        return digest(self.description)
 
     def steps(
         self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
     ) -> Steps:
-        return CachedSteps([self.train], self.order, global_batch, slice(data_rank, None, data_ranks), position)
+        return self.start_steps(global_batch, slice(data_rank, None, data_ranks), position)
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key}: {before.get(key)}, then {now.get(key)}" for key in {**before, **now} if before.get(key) != now.get(key)
-    ]
-
-
-def prepare_data(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int) -> PreparedData:
+def prepare_data(
+    data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int, workers: int | None = None
+) -> PreparedData:
     """Open the rows that `data` describes, building them first if no other process has. It needs no process group."""
     if not data.train:
         raise ConfigError("data.train is required. Set it to a file, a folder, a glob or a Hub data set.")
-    train = [open_source(source, TRAIN_SPLITS) for source in data.train]
-    evaluation = [open_source(source, EVAL_SPLITS) for source in data.eval] if isinstance(data.eval, tuple) else []
-    recipe = {
-        "version": _CACHE_VERSION,
-        "settings": data.model_dump(exclude={"cache_dir", "shuffle", "chat_template"}),
-        "sources": [source.identity() for source in train + evaluation],
-        "tokenizer": None if tokenizer is None else tokenizer_identity(tokenizer),
-        "vocab_size": vocab_size,
-        "seed": seed if isinstance(data.eval, float) else None,
-    }
-    encoder = Encoder(data, tokenizer, vocab_size)
-    folder = cached_folder(data.cache_dir, recipe, lambda into: _build(into, data, train, evaluation, encoder, seed))
+    train = _open_all(data.train, TRAIN_SPLITS, data.streaming)
+    evaluation = _open_all(data.eval if isinstance(data.eval, tuple) else (), EVAL_SPLITS, data.streaming)
+    work = _Preparation(data, tokenizer, vocab_size, seed, workers or usable_cores())
+    for name, source in evaluation.items():  # first, since it is small and may have a mistake
+        work.evaluation[name], _ = work.rows(work.tokens(f"data.eval ({name})", source))
+    summary, start_steps = work.stream(train) if data.streaming else work.cache(train)
+    lengths = [rows.longest for rows in (*work.training.values(), *work.evaluation.values())]
+    template = work.encoder.template
     return PreparedData(
-        train=Rows(folder / "train"),
-        eval=None if data.eval is None else Rows(folder / "eval"),
-        notes=json.loads((folder / "notes.json").read_text()),
-        fingerprint=folder.name,
-        order=RowOrder(len(Rows(folder / "train")), data.shuffle, seed),
-        end_token_ids=[],
+        training=work.training,
+        evaluation=work.evaluation,
+        summary=summary,
+        notes=work.notes,
+        description=work.description,
+        longest_row=data.seq_len if data.streaming else max(lengths),
+        end_token_ids=template.end_token_ids if template and work.has_chats else [],
+        start_steps=start_steps,
     )
 
 
-def _build(
-    folder: Path,
-    data: DataConfig,
-    train: Sequence[OpenSource],
-    evaluation: Sequence[OpenSource],
-    encoder: Encoder,
-    seed: int,
-) -> None:
-    is_held_out = _hold_out(train, data, seed)
-    with ExitStack() as open_files:
-        builders = {
-            name: RowBuilder(f"data.{name}", data, encoder, RowWriter(folder / name, open_files))
-            for name in (["train"] if data.eval is None else ["train", "eval"])
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Of two descriptions."""
+    return [
+        f"{key} was {before.get(key, 'unset')}, and is {now.get(key, 'unset')}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+class _Preparation:
+    def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, seed: int, workers: int) -> None:
+        self._data, self._tokenizer, self._seed, self._workers = data, tokenizer, seed, workers
+        self.encoder = Encoder(data, tokenizer, vocab_size)
+        identity = None if tokenizer is None else tokenizer_identity(tokenizer)
+        self._recipe = [data.model_dump(include=_DECIDES_DOCUMENTS), identity, vocab_size]
+        self.training: dict[str, Rows] = {}
+        self.evaluation: dict[str, Rows] = {}
+        self.notes: list[str] = []
+        self.has_chats = False
+        self._share = data.eval if isinstance(data.eval, float) else 0.0
+        self.description: dict[str, Any] = {
+            **{f"data.{key}": getattr(data, key) for key in ("seq_len", "packing", "streaming")},
+            **({"data.eval": self._share, "train.seed": seed} if self._share else {}),
+            **{f"data.train[{n}].weight": each.weight for n, each in enumerate(data.train) if each.weight},
         }
-        for index, (record, columns) in enumerate(_records(train, data)):
-            builders["eval" if is_held_out(index) else "train"].add(record, columns)
-        for record, columns in _records(evaluation, data):
-            builders["eval"].add(record, columns)
-        notes = [note for builder in builders.values() for note in builder.finish()]
-    (folder / "notes.json").write_text(json.dumps(notes))
+
+    def tokens(self, title: str, source: OpenSource) -> CachedTokens:
+        root, labeller = cache_root(self._data.cache_dir), Labeller(self._data, self.encoder, source.source.columns)
+        tokens = cached_tokens(root, self._recipe, source, labeller, self._workers)
+        check_something_is_labelled(title, tokens.counts, self._data.seq_len)
+        self.notes += notes_on(title, tokens.counts, self._data.seq_len)
+        return tokens
+
+    def rows(self, tokens: CachedTokens, share: float = 0.0) -> tuple[Rows, Rows]:
+        return cached_rows(tokens, self._data, share, self._seed, self._workers)
+
+    def cache(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
+        for number, (name, source) in enumerate(sources.items()):
+            tokens = self.tokens(f"data.train ({name})", source)
+            self.has_chats |= tokens.counts["chat"] > 0
+            kept, held_out = self.rows(tokens, self._share)
+            self.training[name] = kept
+            self.description[f"data.train[{number}]"] = (
+                f"{kept.tokens:,} tokens in {len(kept):,} rows, checksum {tokens.checksum}"
+            )
+            if held_out.labelled_tokens:
+                self.evaluation[name] = held_out
+            elif self._share:
+                self.notes.append(f"{name} is too small to hold out a labelled token, and has no evaluation loss.")
+        self._check_held_out_share()
+        all_rows = self.training.values()
+        rows, tokens_in_all = sum(map(len, all_rows)), sum(each.tokens for each in all_rows)
+        fill = f", {tokens_in_all / (rows * self._data.seq_len):.1%} full" if self._data.packing else ""
+        labelled = sum(each.labelled_tokens for each in all_rows)
+        summary = f"{tokens_in_all:,} tokens in {rows:,} rows{fill}, {labelled:,} labelled."
+        return summary, partial(CachedSteps, self.training, self._order())
+
+    def stream(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
+        data, streams = self._data, []
+        for number, (name, source) in enumerate(sources.items()):
+            labeller = Labeller(data, self.encoder, source.source.columns)
+            streams.append(StreamedSource(name, source, labeller, data, f"seed {self._seed} source {number}"))
+            # A first look finds most mistakes before the model loads.
+            counts = next(streams[-1].chunks(0, Cursor())).counts
+            self.has_chats |= counts["chat"] > 0
+            self.notes += notes_on(f"At the start of {name}", counts, data.seq_len)
+            self.description[f"data.train[{number}]"] = source.outline()
+            self.description[f"data.train[{number}].columns"] = dict(source.source.columns)
+        self.description |= {f"data.{key}": getattr(data, key) for key in sorted(_DECIDES_DOCUMENTS)}
+        # A position in a stream counts files in their shuffled order.
+        self.description |= {"data.shuffle": data.shuffle, "train.seed": self._seed if data.shuffle else None}
+        self.description["the stream's format"] = STREAM_FORMAT
+        if self._tokenizer is not None:
+            self.description["the vocabulary's checksum"] = digest(self._tokenizer.get_vocab())[:8]
+            self.description["the chat template's checksum"] = digest(self._tokenizer.chat_template)[:8]
+        if data.shuffle and len(sources) > 1 and not data.is_mix:
+            self.notes.append("The sources are streamed one after another. To interleave them, give each a weight.")
+        return f"streamed from {', '.join(sources)}.", partial(StreamedSteps, streams)
+
+    def _order(self) -> Concatenation | Mix:
+        counts = [len(rows) for rows in self.training.values()]
+        if not self._data.is_mix:
+            return Concatenation(counts, self._data.shuffle, self._seed)
+        row_lengths = [rows.tokens / len(rows) for rows in self.training.values()]
+        shares = [(each.weight or 0) / length for each, length in zip(self._data.train, row_lengths, strict=True)]
+        mix = Mix(counts, shares, self._data.shuffle, self._seed)
+        tokens = [quota * length for quota, length in zip(mix.quotas, row_lengths, strict=True)]
+        self.notes += [
+            f"{name} is {own / sum(tokens):.1%} of the tokens, and is read {quota / count:,.2f} times an epoch."
+            for name, own, quota, count in zip(self.training, tokens, mix.quotas, counts, strict=True)
+        ]
+        return mix
+
+    def _check_held_out_share(self) -> None:
+        if self._share and all(rows.documents.records == 1 for rows in self.training.values()):
+            raise DataError(
+                f"data.eval={self._share} holds out whole records, but data.train has only one (a short text file is "
+                "one record). Add records, or set data.eval to a source of its own."
+            )
+        if self._share and not (self.evaluation and any(rows.labelled_tokens for rows in self.training.values())):
+            raise DataError(
+                f"data.eval={self._share} leaves no labelled token {'to train' if self.evaluation else 'to evaluate'} "
+                "on. Choose another share, or set data.eval to a source of its own."
+            )
 
 
-def _records(sources: Sequence[OpenSource], data: DataConfig) -> Iterator[tuple[Record, Mapping[Any, str]]]:
-    for opened in sources:
-        is_empty = True
-        for record in opened.records(_PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len):
-            is_empty = False
-            yield record, opened.source.columns
-        if is_empty:
-            raise DataError(f"{opened.source.path} holds no records.")
-
-
-def _hold_out(train: Sequence[OpenSource], data: DataConfig, seed: int) -> Callable[[int], bool]:
-    """Tells, by its index, whether a training record goes to evaluation instead."""
-    if not isinstance(data.eval, float):
-        return lambda index: False
-    records = sum(1 for _ in _records(train, data))
-    if records < 2:
-        raise DataError(
-            f"data.eval={data.eval} holds out whole records, but data.train has only one (a short text file is one "
-            "record). Add records, or set data.eval to a source of its own."
-        )
-    held_out = min(max(round(records * data.eval), 1), records - 1)
-    place_of = Permutation(records, key=f"seed {seed} held out")
-    return lambda index: index < records and place_of(index) < held_out
+def _open_all(sources: Sequence[Source], usual_splits: tuple[str, ...], is_streamed: bool) -> dict[str, OpenSource]:
+    """By the shortest names that tell them apart."""
+    long = [":".join(filter(None, (each.path, each.name, each.split))) for each in sources]
+    short = [name if "*" in name else Path(name).name or name for name in long]
+    numbered = [f"{name}#{number}" for number, name in enumerate(long, start=1)]
+    names = next(names for names in (short, long, numbered) if len(set(names)) == len(names))
+    return {name: open_source(source, usual_splits, is_streamed) for name, source in zip(names, sources, strict=True)}

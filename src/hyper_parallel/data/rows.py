@@ -1,42 +1,14 @@
-"""Rows of tokens: on disk, in memory and in a batch.
+"""A row is one or more documents, and at most `seq_len` tokens."""
 
-A *document* is a run of tokens that attend to each other: a record, or a piece of one that was split.
-A *row* is one or more documents, and at most `seq_len` tokens.
-"""
-
-import json
-import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hyper_parallel.data.documents import Documents
 from hyper_parallel.models.batch import IGNORE
-
-# Each is a flat file. A document ends at an index into the tokens, and a row at an index into the documents.
-_COLUMNS = {"input_ids": "<i4", "shift_labels": "<i4", "document_ends": "<i8", "row_ends": "<i8"}
-
-
-@dataclass(frozen=True, eq=False)
-class Document:
-    input_ids: NDArray[np.integer]
-    labels: NDArray[np.integer]
-    """Aligned with `input_ids`, not yet shifted."""
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    def __getitem__(self, part: slice) -> "Document":
-        return Document(self.input_ids[part], self.labels[part])
-
-    @property
-    def labelled_tokens(self) -> int:
-        # Nothing comes before the first token to predict it.
-        return int(np.count_nonzero(self.labels[1:] != IGNORE))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,64 +23,40 @@ class Row:
         return len(self.input_ids)
 
 
+@dataclass(frozen=True, eq=False)
 class Rows:
-    """The memory-mapped rows that a `RowWriter` left in a folder."""
+    """Rows as an index into documents. This is the one place where labels are shifted and positions assigned."""
 
-    def __init__(self, folder: Path) -> None:
-        self._input_ids, self._shift_labels, self._document_ends, self._row_ends = (
-            np.memmap(folder / name, dtype=dtype, mode="r") for name, dtype in _COLUMNS.items()
-        )
-        self.tokens = len(self._input_ids)
-        counts = json.loads((folder / "counts.json").read_text())
-        self.labelled_tokens: int = counts["labelled_tokens"]
-        self.longest: int = counts["longest"]
+    documents: Documents
+    members: NDArray[np.int64]
+    """The documents of all rows, row by row."""
+    ends: NDArray[np.int64]
+    """Where each row ends in `members`."""
+    tokens: int
+    labelled_tokens: int
+    longest: int
 
     def __len__(self) -> int:
-        return len(self._row_ends) - 1
+        return len(self.ends)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Row:
-        index = range(len(self))[index]
-        first_document, last_document = self._row_ends[index : index + 2]
-        bounds = self._document_ends[first_document : last_document + 1]
-        tokens = slice(bounds[0], bounds[-1])
+        documents = [self.documents[member] for member in self._members_of(index).tolist()]
+        labels = [(each.tokens if each.labels is None else each.labels)[1:] for each in documents]
         return Row(
-            input_ids=np.array(self._input_ids[tokens], dtype=np.int64),
-            shift_labels=np.array(self._shift_labels[tokens], dtype=np.int64),
-            position_ids=np.concatenate([np.arange(length, dtype=np.int64) for length in np.diff(bounds)]),
+            input_ids=np.concatenate([each.tokens for each in documents], dtype=np.int64),
+            shift_labels=np.concatenate([part for each in labels for part in (each, [IGNORE])], dtype=np.int64),
+            position_ids=np.concatenate([np.arange(len(each.tokens), dtype=np.int64) for each in documents]),
         )
 
+    def length_of(self, index: int) -> int:
+        return sum(len(self.documents[member].tokens) for member in self._members_of(index).tolist())
 
-class RowWriter:
-    """Appends rows to a new folder. This is the one place where labels are shifted."""
-
-    def __init__(self, folder: Path, open_files: ExitStack) -> None:
-        folder.mkdir()
-        self._folder = folder
-        self._files = {name: open_files.enter_context((folder / name).open("wb")) for name in _COLUMNS}
-        self._tokens = self._documents = self._longest = self.labelled_tokens = 0
-        self._append("document_ends", 0)
-        self._append("row_ends", 0)
-
-    def write(self, row: Sequence[Document]) -> None:
-        for document in row:
-            self._tokens += len(document)
-            self.labelled_tokens += document.labelled_tokens
-            self._append("input_ids", document.input_ids)
-            self._append("shift_labels", np.append(document.labels[1:], IGNORE))
-            self._append("document_ends", self._tokens)
-        self._documents += len(row)
-        self._longest = max(self._longest, sum(map(len, row)))
-        self._append("row_ends", self._documents)
-
-    def finish(self) -> None:
-        counts = {"labelled_tokens": self.labelled_tokens, "longest": self._longest}
-        (self._folder / "counts.json").write_text(json.dumps(counts))
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
-
-    def _append(self, column: str, values: NDArray[np.integer] | int) -> None:
-        self._files[column].write(np.asarray(values, dtype=_COLUMNS[column]).tobytes())
+    def _members_of(self, index: int) -> NDArray[np.int64]:
+        index = range(len(self))[index]
+        return self.members[self.ends[index - 1] if index else 0 : self.ends[index]]
 
 
 def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:

@@ -1,9 +1,9 @@
 """The steps of a run, as the training loop sees them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
-from hyper_parallel.data.order import RowOrder
+from hyper_parallel.data.order import Concatenation, Mix
 from hyper_parallel.data.rows import Row, Rows
 
 Position = dict[str, Any]
@@ -20,6 +20,8 @@ class Step(NamedTuple):
 class Steps(Protocol):
     """An endless iterator. An epoch's last step takes what is left."""
 
+    def __iter__(self) -> Self: ...
+
     def __next__(self) -> Step: ...
 
     @property
@@ -35,10 +37,19 @@ class Steps(Protocol):
 
 class CachedSteps:
     def __init__(
-        self, sources: Sequence[Rows], order: RowOrder, global_batch: int, own: slice, position: Position | None
+        self,
+        sources: Mapping[str, Rows],
+        order: Concatenation | Mix,
+        global_batch: int,
+        own: slice,
+        position: Position | None,
     ) -> None:
-        self._sources, self._order, self._global_batch, self._own = sources, order, global_batch, own
+        self._names, self._sources = list(sources), list(sources.values())
+        self._order, self._global_batch, self._own = order, global_batch, own
         self._epoch, self._row = (position["epoch"], position["row"]) if position else (0, 0)
+
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Step:
         places = range(self._row, min(self._row + self._global_batch, len(self._order)))
@@ -58,4 +69,10 @@ class CachedSteps:
         return in_this_epoch + (epochs - self._epoch - 1) * in_each
 
     def notes(self) -> list[str]:
-        return []
+        if not isinstance(self._order, Mix):
+            return []
+        taken = self._order.taken(self._epoch, self._row)
+        return [
+            f"{name} was read {count / len(rows):,.2f} times."
+            for name, rows, count in zip(self._names, self._sources, taken, strict=True)
+        ]

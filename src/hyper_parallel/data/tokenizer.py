@@ -57,6 +57,10 @@ def _load(name: str, trust_remote_code: bool) -> Tokenizer | None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise DataError(
+                f"The tokenizer of {name} is Python code of its own. If you trust it, set model.trust_remote_code=true."
+            ) from None
         raise DataError(f"Cannot load the tokenizer of {name}: {error}") from error
     # With no vocabulary file, some classes invent a tokenizer that knows only their special tokens.
     return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) else None

@@ -1,0 +1,65 @@
+"""Tokenize and pack the data into the cache that training reads, with no device."""
+
+import argparse
+import sys
+
+from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
+from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+from hyper_parallel.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--workers", type=positive_integer, metavar="N", help="processes that tokenize (default: one for each core)"
+    )
+    parser.add_argument(
+        "--show", type=positive_integer, metavar="N", help="print the run's first N rows, with labelled tokens marked"
+    )
+    add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = read_config(arguments)
+    if config.data.streaming and not arguments.show:
+        raise ConfigError("data.streaming=true has no cache to prepare. Turn it off, or look at rows with --show N.")
+    with stdout_kept_for_json(arguments.json):
+        from hyper_parallel.data import load_tokenizer, prepare_data
+        from hyper_parallel.data.cache.folders import cache_root
+        from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
+        from hyper_parallel.models.build import load_model_config
+        from hyper_parallel.trainer.messages import show_messages
+
+        show_messages(rank=0)
+        vocab_size = load_model_config(config.model).get_text_config(decoder=True).vocab_size
+        tokenizer = load_tokenizer(config.model, config.data)
+        data = prepare_data(
+            config.data, tokenizer, vocab_size=vocab_size, seed=config.train.seed, workers=arguments.workers
+        )
+        shown = [marked_text(row, tokenizer) for row in first_rows(data, arguments.show or 0)]
+
+    sources, evaluation = (
+        {
+            name: {"rows": len(rows), "tokens": rows.tokens, "labelled_tokens": rows.labelled_tokens}
+            for name, rows in sets.items()
+        }
+        for sets in (data.training, data.evaluation)
+    )
+    cache = cache_root(config.data.cache_dir)
+    if arguments.json:
+        keys = ("rows", "tokens", "labelled_tokens")
+        totals = {key: sum(source[key] for source in sources.values()) if sources else None for key in keys}
+        details = {"sources": sources, "evaluation": evaluation, "notes": data.notes, "shown": shown}
+        print_json(totals | details | {"cache_dir": str(cache)})
+        return 0
+
+    lines = [f"Labelled tokens stand between {OPEN} and {CLOSE}."] if shown else []
+    lines += [f"\n--- row {number} ---\n{text}\n" for number, text in enumerate(shown, start=1)]
+    lines += [f"Data: {data.summary}", *data.notes]
+    lines += [
+        f"Evaluation on {name}: {each['tokens']:,} tokens in {each['rows']:,} rows."
+        for name, each in evaluation.items()
+    ]
+    lines += [f"The cache is in {cache}."] if sources else []
+    print("\n".join(lines).encode(sys.stdout.encoding, errors="backslashreplace").decode(sys.stdout.encoding))
+    return 0

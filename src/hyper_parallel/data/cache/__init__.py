@@ -1,0 +1,1 @@
+"""The token cache: each source's documents, and the rows that they make."""

@@ -1,0 +1,149 @@
+"""A source's documents on disk, in the source's order. A build that was interrupted goes on where it stopped."""
+
+import json
+import logging
+import time
+import zlib
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.cache.folders import built_once, digest, mapped, read_summary, sync, write_summary
+from hyper_parallel.data.documents import LABELS, TOKENS, Documents
+from hyper_parallel.data.labelling.labeller import Labelled, Labeller
+from hyper_parallel.data.reading.chunks import Cursor, read_chunks
+from hyper_parallel.data.reading.sources import OpenSource
+from hyper_parallel.data.workers import map_in_processes
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 10
+_SUMMARY, _JOURNAL = "summary.json", "journal.jsonl"
+
+
+class Progress(NamedTuple):
+    """All that a build has written, as JSON."""
+
+    documents: int
+    totals: list[int]
+    counts: dict[str, int]
+    checksums: list[int]
+    """Of each file. They depend only on the documents."""
+    cursor: Cursor | None
+
+    @property
+    def file_sizes(self) -> dict[str, int]:
+        return {
+            "tokens": 4 * self.totals[TOKENS],
+            "labels": 4 * self.totals[LABELS],
+            "totals": 32 * (self.documents + 1),
+        }
+
+
+_NOTHING = Progress(0, [0, 0, 0, 0], {}, [0, 0, 0], Cursor())
+
+
+class CachedTokens(NamedTuple):
+    folder: Path
+    documents: Documents
+    counts: Counter[str]
+    checksum: str
+
+
+def cached_tokens(root: Path, recipe: Any, source: OpenSource, labeller: Labeller, workers: int) -> CachedTokens:
+    """`recipe` is everything besides the source that decides its documents."""
+    recipe = [recipe, source.source.columns]
+    # One for each part, which covers those before it too: mending a late file does not undo the work on early ones.
+    versions = list(
+        accumulate(source.identities(), lambda before, part: digest([before, part]), initial=digest(recipe))
+    )
+    place = [source.source.model_dump(exclude={"weight"}), str(Path(source.source.path).absolute())]
+    draft = root / f"{digest([recipe, place])}.partial"
+    folder = built_once(root / versions[-1], draft, lambda into: _build(into, source, versions[1:], labeller, workers))
+    return open_tokens(folder)
+
+
+def open_tokens(folder: Path) -> CachedTokens:
+    done = Progress(**read_summary(folder / _SUMMARY))
+    documents = Documents(
+        mapped(folder / "tokens", np.int32, done.totals[TOKENS]),
+        mapped(folder / "labels", np.int32, done.totals[LABELS]),
+        mapped(folder / "totals", np.int64, 4 * (done.documents + 1)).reshape(-1, 4),
+    )
+    return CachedTokens(folder, documents, Counter(done.counts), f"{zlib.crc32(repr(done.checksums).encode()):08x}")
+
+
+def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labeller, workers: int) -> None:
+    name, journal = source.source.path, _Journal(folder, versions)
+    done = journal.last_usable()
+    if done != _NOTHING:
+        logger.info(f"Going on with {name}, of which {done.totals[TOKENS]:,} tokens are in the cache already.")
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / file).open("ab")) for file in done.file_sizes]
+        for file, size in zip(files, done.file_sizes.values(), strict=True):
+            file.truncate(size)
+        chunks = read_chunks(source, labeller.hints, done.cursor or Cursor())
+        saved = time.monotonic()
+        try:
+            for labelled in stack.enter_context(closing(map_in_processes(labeller, chunks, workers))):
+                done = _append(files, labelled, done)
+                if time.monotonic() - saved >= _SECONDS_BETWEEN_SAVES and done.cursor:
+                    sync(files)
+                    journal.add(done)
+                    saved = time.monotonic()
+                    part = f", in part {done.cursor.part + 1:,} of {source.parts:,}" if source.parts > 1 else ""
+                    logger.info(f"Tokenizing {name}: {done.totals[TOKENS]:,} tokens so far{part}.")
+        finally:
+            sync(files)
+            journal.add(done)
+    write_summary(folder / _SUMMARY, done._asdict())
+
+
+def _append(files: list[Any], labelled: Labelled, done: Progress) -> Progress:
+    documents = labelled.documents
+    totals = documents.totals + done.totals
+    arrays = (documents.tokens, documents.labels, totals[1:].reshape(-1))
+    for file, array in zip(files, arrays, strict=True):
+        file.write(array.data)
+    return Progress(
+        done.documents + len(documents),
+        totals[-1].tolist(),
+        Counter(done.counts) + labelled.counts,
+        [zlib.crc32(array.data, before) for array, before in zip(arrays, done.checksums, strict=True)],
+        labelled.end,
+    )
+
+
+class _Journal:
+    """The points that a build can go on from, each with the version of the parts that it had read by then."""
+
+    def __init__(self, folder: Path, versions: list[str]) -> None:
+        self.path, self._versions = folder / _JOURNAL, versions
+
+    def add(self, done: Progress) -> None:
+        if done.cursor is not None:
+            with self.path.open("a") as file:
+                file.write(json.dumps([self._versions[done.cursor.part], done]) + "\n")
+
+    def last_usable(self) -> Progress:
+        """Later points are forgotten, since what they describe is about to be overwritten."""
+        usable, size = _NOTHING, 0
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            with suppress(ValueError, OSError):  # a line that was cut short, or a file that was deleted
+                for line in file:
+                    version, (*written, cursor) = json.loads(line)
+                    done = Progress._make([*written, Cursor(*cursor)])
+                    if not line.endswith(b"\n") or [version] != self._versions[cursor[0] :][:1] or not self._has(done):
+                        break
+                    usable, size = done, size + len(line)
+            file.truncate(size)
+            sync([file])
+        return usable
+
+    def _has(self, done: Progress) -> bool:
+        return all((self.path.parent / file).stat().st_size >= size for file, size in done.file_sizes.items())

@@ -1,0 +1,171 @@
+"""Turning examples into labelled tokens."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hyper_parallel.config import DataConfig
+from hyper_parallel.data.documents import Document
+from hyper_parallel.data.labelling.answers import RenderedChat
+from hyper_parallel.data.labelling.examples import Chat, Completion, Example, Text, Tokens
+from hyper_parallel.data.labelling.fields import text_of
+from hyper_parallel.data.labelling.messages import reasoning_of
+from hyper_parallel.data.labelling.template import ChatTemplate
+from hyper_parallel.data.tokenizer import Tokenizer
+from hyper_parallel.errors import ConfigError, DataError
+from hyper_parallel.models.batch import IGNORE
+
+
+class Draft(NamedTuple):
+    """A text that is ready for the tokenizer."""
+
+    text: str
+    labelled: list[tuple[int, int]] | None = None
+    """The ranges of characters to train on. None is all of them."""
+    add_bos: bool = False
+    add_eos: bool = False
+    events: Sequence[str] = ()
+    """What to count about this record."""
+
+
+class Encoder:
+    """`draft` each example, `tokenize` the drafts together for speed, then make a `document` of each."""
+
+    def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self._tokenizer: Tokenizer = tokenizer
+        self._train_on, self._vocab_size = data.train_on, vocab_size
+        self.template: ChatTemplate | None = None
+        if tokenizer is not None and tokenizer.chat_template:
+            self.template = ChatTemplate(tokenizer, data.chat_template_kwargs)
+        elif data.chat_template_kwargs:
+            raise ConfigError("data.chat_template_kwargs is set, but there is no template. Set data.chat_template.")
+        self._bos, self._eos = (None, None) if tokenizer is None else (_added_bos(tokenizer), tokenizer.eos_token_id)
+        # Called directly, it spares the lists that transformers makes of every field of every encoding.
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = tokenizer.split_special_tokens
+
+    def draft(self, example: Example) -> Draft | Tokens:
+        if isinstance(example, Tokens):
+            return example
+        if self._tokenizer is None:
+            raise DataError("this record needs a tokenizer, but the model has none. Add one to it, or give input_ids.")
+        draft = self._draft_chat(example) if isinstance(example, Chat) else self._draft_plain(example)
+        if draft.add_eos and self._eos is None:
+            raise DataError("the tokenizer has no EOS token to end this text with. Set its eos_token.")
+        if draft.labelled is not None and self._backend is None:
+            raise DataError(
+                f"{type(self._tokenizer).__name__} cannot tell which tokens belong to the answer. "
+                "Use data.train_on=all, or give input_ids and labels."
+            )
+        return draft
+
+    def tokenize(self, drafts: Sequence[Draft | Tokens]) -> list[Any]:
+        """What `document` needs beside each draft."""
+        texts = [draft for draft in drafts if isinstance(draft, Draft)]
+        if not texts:
+            encodings = []
+        elif self._backend is None:
+            encodings = [self._tokenizer.encode(draft.text, add_special_tokens=False, verbose=False) for draft in texts]
+        else:
+            needs_offsets = any(draft.labelled is not None for draft in texts)
+            encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+            encodings = encode([draft.text for draft in texts], add_special_tokens=False)
+        results = iter(encodings)
+        return [next(results) if isinstance(draft, Draft) else None for draft in drafts]
+
+    def document(self, draft: Draft | Tokens, encoding: Any) -> Document:
+        if isinstance(draft, Tokens):
+            self._check("token", draft.input_ids)
+            self._check("label", list(set(draft.labels or ()) - {IGNORE}))
+            return Document(_array(draft.input_ids), None if draft.labels is None else _array(draft.labels))
+        ids = encoding if self._backend is None else encoding.ids
+        ranges = [_tokens_in(encoding, draft.text, *characters) for characters in draft.labelled or ()]
+        if draft.add_bos and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+            ranges = [(first + 1, end + 1) for first, end in ranges]
+        ends_with_labelled_eos = ids[-1:] == [self._eos] and all(first < end for first, end in ranges)
+        if draft.add_eos and not ends_with_labelled_eos:
+            ranges.append((len(ids), len(ids) + 1))
+            ids.append(self._eos)
+        tokens = _array(ids)
+        if len(tokens) and tokens.max() >= self._vocab_size:
+            self._check("token", ids, is_from_text=True)
+        if draft.labelled is None:
+            return Document(tokens, None)
+        labels = np.full(len(tokens), IGNORE, dtype=np.int32)
+        for first, end in ranges:
+            labels[first:end] = tokens[first:end]
+        return Document(tokens, labels)
+
+    def _check(self, kind: str, ids: list[int], is_from_text: bool = False) -> None:
+        if ids and not 0 <= (wrong := min(ids) if min(ids) < 0 else max(ids)) < self._vocab_size:
+            spelling = f" ({self._tokenizer.convert_ids_to_tokens(wrong)!r})" if is_from_text else ""
+            remedy = "Resize the model's embeddings." if is_from_text else "Tokenize with the model's own tokenizer."
+            raise DataError(
+                f"the {kind} {wrong}{spelling} is outside the model's vocabulary of {self._vocab_size} tokens. {remedy}"
+            )
+
+    def _draft_plain(self, example: Text | Completion) -> Draft:
+        if isinstance(example, Text):
+            is_empty = not example.text or example.text.isspace()
+            return Draft("") if is_empty else Draft(example.text, add_bos=example.starts, add_eos=example.ends)
+        text = example.prompt + example.completion
+        labelled = None if self._train_on == "all" else [(len(example.prompt), len(text))]
+        return Draft(text, labelled, add_bos=True, add_eos=True)
+
+    def _draft_chat(self, chat: Chat) -> Draft:
+        if self.template is None:
+            raise DataError(
+                "this is a chat, but the tokenizer has no chat template. "
+                "Set data.chat_template to a Jinja file, or to a model to borrow the template from."
+            )
+        if not chat.messages:
+            return Draft("")
+        rendered = RenderedChat(self.template, chat)
+        turns = [
+            turn
+            for turn, message in enumerate(chat.messages)
+            if message["role"] == "assistant" and turn >= chat.prompt_messages and message.get("weight") != 0
+        ]
+        turns = turns[-1:] if self._train_on == "last" else turns
+        answers = None if self._train_on == "all" else [rendered.answer(turn) for turn in turns]
+        thoughts = (reasoning_of(chat.messages[turn]) for turn in turns)
+        events = {
+            "chat": True,
+            "endless": not all(answer.has_end_token for answer in answers or ()),
+            "unseen tools": chat.tools and not self.template.writes_tools,
+            "unseen reasoning": any(thought not in rendered.text for thought in thoughts),
+        }
+        return Draft(
+            text_of(rendered.text, "messages"),
+            None if answers is None else [(answer.start, answer.end) for answer in answers],
+            events=[event for event, happened in events.items() if happened],
+        )
+
+
+def _array(ids: list[int]) -> NDArray[np.int32]:
+    return np.array(ids, dtype=np.int32)
+
+
+def _tokens_in(encoding: Any, text: str, start: int, end: int) -> tuple[int, int]:
+    """The range of the tokens that hold any of these characters."""
+    if start >= end:
+        return 0, 0
+    tokens, characters_of = range(len(encoding)), encoding.token_to_chars
+    first = bisect.bisect_right(tokens, start, key=lambda token: characters_of(token)[1])
+    last = bisect.bisect_left(tokens, end, first, key=lambda token: characters_of(token)[0])
+    if first < last and characters_of(first)[0] < start and text[start : characters_of(first)[1]].isspace():
+        first += 1  # the prompt's last token, which took in the space that the answer starts with
+    return first, last
+
+
+def _added_bos(tokenizer: Tokenizer) -> int | None:
+    """The BOS token, if the tokenizer puts it before a text. Many name one that they never add."""
+    plain, special = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    return tokenizer.bos_token_id if special[: len(plain) + 1] == [tokenizer.bos_token_id, *plain] else None

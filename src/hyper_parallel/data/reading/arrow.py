@@ -1,0 +1,77 @@
+"""Parquet files, and other Arrow tables."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from hyper_parallel.data.reading.records import PIECE_SIZE, Piece, Place, Record
+
+_MOST_RECORDS = 1024
+
+
+def read_parquet(stream: Any, name: str, start: Place) -> Iterator[Piece]:
+    # These keep a row group of several GiB from being read at once.
+    file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=PIECE_SIZE)
+    first = 0
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        if first + group.num_rows > start.offset and group.num_rows:
+            size = records_in_a_piece(group.num_rows, group.total_byte_size)
+            yield from read_tables(file.iter_batches(size, [number], use_threads=False), name, first, start)
+        first += group.num_rows
+
+
+def records_in_a_piece(records: int, total_bytes: int) -> int:
+    return min(_MOST_RECORDS, 1 + PIECE_SIZE * records // max(1, total_bytes))
+
+
+def read_tables(tables: Iterable[Any], name: str, first: int, start: Place) -> Iterator[Piece]:
+    """The records from `start` on, of `tables` that begin with the record whose index is `first`."""
+    for table in tables:
+        end = first + table.num_rows
+        if end > start.offset:
+            # A copy, because a slice would pickle all that it was cut from.
+            own = table.take(list(range(max(0, start.offset - first), table.num_rows)))
+            yield Piece(_Table(own, name, end - own.num_rows), own.nbytes, Place(end))
+        first = end
+
+
+@dataclass(frozen=True)
+class _Table:
+    table: Any
+    name: str
+    first: int
+
+    def __iter__(self) -> Iterator[Record]:
+        cleaners = {field.name: _cleaner(field.type) for field in self.table.schema}
+        for number, fields in enumerate(self.table.to_pylist(), start=self.first + 1):
+            cleaned = {key: None if value is None else cleaners[key](value) for key, value in fields.items()}
+            yield Record(cleaned, f"{self.name}, record {number}")
+
+
+def _cleaner(kind: Any) -> Callable[[Any], Any]:
+    """What turns a value of this type back into what was saved.
+
+    Arrow gives a struct every key that any record has, as null. Nulls inside JSON were written by someone, and stay.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if pyarrow.types.is_struct(kind):
+        cleaners = {field.name: _cleaner(field.type) for field in kind}
+        return lambda struct: {key: cleaners[key](value) for key, value in struct.items() if value is not None}
+    if pyarrow.types.is_map(kind):
+        clean = _cleaner(kind.item_type)
+        return lambda pairs: {key: None if value is None else clean(value) for key, value in pairs}
+    if pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):
+        clean = _cleaner(kind.value_type)
+        if clean is not _unchanged:
+            return lambda items: [None if item is None else clean(item) for item in items]
+    return _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value

@@ -1,0 +1,85 @@
+"""JSON Lines and JSON arrays."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, PIECE_SIZE, Piece, Record, too_large
+from hyper_parallel.data.reading.streams import TextReader
+from hyper_parallel.errors import DataError
+
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
+
+
+def read_json_lines(text: TextReader) -> Iterator[Piece]:
+    line = text.place.line
+    while block := text.lines(PIECE_SIZE):
+        yield Piece(_Lines(block, text.name, line), len(block), text.place)
+        line = text.place.line
+
+
+def read_json_objects(text: TextReader, is_inside_array: bool) -> Iterator[Piece]:
+    """Objects that may span or share lines, so that only parsing finds their ends."""
+    for record, raw in _scan("", text.read_ahead, text.name, text.place.line, int(is_inside_array)):
+        text.advance(raw)
+        yield Piece([record], len(raw), text.place)
+
+
+@dataclass(frozen=True)
+class _Lines:
+    block: str
+    name: str
+    line: int
+
+    def __iter__(self) -> Iterator[Record]:
+        return (record for record, _ in _scan(self.block, lambda _: "", self.name, self.line, open_arrays=0))
+
+
+def _scan(
+    buffer: str, read_more: Callable[[int], str], name: str, line: int, open_arrays: int
+) -> Iterator[tuple[Record, str]]:
+    """Each record, and the text from the end of the one before to its own."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+    last_end = position = 0
+    while True:
+        gap = _BETWEEN_RECORDS.match(buffer, position)[0]  # type: ignore[index]  # it also matches nothing
+        position += len(gap)
+        line += gap.count("\n")
+        open_arrays += gap.count("[") - gap.count("]")
+        where = f"{name}, line {line}"
+        try:
+            fields, end = decoder.raw_decode(buffer, position)
+        except json.JSONDecodeError as error:
+            # No JSON token spans lines, and only a string is long: other errors are not cured by reading on.
+            is_near_end = error.msg.startswith("Unterminated") or len(buffer) - error.pos < 32
+            if is_near_end and "\n" not in buffer[error.pos :]:
+                if len(buffer) - last_end > MAX_RECORD_CHARACTERS:
+                    raise too_large(where) from None
+                if more := read_more(max(PIECE_SIZE, len(buffer) - last_end)):
+                    buffer, position, last_end = buffer[last_end:] + more, position - last_end, 0
+                    continue
+            if position == len(buffer):
+                break
+            near = buffer[max(position, error.pos - 30) : error.pos + 30]
+            raise DataError(f"{where}: this record is not valid JSON ({error.msg}: {near!r}).") from None
+        except RecursionError:
+            raise DataError(f"{where}: this record is nested too deeply.") from None
+        except ValueError as error:
+            raise DataError(f"{where}: {error}.") from None
+        if not isinstance(fields, dict):
+            raise DataError(f'{where}: a record is an object such as {{"text": ...}}, not {fields!r:.60}.')
+        yield Record(fields, where), buffer[last_end:end]
+        line += buffer.count("\n", position, end)
+        last_end = position = end
+    if open_arrays:
+        raise DataError(f"{where}: the file's square brackets do not match. Was it cut short?")
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
+    return fields

@@ -1,0 +1,23 @@
+"""A file that is one text."""
+
+from collections.abc import Iterator
+
+from hyper_parallel.data.reading.records import Piece, Record
+from hyper_parallel.data.reading.streams import TextReader
+
+
+def read_text(text: TextReader, passage_characters: int, is_at_start: bool) -> Iterator[Piece]:
+    """Passages that end at a blank line, or failing that at twice `passage_characters`."""
+    lines: list[str] = []
+    size, start, end = 0, text.place, text.place
+    while True:
+        line = text.part_of_line(passage_characters)
+        is_full = bool(lines) and size >= passage_characters * (1 if lines[-1].isspace() else 2)
+        if lines and (not line or (is_full and not line.isspace())):
+            where = f"{text.name}, from line {start.line}"
+            yield Piece([Record({"text": "".join(lines)}, where, is_at_start, ends_text=not line)], size, end)
+            lines, size, start, is_at_start = [], 0, end, False
+        if not line:
+            return
+        lines.append(line)
+        size, end = size + len(line), text.place

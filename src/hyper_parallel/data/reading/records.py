@@ -1,0 +1,42 @@
+"""What every reader gives."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from hyper_parallel.errors import DataError
+
+MAX_RECORD_CHARACTERS = 32 << 20
+PIECE_SIZE = 1 << 18
+"""About how many characters or bytes a reader takes at once, where it need not parse them to find a record's end."""
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    where: str
+    """For messages, such as `chats.jsonl, line 6`."""
+    starts_text: bool = True
+    ends_text: bool = True
+    """The passages of a long text file continue each other: only the first starts it, and only the last ends it."""
+
+
+class Place(NamedTuple):
+    """A place between two records of one file or shard."""
+
+    offset: int = 0
+    """Bytes into the unpacked file, or records into an Arrow table."""
+    line: int = 1
+
+
+class Piece(NamedTuple):
+    records: Iterable[Record]
+    """They pickle, and where the format allows it they are parsed only when iterated, which a worker does."""
+    size: int
+    end: Place
+    title_lines: int = 0
+
+
+def too_large(where: str) -> DataError:
+    return DataError(
+        f"{where}: this record has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit. "
+        "Look for a quote that is not closed, or split the record."
+    )

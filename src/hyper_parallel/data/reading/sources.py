@@ -1,0 +1,129 @@
+"""Finding what a source names: local files, a saved data set or one on the Hub."""
+
+import glob
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from hyper_parallel.config import Source
+from hyper_parallel.data.reading.data_sets import open_on_hub, open_saved
+from hyper_parallel.data.reading.files import DATA_SUFFIXES, ReadingHints, file_identity, format_suffix, read_file
+from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.errors import DataError
+
+TRAIN_SPLITS = ("train",)
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_success|thumbs\.db|desktop\.ini", re.I)
+_SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
+
+
+class OpenSource(Protocol):
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def parts(self) -> int:
+        """Its files or shards."""
+
+    def identities(self) -> list[Any]:
+        """For each part, JSON that changes whenever the part may have."""
+
+    def outline(self) -> str:
+        """What can be said of the content without reading it all. It survives a copy."""
+
+    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]: ...
+
+
+@dataclass(frozen=True)
+class LocalFiles:
+    source: Source
+    files: list[Path]
+
+    @property
+    def parts(self) -> int:
+        return len(self.files)
+
+    def identities(self) -> list[Any]:
+        return [file_identity(file) for file in self.files]
+
+    def outline(self) -> str:
+        sizes = [file.stat().st_size for file in self.files]
+        checksum = zlib.crc32(repr(sizes).encode())
+        for file in self.files[:: 1 + self.parts // _SAMPLED_FILES]:
+            try:
+                with file.open("rb") as stream:
+                    checksum = zlib.crc32(stream.read(_SAMPLED_BYTES), checksum)
+            except OSError as error:
+                raise DataError(f"Cannot read {file}: {error.strerror}.") from error
+        return f"{sum(sizes):,} bytes in {self.parts:,} file(s), checksum {checksum:08x}"
+
+    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+        return read_file(self.files[part], start, hints)
+
+
+def open_source(source: Source, usual_splits: tuple[str, ...], is_streamed: bool) -> OpenSource:
+    """Find the source's records. A data set with no `split` gives the first of `usual_splits` that it has."""
+    path = Path(source.path)
+    if not path.exists() and _could_be_on_hub(source.path):
+        return open_on_hub(source, usual_splits, is_streamed)
+    if source.name is not None and source.revision is None and (path / "README.md").is_file():
+        return open_on_hub(source, usual_splits, is_streamed)  # a copy, whose README lists its subsets
+    for key in ("name", "revision"):
+        if getattr(source, key) is not None:
+            raise DataError(f"{source.path} is not a Hub data set, so it has no `{key}`. Remove that key.")
+    if (path / "dataset_dict.json").is_file() or (
+        (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    ):
+        return open_saved(source, usual_splits)
+    if path.is_dir():
+        return LocalFiles(source, _files_in_folder(path, source.split))
+    if source.split not in (None, "train"):
+        raise DataError(f"{source.path} names files, which have no split {source.split!r}. Remove `split`.")
+    return LocalFiles(source, [path] if path.is_file() else _files_matching(source.path))
+
+
+def _could_be_on_hub(name: str) -> bool:
+    return _HUB_NAME.fullmatch(name) is not None and format_suffix(Path(name)) not in DATA_SUFFIXES
+
+
+def _files_matching(pattern: str) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207  # Path.glob refuses absolute patterns
+    if files := sorted(match for match in matches if match.is_file()):
+        return files
+    raise DataError(f"There is no data file at {pattern}. Relative paths start from {Path.cwd()}.")
+
+
+def _files_in_folder(folder: Path, split: str | None) -> list[Path]:
+    words_by_file = {
+        file: set(re.findall(r"[a-z]+", str(file.relative_to(folder)).lower()))
+        for file in _visible_files(folder)
+        if not _NOT_DATA.fullmatch(file.name)
+    }
+    splits = sorted(set().union(*words_by_file.values()) & {*TRAIN_SPLITS, *EVAL_SPLITS})
+    if split is None and "train" in splits and len(splits) > 1:
+        raise DataError(
+            f"{folder} holds the splits {', '.join(splits)}. Choose one with {{path: {folder}, split: train}}, "
+            f"or take every file with the glob '{folder}/**'."
+        )
+    if files := [file for file, words in words_by_file.items() if split is None or split.lower() in words]:
+        return files
+    raise DataError(f"{folder} holds no data files{f' with {split!r} in their path' if split else ''}.")
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if entry.is_dir():
+            yield from _visible_files(entry)
+        elif entry.is_file():
+            yield entry
+        else:
+            raise DataError(f"{entry} is a broken link, or not a regular file. Repair or remove it.")

@@ -1,0 +1,102 @@
+"""A file's bytes and text, whatever its compression and encoding."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow
+
+from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, Place, too_large
+
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda file: pyarrow.CompressedInputStream(file, "zstd"),
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+_BOMS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # it starts as UTF-16's does
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_SKIPPED_AT_ONCE = 1 << 20
+
+
+@contextmanager
+def unpacked(path: Path, offset: int = 0) -> Iterator[Any]:
+    """The bytes from `offset` on. A compressed file has to be unpacked up to there."""
+    with path.open("rb") as file:
+        unpack = next((each for magic, each in _UNPACKERS.items() if file.peek().startswith(magic)), None)
+        if unpack is None:
+            file.seek(offset)
+            yield file
+            return
+        with unpack(file) as stream:
+            while offset and (skipped := stream.read(min(offset, _SKIPPED_AT_ONCE))):
+                offset -= len(skipped)
+            yield stream
+
+
+class Encoding(NamedTuple):
+    name: str
+    bom_bytes: int = 0
+
+    @classmethod
+    def of(cls, head: bytes) -> "Encoding":
+        for bom, name in _BOMS.items():
+            if head.startswith(bom):
+                return cls(name, len(bom))
+        # With no BOM, UTF-16 shows in the zero halves of Latin letters.
+        even, odd = (head[first:64:2].count(0) for first in (0, 1))
+        if min(even, odd) == 0 and max(even, odd) >= 4:
+            return cls("utf-16-be" if even else "utf-16-le")
+        return cls("utf-8")
+
+
+class TextReader:
+    """Text with LF line ends, and the place in the file that it has been read up to."""
+
+    def __init__(self, stream: Any, name: str, encoding: str, start: Place) -> None:
+        self.name, self.place = name, start
+        # A wrong byte becomes a lone surrogate, which is refused later, where its record is known.
+        self._codec = encoding, "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        self._text = io.TextIOWrapper(stream, *self._codec, newline="")
+
+    def line(self) -> str:
+        return self.lines(0)
+
+    def lines(self, characters: int) -> str:
+        """Whole lines, with more than this many characters unless the file ends."""
+        start, rest = self._text.read(characters), self._text.readline(MAX_RECORD_CHARACTERS + 1)
+        if len(rest) > MAX_RECORD_CHARACTERS:
+            raise too_large(f"{self.name}, line {self.place.line + start.count(chr(10))}")
+        return self.advance(start + rest)
+
+    def part_of_line(self, characters: int) -> str:
+        part = self._text.readline(characters)
+        while len(part) % characters == 0 and part.endswith("\r") and (more := self._text.readline(characters)):
+            part += more  # a CRLF must not be cut in two
+        return self.advance(part)
+
+    def read_ahead(self, characters: int) -> str:
+        """Raw text that `place` does not count until it is given to `advance`."""
+        return self._text.read(characters)
+
+    def advance(self, raw: str) -> str:
+        text = with_lf(raw)
+        self.place = Place(self.place.offset + len(raw.encode(*self._codec)), self.place.line + text.count("\n"))
+        return text
+
+
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -1,0 +1,42 @@
+"""Rows as a person can check them."""
+
+import itertools
+
+from hyper_parallel.data.prepare import PreparedData
+from hyper_parallel.data.rows import IGNORE, Row
+from hyper_parallel.data.tokenizer import Tokenizer
+
+OPEN, CLOSE = "⟦", "⟧"
+_NEXT_DOCUMENT = "\n--- next document ---\n"
+
+
+def first_rows(data: PreparedData, count: int) -> list[Row]:
+    """The rows that a run starts with, within its first epoch."""
+    return next(data.steps(count)).rows if count else []
+
+
+def marked_text(row: Row, tokenizer: Tokenizer | None) -> str:
+    """The row's documents, with the tokens that are predicted in brackets. Without a tokenizer they are numbers."""
+    is_labelled = [False, *(row.shift_labels[:-1] != IGNORE).tolist()]
+    starts = [index for index, position in enumerate(row.position_ids.tolist()) if position == 0]
+    ids = row.input_ids.tolist()
+    return _NEXT_DOCUMENT.join(
+        _marked_document(ids[start:end], is_labelled[start:end], tokenizer)
+        for start, end in itertools.pairwise([*starts, len(row)])
+    )
+
+
+def _marked_document(ids: list[int], is_labelled: list[bool], tokenizer: Tokenizer | None) -> str:
+    def decoded(tokens: list[int]) -> str:
+        if tokenizer is None:
+            return " ".join(map(str, tokens))
+        return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    # A run is not decoded alone, because that can lose the space before its first word.
+    text, runs, start, tokens = decoded(ids), [], 0, 0
+    for labelled, run in itertools.groupby(is_labelled):
+        tokens += len(list(run))
+        end = len(text) if tokens == len(ids) else len(decoded(ids[:tokens]).rstrip("\ufffd"))
+        runs.append(f"{OPEN}{text[start:end]}{CLOSE}" if labelled else text[start:end])
+        start = end
+    return "".join(runs)

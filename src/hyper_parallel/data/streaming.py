@@ -1,0 +1,157 @@
+"""Steps from sources that are read while training.
+
+A source is read in *windows*: some chunks, whose documents are packed and shuffled together. A position names the
+window's first chunk and a row in it, so a resume tokenizes one window again. Every rank reads all of the stream and
+keeps its own rows, which makes the order the same on any layout, with no communication.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hyper_parallel.config import DataConfig
+from hyper_parallel.data.documents import Documents
+from hyper_parallel.data.labelling.labeller import Labelled, Labeller, check_something_is_labelled, notes_on
+from hyper_parallel.data.order import order_of
+from hyper_parallel.data.packing import WINDOW_ROWS, rows_of
+from hyper_parallel.data.reading.chunks import CHUNK_SIZE, Cursor, read_chunks
+from hyper_parallel.data.reading.sources import OpenSource
+from hyper_parallel.data.rows import Rows
+from hyper_parallel.data.steps import Position, Step
+from hyper_parallel.data.workers import read_ahead
+
+logger = logging.getLogger(__name__)
+
+STREAM_FORMAT = 1  # Raise it with any change to chunks or windows, since saved positions name them.
+_LEAST_WINDOW_TOKENS = 1 << 22  # for the sake of the shuffle
+_CHARACTERS_PER_TOKEN = 5  # only to judge how far to read ahead
+
+
+@dataclass(frozen=True)
+class StreamedSource:
+    name: str
+    opened: OpenSource
+    labeller: Labeller
+    data: DataConfig
+    shuffle_key: str
+
+    def chunks(self, passes: int, start: Cursor) -> Iterator[Labelled]:
+        """For ever, from a place in the pass that follows `passes` whole ones."""
+        while True:
+            order = order_of(self.opened.parts, self.data.shuffle, f"{self.shuffle_key} pass {passes}")
+            yield from map(self.labeller, read_chunks(self.opened, self.labeller.hints, start, order))
+            passes, start = passes + 1, Cursor()
+
+
+class _Window(NamedTuple):
+    rows: Rows
+    order: list[int]
+    counts: Counter[str]
+    end: Cursor | None
+
+
+class _Reader:
+    """One source's rows."""
+
+    def __init__(self, source: StreamedSource, global_batch: int, position: Position) -> None:
+        self._source, self._seq_len = source, source.data.seq_len
+        self.passes: int = position.get("passes", 0)
+        self.tokens: int = position.get("tokens", 0)
+        self._start, self._row = Cursor(*position.get("window", ())), position.get("row", 0)
+        self._counts = Counter[str](position.get("counts"))  # of the first pass, up to the window
+        self._window: _Window | None = None
+        self._window_tokens = max(_LEAST_WINDOW_TOKENS, WINDOW_ROWS * self._seq_len)
+        chunks_ahead = (self._window_tokens + global_batch * self._seq_len) * _CHARACTERS_PER_TOKEN // CHUNK_SIZE
+        self._chunks = read_ahead(source.chunks(self.passes, self._start), 1 + chunks_ahead)
+
+    def take(self) -> list[tuple[Rows, int]]:
+        """The next row, or none if the next window is empty."""
+        window = self._window = self._window or self._read_window()
+        taken = [(window.rows, index) for index in window.order[self._row : self._row + 1]]
+        self.tokens += sum(rows.length_of(index) for rows, index in taken)
+        self._row += 1
+        if self._row >= len(window.order):
+            self._counts, self._window, self._row = self._counts_so_far, None, 0
+            self._start, self.passes = window.end or Cursor(), self.passes + (window.end is None)
+            if window.end is None and self.passes.bit_count() == 1:  # a small source would flood the log
+                logger.info("%s has been read to its end %s.", self._source.name, _times(self.passes))
+        return taken
+
+    @property
+    def position(self) -> Position:
+        place = {"passes": self.passes, "window": list(self._start), "row": self._row}
+        return place | {"tokens": self.tokens, "counts": dict(self._counts)}
+
+    def notes(self) -> list[str]:
+        name = self._source.name
+        summary = f"{name} gave {self.tokens:,} tokens, and was read to its end {_times(self.passes)}."
+        return [summary, *notes_on(name, self._counts_so_far, self._seq_len)]
+
+    @property
+    def _counts_so_far(self) -> Counter[str]:
+        return self._counts + self._window.counts if self._window and not self.passes else self._counts
+
+    def _read_window(self) -> _Window:
+        chunks, tokens = [], 0
+        for chunk in self._chunks:
+            chunks.append(chunk)
+            tokens += len(chunk.documents.tokens)
+            if chunk.end is None or tokens >= self._window_tokens:
+                break
+        counts = sum((chunk.counts for chunk in chunks), Counter[str]())
+        check_something_is_labelled(self._source.name, self._counts + counts, self._seq_len)
+        documents = Documents.joined([chunk.documents for chunk in chunks])
+        rows = rows_of(documents, np.arange(len(documents)), self._source.data)
+        key = f"{self._source.shuffle_key} pass {self.passes} window {tuple(self._start)}"
+        return _Window(rows, order_of(len(rows), self._source.data.shuffle, key), counts, chunks[-1].end)
+
+
+class StreamedSteps:
+    def __init__(
+        self, sources: Sequence[StreamedSource], global_batch: int, own: slice, position: Position | None
+    ) -> None:
+        positions = position["sources"] if position else [{}] * len(sources)
+        self._readers = [_Reader(source, global_batch, at) for source, at in zip(sources, positions, strict=True)]
+        self._weights = [source.opened.source.weight for source in sources]
+        self._global_batch, self._own = global_batch, own
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        taken: list[tuple[Rows, int]] = []
+        while not taken:
+            epoch = self._epochs_done
+            while len(taken) < self._global_batch and self._epochs_done == epoch:
+                taken += self._whose_turn().take()
+        return Step([rows[index] for rows, index in taken[self._own]], epoch + 1)
+
+    @property
+    def position(self) -> Position:
+        return {"sources": [reader.position for reader in self._readers]}
+
+    def steps_left(self, epochs: int) -> None:
+        return None
+
+    def notes(self) -> list[str]:
+        return [note for reader in self._readers for note in reader.notes()]
+
+    @property
+    def _epochs_done(self) -> int:
+        return min(reader.passes for reader in self._readers)
+
+    def _whose_turn(self) -> _Reader:
+        """In a mix, the source that is furthest behind its share. Otherwise the first that is not yet read."""
+        leads = [
+            reader.passes if weight is None else reader.tokens / weight
+            for reader, weight in zip(self._readers, self._weights, strict=True)
+        ]
+        return self._readers[leads.index(min(leads))]
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
