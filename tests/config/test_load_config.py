@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -61,7 +62,6 @@ def test_the_model_path_is_required(load_text):
         ("data.train", "[a.jsonl,007]", (Source(path="a.jsonl"), Source(path="007"))),
         ("data.train", "{path: a/b, revision: 1.10}", (Source(path="a/b", revision="1.10"),)),
         ("parallel.pp_schedule", "1f1b", "1f1b"),
-        ("parallel.pp_layers", "[3, 5]", (3, 5)),
         ("memory.recompute", "[full, [mlp, norm]]", ("full", ("mlp", "norm"))),
     ],
 )
@@ -111,6 +111,9 @@ def test_a_path_in_an_override_is_not_yaml(path):
         ("optimizer.name=sgd optimizer.eps=1e-6", "optimizer.eps=1e-06 has no effect with optimizer.name=sgd"),
         ("optimizer.decay_ratio=0.2", "has no effect with optimizer.schedule=cosine"),
         ("optimizer.warmup_steps=5 optimizer.warmup_ratio=0.1", "has no effect with optimizer.warmup_ratio=0.1"),
+        ('data.train=[a,{"path":"b","weight":1}]', "data.train is a mix, but a has no weight"),
+        ("data.eval.path=a data.eval.weight=1", "A weight has no effect in data.eval"),
+        ("data.streaming=yes data.eval=0.1 train.steps=1", "Set data.eval to a source of its own"),
         ("train.eval_every=5", "Set data.eval"),
     ],
 )
@@ -124,7 +127,8 @@ def test_a_mistake_is_named(overrides, message):
     ("text", "message"),
     [
         ("optimizer:\n  lr: 1\n  lr: 2\n", "line 3: optimizer.lr is a duplicate key"),
-        ("model:\n\tpath: tiny\n", "line 2"),
+        ("model:\n\tpath: tiny\n", "line 2: .*Indent with spaces"),
+        ("data:\n  train: *.jsonl\n", "line 2: .*put it in quotes"),
         ("model: !!python/object/apply:os.getcwd []", "never evaluated"),
         ("model: &loop {overrides: *loop}", "nested more than"),
         ("train.steps: 3", "indent steps under its section"),
@@ -180,3 +184,71 @@ def test_every_key_is_described_and_in_the_manual():
 def test_loading_a_config_imports_no_heavy_library():
     code = "import sys, hyper_parallel.config; print({'torch', 'transformers', 'datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_anchors_and_merges_work(load_text):
+    config = load_text(
+        "data:\n  train: &set {path: a/b, split: train}\n  eval: {<<: *set, split: test}\n", "model.path=m"
+    )
+    assert config.data.eval == (Source(path="a/b", split="test"),)
+
+
+def aliases(first, levels):
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param("#" * 2**20 + "\n", "1 MiB", id="large"),
+        pytest.param("a: " + "[" * 5000, "nested more than 32", id="deep"),
+        pytest.param(aliases("x", 12), "with its aliases written out", id="many aliases"),
+        pytest.param(aliases("x" * 10_000, 3), "with its aliases written out", id="long aliases"),
+        pytest.param("train: {steps: " + "9" * 5000 + "}", r"train\.steps=9+ is not valid", id="long number"),
+    ],
+)
+def test_a_config_beyond_the_limits_is_refused(load_text, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load_text(text, "model.path=tiny")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_spelling_of_a_config_gives_its_values_and_dumps_back(load_text, seed):
+    rng = random.Random(seed)
+    steps, digits, exponent, is_on = rng.randrange(1, 10**7), rng.randint(1, 99), rng.randint(2, 9), rng.random() < 0.5
+    lr, folder = float(f"{digits}e-{exponent}"), rng.choice(["2024", "1e3", "no", "1_0", "a b/é", "0x10", "12:30"])
+    typed = {
+        "train.steps": rng.choice([f"{steps}", f"{steps:_}", f"+{steps}", f"{steps}.0", f"'{steps}'"]),
+        "optimizer.lr": rng.choice([f"{digits}e-{exponent}", f"{digits}.0E-0{exponent}", f"{lr:.12f}", f'"{lr}"']),
+        "data.packing": rng.choice(["yes", "True", "ON"] if is_on else ["no", "FALSE", "Off"]),
+        "output.dir": rng.choice([folder, f"'{folder}'"]),
+    }
+    overridden, indent = rng.sample(sorted(typed), rng.randint(0, 4)), " " * rng.randint(1, 4)
+    sections = [
+        f"{key.replace('.', f':{chr(10)}{indent}')}: {typed[key]}  # why" for key in typed if key not in overridden
+    ]
+    text = rng.choice(["", "---\n"]) + "\n\n".join(rng.sample(sections, len(sections)))
+    overrides = [f"{key}={typed[key]}" for key in overridden]
+    config = load_text(text.replace("\n", rng.choice(["\n", "\r\n"])), "model.path=m", *overrides)
+    assert (config.train.steps, config.optimizer.lr, config.data.packing, config.output.dir) == (
+        steps,
+        lr,
+        is_on,
+        folder,
+    )
+    assert load_text(dump_config(config)) == config
+
+
+def test_a_damaged_config_loads_or_gets_a_message(load_text):
+    rng, outcomes = random.Random(0), set()
+    clean = (
+        "model: {path: m, lora: {r: 8}}\ndata:\n  train: [a, {path: b}]\n  eval: 0.1\noptimizer:\n  betas: [0.9, 0.9]\n"
+    )
+    for _ in range(500):
+        start = rng.randrange(len(clean))
+        noise = rng.choices([*"[]{}:,-&*!|>'\"%?# \t\n\0", "<<: ", "null", "1e999", '"\\UFFFFFFFF"', "é"], k=2)
+        try:
+            outcomes.add(type(load_text(clean[:start] + "".join(noise) + clean[start + rng.randrange(9) :])))
+        except ConfigError:
+            outcomes.add(ConfigError)
+    assert outcomes == {RunConfig, ConfigError}

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -43,3 +45,21 @@ def test_a_template_is_borrowed_from_another_model(tmp_path, model, tokenizer):
 def test_a_missing_template_is_named(tmp_path, model, name):
     with pytest.raises(DataError, match=rf"data\.chat_template=.*{name}"):
         load_tokenizer(model, DataConfig(chat_template=tmp_path / name))
+
+
+def test_a_tokenizers_own_code_runs_only_if_it_is_trusted(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, trace = tmp_path / "custom", tmp_path / "ran"
+    tokenizer.save_pretrained(folder)
+    (folder / "own.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(trace)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass\n"
+    )
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(DataError, match=r"model\.trust_remote_code=true"):
+        load_tokenizer(ModelConfig(path=folder), DataConfig())
+    assert not trace.exists()
+    assert type(load_tokenizer(ModelConfig(path=folder, trust_remote_code=True), DataConfig())).__name__ == "Own"
+    assert trace.exists()

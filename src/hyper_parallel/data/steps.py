@@ -46,7 +46,8 @@ class CachedSteps:
     ) -> None:
         self._names, self._sources = list(sources), list(sources.values())
         self._order, self._global_batch, self._own = order, global_batch, own
-        self._epoch, self._row = (position["epoch"], position["row"]) if position else (0, 0)
+        self._epoch: int = position["epoch"] if position else 0
+        self._row: int = position["row"] if position else 0
 
     def __iter__(self) -> Self:
         return self

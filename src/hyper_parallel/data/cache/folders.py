@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -51,7 +52,12 @@ def built_once(folder: Path, draft: Path, build: Callable[[Path], None]) -> Path
 def mapped(path: Path, dtype: type, length: int) -> NDArray[Any]:
     if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
         raise damaged(path)
-    return np.asarray(np.memmap(path, dtype, mode="r")) if length else np.empty(0, dtype)
+    if not length:
+        return np.empty(0, dtype)
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content.madvise(mmap.MADV_RANDOM)  # or each shuffled row would read megabytes around it
+    return np.frombuffer(content, dtype)
 
 
 def read_summary(path: Path) -> Any:

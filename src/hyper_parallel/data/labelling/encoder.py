@@ -42,13 +42,14 @@ class Encoder:
             self.template = ChatTemplate(tokenizer, data.chat_template_kwargs)
         elif data.chat_template_kwargs:
             raise ConfigError("data.chat_template_kwargs is set, but there is no template. Set data.chat_template.")
-        self._bos, self._eos = (None, None) if tokenizer is None else (_added_bos(tokenizer), tokenizer.eos_token_id)
+        self._bos = None if tokenizer is None else _added_bos(tokenizer)
+        self._eos: Any = getattr(tokenizer, "eos_token_id", None)
         # Called directly, it spares the lists that transformers makes of every field of every encoding.
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._backend.encode_special_tokens = tokenizer.split_special_tokens
+            self._backend.encode_special_tokens = self._tokenizer.split_special_tokens
 
     def draft(self, example: Example) -> Draft | Tokens:
         if isinstance(example, Tokens):

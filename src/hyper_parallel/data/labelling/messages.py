@@ -57,7 +57,7 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 def reasoning_of(message: Message) -> str:
     """Also if it is written into the content."""
     inline = _THOUGHT.match(message["content"])
-    return message.get("reasoning_content", inline[1] if inline else "").strip()
+    return (message.get("reasoning_content") or (inline[1] if inline else "")).strip()
 
 
 def _message(raw: Any) -> Message:
@@ -81,7 +81,10 @@ def _message(raw: Any) -> Message:
     if calls and role not in ("assistant", "call"):
         raise DataError(f"only the assistant can make `tool_calls`, but a {written_role!r} message has them.")
 
-    message = {"role": role, "content": "" if content is None and (calls or reasoning) else _content(content, role)}
+    message: Message = {
+        "role": role,
+        "content": "" if content is None and (calls or reasoning) else _content(content, role),
+    }
     if reasoning:
         message["reasoning_content"] = message["thinking"] = text_of(reasoning, "reasoning_content")
     if calls:
