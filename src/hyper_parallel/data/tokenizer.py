@@ -36,7 +36,9 @@ def tokenizer_identity(tokenizer: Tokenizer) -> str:
     """A digest of everything that decides a text's tokens."""
     if hasattr(tokenizer, "backend_tokenizer"):
         # Each call sets these two afresh, so they only tell how the tokenizer was last used.
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        rules: Any = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
     else:
         rules = {"vocabulary": tokenizer.get_vocab(), "settings": tokenizer.init_kwargs}
     parts = (

@@ -1,5 +1,6 @@
 """Doing work ahead of the code that takes its results in order: in processes, or in a thread."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -96,6 +97,7 @@ def _as_futures(items: Iterable[Item]) -> Iterator[Future[Item]]:
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # or collections would walk, and so copy, all that the parent has imported
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
