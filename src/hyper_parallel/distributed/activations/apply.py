@@ -16,6 +16,7 @@ from hyper_parallel.core.activation_memory.policy import SwapPolicy
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
 from hyper_parallel.distributed.activations.compile import Compiled
+from hyper_parallel.distributed.activations.parts import callable_children
 from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.activations.policies import (
     attention_swap_policy,
@@ -86,10 +87,11 @@ def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Pl
     if planned.recompute == "selective":
         policy = products_policy if plan.strategy.cp > 1 and plan.strategy.cp_mode == "ring" else selective_policy
     if compile_blocks:
-        # Hooks for saved tensors would break a graph, so parts that have their own are compiled apart.
-        apart = planned.modules_of("attention", "mlp", "norm") if parts or planned.swap == "attention" else [""]
-        for name in apart:
-            Compiled(block.get_submodule(name), policy).install()
+        # Hooks around a part would break the block's graph, be they for saved tensors or for transfers.
+        is_apart = parts or planned.swap == "attention" or plan.strategy.tp > 1
+        children = [child for _, child in callable_children(block) if any(True for _ in child.parameters())]
+        for module in children if is_apart else [block]:
+            Compiled(module, policy).install()
     if planned.recompute == "full" or (policy and not compile_blocks):
         checkpoint_wrapper(block, policy)
     for name in planned.modules_of(*parts):

@@ -19,7 +19,7 @@ _CLASS_NAMES: dict[BlockPart, str] = {"attention": "Attention|Attn", "mlp": "MLP
 def find_parts(model: nn.Module, block_name: str, regions: Sequence[tuple[str, Region]]) -> Parts:
     """Attention and MLP are whole children of the block, so an MLP of experts includes its router."""
     block = model.get_submodule(block_name)
-    kinds = {name: _kind_of(child, f"{block_name}.{name}", regions) for name, child in _callable_children(block)}
+    kinds = {name: _kind_of(child, f"{block_name}.{name}", regions) for name, child in callable_children(block)}
     return {
         "attention": tuple(name for name, kind in kinds.items() if kind == "attention"),
         "mlp": tuple(name for name, kind in kinds.items() if kind == "mlp"),
@@ -35,12 +35,12 @@ def _kind_of(module: nn.Module, name: str, regions: Sequence[tuple[str, Region]]
     return next(named, "mlp" if "mlp" in inside else None)
 
 
-def _callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Lists and dicts of modules are never called, so their members count in their place."""
     found = []
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            found += [(f"{name}.{inner}", member) for inner, member in _callable_children(child)]
+            found += [(f"{name}.{inner}", member) for inner, member in callable_children(child)]
         else:
             found.append((name, child))
     return found

@@ -1,0 +1,122 @@
+"""Compiled blocks beside the `memory` settings. Rows have one shape, since each shape costs a compilation."""
+
+import copy
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from hyper_parallel import Strategy, parallelize
+from hyper_parallel.config import MemoryConfig
+from hyper_parallel.distributed.activations import compile as compiling
+from hyper_parallel.errors import ConfigError
+from tests.distributed.test_memory import step_of
+from tests.support.activations import assert_identical, late_copies, swapping_small_tensors
+from tests.support.models import document, tiny_model
+from tests.support.parity import assert_same_gradients
+from tests.support.ranks import on_ranks
+from tests.support.steps import assert_step_matches, blueprint_of
+
+ROWS = [[document(16, 9, seed)] for seed in range(4)]
+
+
+@contextmanager
+def graphs_compiled_by(backend="aot_eager"):
+    torch.compiler.reset()
+    spy = mock.patch.object(compiling, "compile_graph", wraps=compiling.compile_graph)
+    with mock.patch.object(compiling, "BACKEND", backend), swapping_small_tensors(), spy as graphs:
+        yield graphs
+
+
+def compiled(stock, strategy=None, **memory):
+    return parallelize(copy.deepcopy(stock), Strategy(**strategy or {}), memory=MemoryConfig(**memory), compile=True)
+
+
+def noisy_gpt2():
+    return tiny_model("gpt2", n_layer=3, resid_pdrop=0.3, attn_pdrop=0.3)
+
+
+@on_ranks(1)
+def test_blocks_share_one_graph_that_only_training_uses(saved_models):
+    with graphs_compiled_by() as graphs:
+        model = blueprint_of(saved_models / "llama", "train.compile=true").build()
+        assert_step_matches(model, tiny_model("llama"), ROWS)
+        model.generate(torch.tensor([[3, 4]]), max_new_tokens=2)
+    assert graphs.call_count == 1
+
+
+@on_ranks(2)
+def test_every_mode_gives_the_same_bits_and_still_swaps():
+    stock, strategy = noisy_gpt2(), {"transport": "process_group"}
+    with graphs_compiled_by():
+        expected, _ = step_of(compiled(stock, strategy), ROWS)
+        for memory in (
+            {"recompute": "full", "swap": "blocks"},
+            {"recompute": "selective", "swap": "attention"},
+            {"recompute": ["mlp", "norm"], "swap": "attention"},
+        ):
+            with late_copies():
+                actual, swapped = step_of(compiled(stock, strategy, **memory), ROWS)
+            assert_identical(actual, expected)
+            assert swapped > 0
+
+
+@on_ranks(1)
+def test_a_compiled_block_swaps_no_weight_and_saves_less_when_selective():
+    def swapped_bytes(stock, **memory):
+        return step_of(compiled(stock, swap="blocks", **memory), [[document(4, 3, seed=0)]])[1] * 2**30
+
+    stock = tiny_model("llama", intermediate_size=400)
+    with graphs_compiled_by():
+        assert swapped_bytes(stock, recompute="selective") < swapped_bytes(stock) < 24 * 400 * 4
+
+
+@on_ranks(1)
+def test_a_recomputation_runs_its_forwards_graph_although_a_later_length_compiled_another():
+    def two_in_flight(model):
+        rows = [torch.arange(3, 3 + length)[None] for length in (9, 12)]
+        for loss in [model(input_ids=ids, labels=ids, use_cache=False).loss for ids in rows]:
+            loss.backward()
+
+    stock = tiny_model("gpt2", n_layer=1)
+    with graphs_compiled_by() as graphs:
+        model = compiled(stock, recompute="full")
+        two_in_flight(model)
+    two_in_flight(stock)
+    assert graphs.call_count == 2
+    assert_same_gradients(model, stock)
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy", "memory"),
+    [
+        ("llama", {"tp": 2, "sp": True}, {"recompute": "full", "swap": "blocks"}),
+        ("llama", {"cp": 2, "cp_mode": "ring"}, {"swap": "attention"}),
+        ("mixtral", {}, {"recompute": "full"}),
+    ],
+    ids=["sp", "cp", "balance loss"],
+)
+@on_ranks(2)
+def test_compiled_blocks_match_one_process(family, strategy, memory):
+    stock = tiny_model(family)
+    with graphs_compiled_by() as graphs:
+        assert_step_matches(compiled(stock, strategy, **memory), stock, ROWS)
+    assert graphs.called
+
+
+@on_ranks(1)
+def test_generated_kernels_draw_the_same_dropout_when_recomputed():
+    stock = noisy_gpt2()
+    with graphs_compiled_by("inductor"):
+        expected, _ = step_of(compiled(stock), ROWS)
+        with late_copies():
+            assert_identical(step_of(compiled(stock, recompute="full", swap="blocks"), ROWS)[0], expected)
+
+
+@on_ranks(1)
+def test_a_compiler_that_fails_is_reported_with_the_way_out():
+    with graphs_compiled_by() as graphs:
+        graphs.side_effect = RuntimeError("No working C++ compiler found")
+        with pytest.raises(ConfigError, match=r"LlamaDecoderLayer cannot be compiled.*C\+\+.*train\.compile=false"):
+            step_of(compiled(tiny_model("llama")), ROWS)
