@@ -93,9 +93,10 @@ def test_a_recomputation_runs_its_forwards_graph_although_a_later_length_compile
     [
         ("llama", {"tp": 2, "sp": True}, {"recompute": "full", "swap": "blocks"}),
         ("llama", {"cp": 2, "cp_mode": "ring"}, {"swap": "attention"}),
-        ("mixtral", {}, {"recompute": "full"}),
+        ("qwen2_moe", {"ep": 2}, {"recompute": "full"}),
+        ("llama", {"pp": 2}, {"recompute": "full", "swap": "blocks"}),
     ],
-    ids=["sp", "cp", "balance loss"],
+    ids=["sp", "cp", "ep", "pp"],
 )
 @on_ranks(2)
 def test_compiled_blocks_match_one_process(family, strategy, memory):

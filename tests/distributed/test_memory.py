@@ -36,17 +36,20 @@ MODES = [
     MemoryConfig(recompute=("selective", ("mlp", "norm"), "attention", "none"), swap="attention"),
 ]
 LAYOUTS = {
-    "dp": (2, {"transport": "process_group"}),
-    "tp": (2, {"tp": 2}),
-    "sp": (2, {"tp": 2, "sp": True}),
-    "ulysses": (2, {"cp": 2}),
-    "ring": (2, {"cp": 2, "cp_mode": "ring"}),
+    "dp": {"transport": "process_group"},
+    "tp": {"tp": 2},
+    "sp": {"tp": 2, "sp": True},
+    "ulysses": {"cp": 2},
+    "ring": {"cp": 2, "cp_mode": "ring"},
+    "ep": {"ep": 2},
+    "1f1b": {"pp": 2},
+    "zbv": {"pp": 2, "pp_schedule": "zbv"},
 }
 
 
 def moe(**fields):
-    """Dense and sparse blocks, with a balance loss."""
-    return tiny_model("qwen3_moe", num_hidden_layers=4, **fields)
+    """A dense block, and sparse ones with a shared expert and a balance loss."""
+    return tiny_model("qwen2_moe", num_hidden_layers=4, mlp_only_layers=[1], **fields)
 
 
 def step_of(model, rows=None):
@@ -67,20 +70,31 @@ def assert_modes_change_nothing(stock, modes, **strategy):
         assert swapped is None if memory.swap == "none" else swapped > 0
 
 
-def check_layout(strategy):
-    has_balance_loss = "cp" not in strategy
-    assert_modes_change_nothing(moe(attention_dropout=0.3, output_router_logits=has_balance_loss), MODES, **strategy)
-    stock = moe(output_router_logits=has_balance_loss)
+def assert_matches_one_process(stock, memory, **strategy):
     with late_copies(), swapping_small_tensors():
-        for memory in MODES[-2:]:
-            assert_step_matches(parallel_copy(stock, memory, **strategy), stock, uneven_rows())
-            stock.zero_grad()
+        assert_step_matches(parallel_copy(stock, memory, **strategy), stock, uneven_rows(), size=1)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@on_ranks(2)
 def test_every_mode_gives_the_same_bits_with_dropout_and_matches_one_process(layout):
-    ranks, strategy = LAYOUTS[layout]
-    run_on_ranks(ranks, check_layout, strategy=strategy)
+    assert_modes_change_nothing(moe(attention_dropout=0.3), MODES, **LAYOUTS[layout])
+    assert_matches_one_process(moe(), MODES[-1], **LAYOUTS[layout])
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"tp": 2, "sp": True, "pp_schedule": "interleaved"},
+        {"cp": 2, "cp_mode": "ring", "pp_schedule": "gpipe"},
+        {"ep": 2, "pp_schedule": "zbv", "pp_regather": True, "transport": "process_group"},
+    ],
+    ids=["sp", "cp", "ep"],
+)
+@on_ranks(4)
+def test_micro_batches_of_unequal_length_are_recomputed_and_swapped_in_a_pipeline(strategy):
+    memory = MemoryConfig(recompute=("full", "selective", "full", "mlp"), swap="blocks", offload="all")
+    assert_matches_one_process(moe(), memory, pp=2, **strategy)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,14 +107,12 @@ def test_families(family):
     assert_modes_change_nothing(tiny_model(family, **dropout), modes)
 
 
-@pytest.mark.parametrize("strategy", [{"transport": "process_group"}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("layout", ["dp", "tp", "1f1b"])
 @on_ranks(2)
-def test_adapters_behind_frozen_embeddings_and_norms_get_their_gradients(strategy):
-    assert_modes_change_nothing(
-        with_lora(tiny_model("llama", num_hidden_layers=4), lora_dropout=0.3), MODES, **strategy
-    )
-    stock = with_lora(tiny_model("llama"))
-    assert_step_matches(parallel_copy(stock, MODES[-2], **strategy), stock, uneven_rows())
+def test_adapters_behind_frozen_embeddings_and_norms_get_their_gradients(layout):
+    noisy = with_lora(tiny_model("llama", num_hidden_layers=4), lora_dropout=0.3)
+    assert_modes_change_nothing(noisy, MODES[-3:], **LAYOUTS[layout])
+    assert_matches_one_process(with_lora(tiny_model("llama")), MODES[-2], **LAYOUTS[layout])
 
 
 @pytest.mark.parametrize("own_checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
@@ -171,10 +183,10 @@ def test_with_full_recomputation_and_swapped_blocks_depth_costs_no_device_memory
 @on_ranks(1)
 def test_swapped_gib_is_what_a_step_sent_to_the_host():
     model = parallel_copy(tiny_model("llama", num_hidden_layers=3), MemoryConfig(recompute="full", swap="blocks"))
-    step_of(model)
+    first = step_of(model)[1]
     with late_copies() as log:
         second = step_of(model)[1]
-    assert second == sum(each.nbytes for each in started(log)) / 2 / 2**30
+    assert first == second == sum(each.nbytes for each in started(log)) / 2 / 2**30
 
 
 @on_ranks(1)

@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 
 from hyper_parallel.core.activation_memory.stash import Stash
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.torch_private import OperatorMode, local_of
 from hyper_parallel.distributed.activations import policies
-from hyper_parallel.models.hollow import tensors_in
 from hyper_parallel.platform import Platform
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy, checked
 from hyper_parallel.core.activation_memory.saved import has_plain_storage
 from hyper_parallel.core.activation_memory.snapshot import Snapshot
-from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.torch_private import OperatorMode, written_arguments
 from hyper_parallel.platform import Platform
 
@@ -117,14 +117,3 @@ class Replaying(_Counting):
 def _share_memory(some: list[Tensor], others: list[Tensor]) -> bool:
     storages = {tensor.untyped_storage() for tensor in some if has_plain_storage(tensor)}
     return any(has_plain_storage(tensor) and tensor.untyped_storage() in storages for tensor in others)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
