@@ -8,6 +8,9 @@ class HyperParallelError(Exception):
 
     exit_code = 1
 
+    def for_user(self) -> str:
+        return f"error: {self}"
+
 
 class InputError(HyperParallelError, ValueError):
     """Something that the user gave us cannot work."""
@@ -27,8 +30,36 @@ class ModelError(InputError):
     """A model cannot be found, built or loaded."""
 
 
+class CheckpointError(InputError):
+    """A checkpoint cannot be found, or does not fit what it is opened for."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not what was written."""
+
+
 class RunError(HyperParallelError, RuntimeError):
     """A run that started well cannot go on."""
+
+
+class RunStopped(HyperParallelError):
+    """A run was asked to stop before its end. The same command goes on with it."""
+
+    exit_code = 75
+
+    def for_user(self) -> str:
+        return str(self)
+
+
+class Aborted(RunStopped):
+    """The user would not wait for a save."""
+
+    exit_code = 130
+
+
+def error_named(kind: str, message: str) -> HyperParallelError:
+    """An error of another process, from its class's name."""
+    return globals().get(kind, RunError)(message)
 
 
 def one_of(choices: Iterable[object]) -> str:

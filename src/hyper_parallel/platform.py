@@ -63,19 +63,16 @@ class Platform:
     def get_world_size(self) -> int:
         return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
-    def join_world(self, timeout_s: float | None = None, meeting_file: Path | None = None) -> None:
+    def join_world(self, timeout_s: float | None = None, store: dist.Store | None = None) -> None:
         """Join the launcher's ranks, or form a world of one. A world that exists is left as it is.
 
-        Ranks on one host can find each other through a `meeting_file`, and then open no port for it.
+        Without a `store`, ranks find each other through torchrun's environment variables.
         """
         if dist.is_initialized():
             return
         if self.is_accelerator:
             self._module.set_device(int(os.environ.get("LOCAL_RANK", 0)) % self.device_count())
-        store: dist.Store | None = None
-        if meeting_file:
-            store = dist.FileStore(str(meeting_file), self.get_world_size())
-        elif "RANK" not in os.environ:
+        if store is None and "RANK" not in os.environ:
             store = dist.HashStore()
         dist.init_process_group(
             _BACKENDS[self.device_type],

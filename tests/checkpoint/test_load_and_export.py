@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Llam
 
 from hyper_parallel import forward_backward
 from hyper_parallel.checkpoint import lazy, safetensors_files
+from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.export import export_model
 from hyper_parallel.checkpoint.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import assemble
@@ -42,8 +43,8 @@ def assert_identical(actual, expected):
         assert (actual[key].dtype, actual[key].tolist()) == (tensor.dtype, tensor.tolist()), key
 
 
-def export(model, blueprint, folder, **options):
-    export_model(model, blueprint.source, folder, **options)
+def export(model, blueprint, folder):
+    export_model(model, Description(blueprint.source), folder)
     dist.barrier()
 
 

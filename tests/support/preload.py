@@ -2,4 +2,7 @@
 
 import peft  # noqa: F401
 import torch.distributed.tensor  # noqa: F401
-import transformers.modeling_utils  # noqa: F401
+import transformers.modeling_utils
+import transformers.models.llama.modeling_llama  # noqa: F401
+
+import hyper_parallel.trainer.run  # noqa: F401

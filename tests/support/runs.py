@@ -7,7 +7,9 @@ import sys
 import torch.distributed as dist
 
 from hyper_parallel.config import load_config
+from hyper_parallel.errors import HyperParallelError
 from hyper_parallel.trainer.run import train
+from tests.support.logs import warnings_heard
 from tests.support.models import document
 
 RECORDS = [document(5 + 3 * index % 11, 1 + index % 4, seed=index) for index in range(13)]
@@ -37,6 +39,31 @@ def train_with(overrides):
 
 def metrics_of(folder):
     return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+
+
+def outcome_of(overrides):
+    """For ranks: the error of ours that the run ends with, if any, and the warnings."""
+    with warnings_heard() as heard:
+        try:
+            train_with(overrides)
+        except HyperParallelError as error:
+            return error, heard
+    return None, heard
+
+
+def results_of(folder):
+    """What an interruption must not change: each step's numbers, and the exported weights."""
+    timings = ("step_s", "tokens_per_s", "peak_memory_gib", "time")
+    lines = [{key: value for key, value in line.items() if key not in timings} for line in metrics_of(folder)]
+    return lines, {path.name: path.read_bytes() for path in folder.glob("run/model/*.safetensors")}
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("run/checkpoints/step-*"))
 
 
 def command(*arguments):

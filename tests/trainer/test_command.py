@@ -2,18 +2,31 @@
 
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
 
 from hyper_parallel.trainer.slurm import torchrun_variables
+from tests.support.forked import wait_until
 from tests.support.models import stock_losses, tiny_model
-from tests.support.runs import RECORDS, command, metrics_of, run_command, settings, write_records
+from tests.support.ranks import run_on_ranks
+from tests.support.runs import (
+    RECORDS,
+    command,
+    metrics_of,
+    results_of,
+    run_command,
+    saved_steps,
+    settings,
+    train_with,
+    write_records,
+)
 
 
 @pytest.fixture
@@ -121,26 +134,99 @@ def test_bad_input_on_every_rank_is_one_message(overrides, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("sent", "cause"), [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "imed out")])
-def test_a_rank_that_dies_or_hangs_ends_the_run(sent, cause, overrides, tmp_path):
-    arguments = ["nohup", *command("train", *overrides, "train.steps=1000000", "parallel.timeout_s=10", "--nproc", 2)]
-    launcher = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    family = [psutil.Process(launcher.pid)]
-    try:
-        assert any(line.startswith("step 1/") for line in launcher.stdout)
-        family += family[0].children(recursive=True)
-        ranks = [process for process in family if process.net_connections()]
-        listening = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
-        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
-        launcher.send_signal(signal.SIGHUP)  # which must not be what ends it
-        ranks[1].send_signal(sent)
-        ranks[0].wait(100)
-        with suppress(psutil.NoSuchProcess):
-            ranks[1].resume()  # so that the launcher can end it
-        _, errors = launcher.communicate(timeout=100)
-        assert (launcher.returncode, cause in errors) == (1, True), errors
-        assert not any(rank.is_running() for rank in ranks)
-    finally:
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+@contextmanager
+def started(arguments, **options):
+    """In a process group of its own, as a shell or Slurm would start it."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, start_new_session=True, **pipes | options) as process:
+        process.family = {psutil.Process(process.pid)}
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.family.update(psutil.Process(process.pid).children(recursive=True))
+            for member in process.family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def training_ranks(launcher):
+    """Once they are past their first step. All that the launch listens on is loopback."""
+    assert any(line.startswith("step ") for line in launcher.stdout), launcher.stderr.read()
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    launcher.family.update(family)
+    alive = [process for process in launcher.family if process.is_running()]
+    assert {each.laddr.ip for p in alive for each in p.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+    return sorted((process for process in family if process.net_connections()), key=lambda process: process.pid)
+
+
+ENDLESS = ["train.steps=1000000", "optimizer={lr: 1e-2, schedule: constant}"]
+
+
+def test_a_killed_rank_restarts_and_a_signal_to_the_whole_job_saves(overrides, tmp_path):
+    arguments = [*overrides, *ENDLESS, "output.save_every=2", "output.resume=never", "--nproc", 2, "--max-restarts", 3]
+    with started(["nohup", *command("train", *arguments)], stdin=subprocess.DEVNULL) as launcher:
+        ranks = training_ranks(launcher)
+        os.killpg(launcher.pid, signal.SIGHUP)  # which nohup makes harmless
+        wait_until(lambda: saved_steps(tmp_path))
+        first_line = (tmp_path / "run/metrics.jsonl").read_text().partition("\n")[0]
+        ranks[1].kill()
+        assert any(line.startswith("Resuming after step") for line in launcher.stdout)
+        training_ranks(launcher)
+        launcher.stdout.close()  # as when the signal ends a `tee`
+        os.killpg(launcher.pid, signal.SIGTERM)
+        assert launcher.wait(100) == 75
+        errors = launcher.stderr.read()
+    assert (errors.count("Starting again"), "Rank 1 died" in errors, errors.count("Stopped by SIGTERM")) == (1, True, 1)
+    assert [line["step"] for line in metrics_of(tmp_path)] == list(range(1, saved_steps(tmp_path)[-1] + 1))
+    assert (tmp_path / "run/metrics.jsonl").read_text().startswith(first_line)
+
+
+@pytest.mark.parametrize(
+    ("target", "sent", "code", "shown"),
+    [
+        ("rank", signal.SIGKILL, 1, "error: Rank 1 was killed by SIGKILL. The host may have run out of memory. These"),
+        ("rank", signal.SIGSTOP, 1, "Rank 1 did not answer"),
+        ("launcher", signal.SIGUSR1, 75, "Stopped by SIGUSR1, and saved"),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
+    ],
+)
+def test_no_rank_outlives_a_run(target, sent, code, shown, overrides):
+    timeout = ["parallel.timeout_s=8"] * (sent == signal.SIGSTOP)
+    with started(command("train", *overrides, *ENDLESS, *timeout, "--nproc", 2)) as launcher:
+        ranks = training_ranks(launcher)
+        (ranks[1] if target == "rank" else launcher).send_signal(sent)
+        _, errors = launcher.communicate(timeout=100)  # which ends when all that hold the pipes have
+    assert (launcher.returncode, shown in errors, "Traceback" in errors) == (code, True, False), errors
+
+
+# torchrun's store would listen on every interface. It shares one that its process has opened already.
+TORCHRUN_ON_LOOPBACK = """
+import sys
+from torch.distributed import TCPStore, run
+listener, port = map(int, sys.argv[1:3])
+store = listener >= 0 and TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener)
+run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[3:]])
+"""
+
+
+def test_two_torchrun_nodes_restart_after_a_kill_and_end_as_an_unbroken_run(overrides, tmp_path):
+    overrides += ["train.steps=40", "optimizer.lr=1e-2", "output.save_every=2"]
+    run_on_ranks(2, train_with, overrides=overrides)
+    expected = results_of(tmp_path)
+    shutil.rmtree(tmp_path / "run")
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        nodes = []
+        for node, descriptor in enumerate([listener.fileno(), -1]):
+            torchrun = [sys.executable, "-c", TORCHRUN_ON_LOOPBACK, str(descriptor), str(listener.getsockname()[1])]
+            torchrun += ["--nnodes=2", f"--node-rank={node}", "--max-restarts=1", *command("train", *overrides)[1:]]
+            nodes.append(stack.enter_context(started(torchrun, pass_fds=[listener.fileno()])))
+        wait_until(lambda: saved_steps(tmp_path) or nodes[0].poll())
+        (second_rank,) = psutil.Process(nodes[1].pid).children()
+        second_rank.kill()
+        assert any(line.startswith("Resuming after step") for line in nodes[0].stdout), nodes[0].stderr.read()
+        training_ranks(nodes[0])
+        (_, errors), _ = (node.communicate(timeout=200) for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], errors
+    assert "error: Rank 1 died" in errors
+    assert results_of(tmp_path) == expected

@@ -167,7 +167,7 @@ def test_a_run_never_overwrites_another_runs_model(run, saved_models, tmp_path):
     assert run(1, "train.steps=2") == first  # finished, so it does not run again
     assert "output.resume=never" in refusal_of("train.steps=3")
     write_records(tmp_path / "train.jsonl", RECORDS[1:])
-    assert "other data" in refusal_of("train.steps=2")
+    assert "data.train" in refusal_of("train.steps=2")
     assert "cannot be written to" in refusal_of(f"output.dir={tmp_path / 'train.jsonl/run'}")
     assert "starts from" in refusal_of(f"model.path={tmp_path / 'run/model'}", "output.resume=never")
     before = (tmp_path / "run/model/model.safetensors").read_bytes()

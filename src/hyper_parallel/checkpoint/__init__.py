@@ -1,1 +1,1 @@
-"""Weights on disk: loading them from Hugging Face files, and exporting them again."""
+"""Weights on disk: loading Hugging Face files, saving and restoring checkpoints, and exporting."""

@@ -1,122 +1,70 @@
-"""Writing a parallel model as a folder that stock transformers or peft loads, one tensor at a time."""
+"""Exporting a parallel model from the ranks that hold it."""
 
-import copy
-import shutil
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from peft import PeftModel
-from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from torch import Tensor, nn
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import GENERATION_CONFIG_NAME
 
-from hyper_parallel.checkpoint.safetensors_files import find_model_file, write_file, write_model_files
-from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.checkpoint.description import Description
+from hyper_parallel.checkpoint.hub_folder import HubFolder
+from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, DTYPES
+from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import local_of
-from hyper_parallel.errors import RunError
-from hyper_parallel.models.lora import adapter_keys, save_adapter_config, stock_name
-
-Content = tuple[dict[str, Tensor], Iterator[Tensor]]
-"""The keys with their shapes and types, and then their values, which are assembled as they are asked for."""
+from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.models.lora import adapter_keys
+from hyper_parallel.platform import get_platform
 
 _WRITER = 0
-_BASE_FOLDER = "base"
-_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
-def export_model(
-    model: nn.Module, source: Source, folder: Path, tokenizer: Any = None, dtype: torch.dtype | None = None
-) -> None:
+def export_model(model: nn.Module, description: Description, folder: Path) -> None:
     """Call on every rank. `folder` appears whole or not at all. By default tensors have the source's types."""
-    weights, adapter = _contents(model, source, dtype)
-    if dist.get_rank() != _WRITER:
-        for _, values in filter(None, (weights, adapter)):
-            deque(values, maxlen=0)  # takes part in assembling each tensor
-        return
-    with _published(folder) as draft:
-        if weights:
-            into = draft / _BASE_FOLDER if adapter else draft
-            into.mkdir(exist_ok=True)
-            write_model_files(into, *weights)
-            _save_configs(source.stock, dtype or source.dtype, into)
-        if adapter:
-            write_file(draft / ADAPTER_WEIGHTS_NAME, *adapter)
-            save_adapter_config(model, draft, base=folder / _BASE_FOLDER if weights else None)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
+    stages = _Stages(model)
+    content = HubFolder(description.source, stages.tensors, stages.adapter_keys, description.export_dtype)
+    if dist.get_rank() == _WRITER:
+        content.write(folder, model, stages.fetch, description.files)
+    else:
+        for name, stored_dtype in content.fetches():
+            stages.fetch(name, stored_dtype)
 
 
-def export_bytes(model: nn.Module, source: Source, dtype: torch.dtype | None) -> int:
-    return sum(like.nbytes for shapes, _ in filter(None, _contents(model, source, dtype)) for like in shapes.values())
+def export_bytes(model: nn.Module, description: Description) -> int:
+    """Call on every rank."""
+    stages = _Stages(model)
+    return HubFolder(description.source, stages.tensors, stages.adapter_keys, description.export_dtype).nbytes
 
 
-def _contents(model: nn.Module, source: Source, dtype: torch.dtype | None) -> tuple[Content | None, Content | None]:
-    """The stock weights and the adapter. An adapter comes with its base if that was drawn at random."""
-    tensors = model.state_dict(keep_vars=True)
-    if not isinstance(model, PeftModel):
-        return _full_model(source, tensors, dtype), None
-    base = {stock_name(name): tensor for name, tensor in tensors.items() if ".modules_to_save." not in name}
-    return None if source.tensors else _full_model(source, base, dtype), _adapter(model, tensors, dtype)
+class _Stages:
+    """The tensors of the whole model, of which a pipeline gives this rank only some."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._own = model.state_dict(keep_vars=True)
+        self._pipeline = next(iter(groups_of(parallelism_of(model).meshes.named["pp"])), None)
+        self._first_holder: dict[str, int] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.adapter_keys: dict[str, str] = {}
+        types = {name: (layout_of(tensor).shape, DTYPE_NAMES[tensor.dtype]) for name, tensor in self._own.items()}
+        own_keys = adapter_keys(model) if isinstance(model, PeftModel) else {}
+        for stage, (held, keys) in enumerate(gather_json((types, own_keys), self._pipeline)):
+            self.adapter_keys |= keys
+            for name, (shape, dtype) in held.items():
+                self._first_holder.setdefault(name, stage)
+                self.tensors[name] = torch.empty(shape, dtype=DTYPES[dtype], device="meta")
 
-def _full_model(source: Source, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> Content:
-    def stored(fetch: Callable[[Tensor, torch.dtype], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for group in source.groups:
-            stored_dtype = dtype if dtype and group.dtype.is_floating_point else group.dtype
-            fetched = {name: fetch(tensors[name], stored_dtype) for name in group.names}
-            yield from source.to_stored(group, fetched).items()
-
-    return dict(stored(_on_meta)), (value for _, value in stored(_on_writer))
-
-
-def _adapter(model: PeftModel, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> Content:
-    saved = {key: tensors[name] for key, name in adapter_keys(model).items()}
-    shapes = {key: _on_meta(tensor, dtype or tensor.dtype) for key, tensor in saved.items()}
-    return shapes, (_on_writer(tensor, shapes[key].dtype) for key, tensor in saved.items())
-
-
-def _on_meta(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty(layout_of(tensor).shape, dtype=dtype, device="meta")
-
-
-def _on_writer(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # The writer is the first rank of every group that it is in.
-    return layout_of(tensor).assemble(local_of(tensor).detach().to(dtype), owner=0)
-
-
-def _save_configs(stock: Any, dtype: torch.dtype, folder: Path) -> None:
-    config = copy.deepcopy(stock.config)
-    config.architectures = [type(stock).__name__]
-    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        part.dtype = dtype
-    config.save_pretrained(folder)
-    for name in (GENERATION_CONFIG_NAME, *(_PROCESSOR_FILES if config.sub_configs else ())):
-        if original := find_model_file(config.name_or_path, name):
-            shutil.copyfile(original, folder / name)
-    if stock.is_remote_code():
-        custom_object_save(stock, folder, config=config)
-        config.save_pretrained(folder)
-
-
-@contextmanager
-def _published(folder: Path) -> Iterator[Path]:
-    draft, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-    except OSError as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise RunError(f"The model could not be written to {folder}: {error}.") from None
-    if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        folder.rename(replaced)
-    draft.rename(folder)
-    shutil.rmtree(replaced, ignore_errors=True)
+    def fetch(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Every rank takes part, and the result is right on the writer."""
+        whole, holder, pipeline = self.tensors[name], self._first_holder[name], self._pipeline
+        if name in self._own:  # a stage's first rank is the first of every group that it is in
+            whole = layout_of(self._own[name]).assemble(local_of(self._own[name]).detach().to(dtype), owner=0)
+        if pipeline and holder and _WRITER in dist.get_process_group_ranks(pipeline):
+            device = get_platform().device
+            if pipeline.rank() == holder:
+                dist.send(whole.to(device).view(-1).view(torch.uint8), group=pipeline, group_dst=0)
+            elif pipeline.rank() == 0:
+                whole = torch.empty(whole.shape, dtype=dtype, device=device)
+                dist.recv(whole.view(-1).view(torch.uint8), group=pipeline, group_src=holder)
+        return whole

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,7 +17,7 @@ from hyper_parallel.errors import ModelError
 
 MAX_FILE_BYTES = 5 * 10**9
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
@@ -30,7 +31,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
@@ -41,9 +42,7 @@ def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     stored = file.get_slice(key)
-                    tensors[key] = LazyTensor(
-                        stored.get_shape(), _DTYPES[stored.get_dtype()], partial(_read, path, key)
-                    )
+                    tensors[key] = LazyTensor(stored.get_shape(), DTYPES[stored.get_dtype()], partial(_read, path, key))
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
     return tensors
@@ -73,12 +72,22 @@ def write_model_files(folder: Path, shapes: Mapping[str, Tensor], values: Iterat
 
 def write_file(path: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
     """The library's own writer needs all of a file's tensors in memory at once."""
+    header, starts = lay_out(shapes)
+    with path.open("wb") as file:
+        file.write(header)
+        for key, like in shapes.items():
+            file.seek(len(header) + starts[key])
+            file.write(bytes_of(next(values).to("cpu", like.dtype).reshape(like.shape)))
+
+
+def lay_out(shapes: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and where after it each tensor starts, in the order of the file."""
     starts, end = {}, 0
     for key in sorted(shapes, key=lambda key: -shapes[key].itemsize):  # widest first keeps each aligned
         starts[key], end = end, end + shapes[key].nbytes
     entries = {
         key: {
-            "dtype": _DTYPE_NAMES[like.dtype],
+            "dtype": DTYPE_NAMES[like.dtype],
             "shape": list(like.shape),
             "data_offsets": [starts[key], starts[key] + like.nbytes],
         }
@@ -86,12 +95,26 @@ def write_file(path: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor
     }
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for key, like in shapes.items():
-            value = next(values).to("cpu", like.dtype).reshape(like.shape).contiguous()
-            file.seek(8 + len(header) + starts[key])
-            file.write(value.view(-1).view(torch.uint8).numpy().data)
+    return len(header).to_bytes(8, "little") + header, starts
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+class MappedFile:
+    """For many reads from one file: its header is parsed once, and only the tensors in use are mapped."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._path, self._header_bytes = path, file.tell()
+
+    def __getitem__(self, key: str) -> Tensor:
+        entry = self._entries[key]
+        start, end = entry["data_offsets"]
+        mapped = np.memmap(self._path, np.uint8, "c", self._header_bytes + start, end - start)
+        return torch.from_numpy(mapped).view(DTYPES[entry["dtype"]]).view(entry["shape"])
 
 
 def _read(path: str, key: str, region: Region) -> Tensor:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hyper_parallel.cli import plan, train, verify
+from hyper_parallel.cli import export, plan, prepare, train, verify
 from hyper_parallel.errors import HyperParallelError
+from hyper_parallel.trainer.messages import say
 
-_COMMANDS = {"train": train, "plan": plan, "verify": verify}
+_COMMANDS = {"train": train, "prepare": prepare, "plan": plan, "verify": verify, "export": export}
 _INTERRUPTED = 130
 
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[name].run(arguments)
     except HyperParallelError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(error.for_user(), sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -2,17 +2,24 @@
 
 import argparse
 
-from hyper_parallel.cli.arguments import add_config_arguments, add_nproc_argument, read_config
+from hyper_parallel.cli.arguments import add_config_arguments, add_nproc_argument, positive_integer, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_nproc_argument(parser, default="one for each device")
+    parser.add_argument(
+        "--max-restarts",
+        type=lambda text: 0 if text == "0" else positive_integer(text),
+        default=0,
+        metavar="N",
+        help="start the ranks again after a failure, up to N times, and resume (default: 0)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments)
     from hyper_parallel.trainer.launch import launch
 
-    launch("hyper_parallel.trainer.run:train", config, arguments.nproc)
+    launch("hyper_parallel.trainer.run:train", config, arguments.nproc, arguments.max_restarts)
     return 0

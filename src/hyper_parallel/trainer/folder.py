@@ -1,11 +1,22 @@
-"""A run's folder."""
+"""A run's folder. Only the first rank changes it."""
 
+import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
+from typing import IO, Any
 
-from hyper_parallel.config import RunConfig, dump_config, load_config
+from pydantic import ValidationError
+
+from hyper_parallel.checkpoint.publish import delete, replace_text
+from hyper_parallel.checkpoint.series import RUN_SUBFOLDER, Series
+from hyper_parallel.config import RunConfig, dump_config
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.trainer.lock import lock_folder, sign
+from hyper_parallel.trainer.state import RunRecord
 
 
 class RunFolder:
@@ -15,56 +26,101 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.model = self.path / "model"
-        self._fingerprint_file = self.path / ".data-fingerprint"
+        self.checkpoints = Series(self.path / RUN_SUBFOLDER)
+        self._record_file = self.path / "run.json"
+        self._lock: IO[str] | None = None
 
     def check(self) -> None:
         """Raise if the run cannot write here, or would overwrite what is not its own."""
         if not self._nearest_existing().is_dir() or not os.access(self._nearest_existing(), os.W_OK | os.X_OK):
             raise ConfigError(f"{self._setting} cannot be written to, because of {self._nearest_existing()}.")
-        if not self.metrics_file.exists():
-            for taken in filter(Path.exists, (self.config_file, self.model)):
+        if not self._record_file.exists() and not self.checkpoints.steps():
+            for taken in filter(Path.exists, (self.config_file, self.metrics_file, self.model)):
                 raise ConfigError(f"{self._setting} is not a run's folder, and has {taken.name} in it. Choose another.")
-        elif Path(self._config.model.path).resolve() == self.model.resolve():
+        elif Path(self._config.model.path).resolve() in (self.model.resolve(), _previous(self.model).resolve()):
             raise ConfigError(f"{self._setting} would overwrite the model that this run starts from. Choose another.")
-        elif self._keeps_model and not (
-            self.config_file.exists() and load_config(self.config_file, []) == self._config
-        ):
-            raise self._taken_by("other settings")
 
-    def holds_finished_run(self, data_fingerprint: str) -> bool:
-        if self._keeps_model and not (
-            self._fingerprint_file.exists() and self._fingerprint_file.read_text() == data_fingerprint
-        ):
-            raise self._taken_by("other data")
-        return self._keeps_model
-
-    def start(self, data_fingerprint: str, bytes_needed: int) -> None:
-        if (free := shutil.disk_usage(self._nearest_existing()).free) < bytes_needed:
-            raise ConfigError(
-                f"{self._setting} has {free / 2**30:.2f} GiB free, and the trained model will need "
-                f"{bytes_needed / 2**30:.2f}. Make room, or choose another folder."
-            )
-        try:
+    def lock(self) -> None:
+        with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            if self.model.exists():  # set aside, so that it is not taken for this run's result
-                previous = self.path / "model.previous"
-                shutil.rmtree(previous, ignore_errors=True)
-                self.model.rename(previous)
-            self.metrics_file.write_text("")
-            self.config_file.write_text(dump_config(self._config), encoding="utf-8")
-            self._fingerprint_file.write_text(data_fingerprint)
+            self._lock = lock_folder(self.path)
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def read_record(self) -> dict[str, Any] | None:
+        try:
+            record = RunRecord.model_validate_json(self._record_file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            raise ConfigError(
+                f"{self._record_file} is not a run's record. Move it, or choose another folder."
+            ) from None
+        if record.stage == "exporting" and self.model.exists():  # killed just after its export
+            record.stage = "finished"
+        return record.model_dump()
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(map(self.checkpoints.path_of, self.checkpoints.steps()), None)
+
+    def start(
+        self, config: RunConfig, record: RunRecord, checkpoint: Path | None, step: int, is_branch: bool, room: int
+    ) -> None:
+        """Set aside all that does not lead up to `checkpoint`, and check that there is `room` for the model.
+
+        A run that is killed in here finds the same checkpoint again.
+        """
+        is_own = checkpoint is not None and checkpoint.resolve().parent == self.checkpoints.folder.resolve()
+        kept_steps = step if is_own else 0
+        with self._writing():
+            assert self._lock
+            sign(self._lock)
+            self.checkpoints.clear_leftovers()
+            if (free := shutil.disk_usage(self.path).free) < room:
+                raise ConfigError(
+                    f"{self._setting} has {free / 2**30:.2f} GiB free, and the trained model will need "
+                    f"{room / 2**30:.2f}. Make room, or choose another folder."
+                )
+            if is_branch and checkpoint is None and self.checkpoints.steps():
+                delete(_previous(self.checkpoints.folder))
+            self.checkpoints.set_aside(kept_steps, _previous(self.checkpoints.folder))
+            if self.model.exists():  # so that it is not taken for this run's result
+                delete(_previous(self.model))
+                self.model.rename(_previous(self.model))
+            self.write_record(record)
+            self._trim_metrics(kept_steps, is_branch)
+            replace_text(self.config_file, dump_config(config))
+
+    def write_record(self, record: RunRecord) -> None:
+        with self._writing():
+            replace_text(self._record_file, record.model_dump_json(indent=2) + "\n")
+
+    def _trim_metrics(self, steps: int, keeps_copy: bool) -> None:
+        text = self.metrics_file.read_text(encoding="utf-8", errors="replace") if self.metrics_file.exists() else ""
+        kept = "".join(takewhile(lambda line: _is_up_to(line, steps), text.splitlines(keepends=True)))
+        if keeps_copy and kept != text:
+            replace_text(self.path / "metrics.previous.jsonl", text)
+        replace_text(self.metrics_file, kept)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise ConfigError(f"{self._setting} cannot be written to: {error}.") from None
 
-    @property
-    def _keeps_model(self) -> bool:
-        return self.model.exists() and self._config.output.resume != "never"
-
-    def _taken_by(self, difference: str) -> ConfigError:
-        return ConfigError(
-            f"{self._setting} holds the model of a run with {difference}. "
-            "Choose another folder, or set output.resume=never to replace it."
-        )
-
     def _nearest_existing(self) -> Path:
         return next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+
+
+def _previous(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.previous")
+
+
+def _is_up_to(line: str, step: int) -> bool:
+    try:
+        return line.endswith("\n") and json.loads(line)["step"] <= step
+    except (ValueError, LookupError, TypeError):  # cut short by a kill
+        return False

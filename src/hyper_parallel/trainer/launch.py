@@ -1,38 +1,21 @@
 """Starting ranks on this host, or joining those that torchrun or `srun` started."""
 
-import json
-import logging
-import multiprocessing
 import os
-import signal
 import sys
-import tempfile
-import time
-import traceback
-from collections.abc import Callable
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
 from hyper_parallel.config import RunConfig, Strategy
-from hyper_parallel.errors import ConfigError, HyperParallelError, InputError, RunError
+from hyper_parallel.errors import ConfigError, HyperParallelError
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.messages import show_messages
+from hyper_parallel.trainer.local_ranks import start_local_ranks
+from hyper_parallel.trainer.rank import run_alone, run_rank
 from hyper_parallel.trainer.slurm import torchrun_variables
 
-RankMain = Callable[[RunConfig, Path | None], Any]
 
-# The launcher would handle these even where the caller has chosen to ignore them, as `nohup` does.
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-
-
-def launch(entry_point: str, config: RunConfig, nproc: int | None) -> Any:
-    """Run `entry_point`, a `RankMain` named as `module:function`, on every rank, and return its result on the first.
+def launch(entry_point: str, config: RunConfig, nproc: int | None, max_restarts: int = 0) -> Any:
+    """Call `entry_point`, named as `module:function`, with `config` on every rank, and return its result on the first.
 
     It is imported only on the ranks, so that the launcher does not spend seconds loading transformers.
     """
@@ -41,10 +24,14 @@ def launch(entry_point: str, config: RunConfig, nproc: int | None) -> Any:
     if "RANK" in os.environ:
         if nproc is not None and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
             raise ConfigError(f"--nproc {nproc} starts ranks, but torchrun or srun has done that. Leave it out.")
-        return _run_rank(entry_point, config, None)
+        if max_restarts:
+            raise ConfigError("torchrun or srun started these ranks. Give --max-restarts to torchrun, or requeue.")
+        return run_rank(entry_point, config, None, _print_cause)
     nproc = _checked_nproc(nproc, config.parallel)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    return _run_rank(entry_point, config, None) if nproc == 1 else _start_local_ranks(entry_point, config, nproc)
+    if nproc == 1 and not max_restarts:
+        return run_alone(entry_point, config)
+    return start_local_ranks(entry_point, config, nproc, max_restarts)
 
 
 def use_cpu_unless_devices_for(nproc: int) -> None:
@@ -67,72 +54,10 @@ def _checked_nproc(nproc: int | None, strategy: Strategy) -> int:
     return nproc
 
 
-def _run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None) -> Any:
-    show_messages(get_platform().get_rank())
-    module, _, function = entry_point.partition(":")
-    rank_main: RankMain = getattr(import_module(module), function)
-    result = rank_main(config, meeting_file)
-    dist.destroy_process_group()
-    return result
-
-
-def _start_local_ranks(entry_point: str, config: RunConfig, nproc: int) -> Any:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # it would listen on every interface, for nothing
-    # CPU ranks are forked from one process that has done the imports. A process that may use a device cannot be.
-    start_method = "spawn" if get_platform().is_accelerator else "forkserver"
-    multiprocessing.set_forkserver_preload([entry_point.partition(":")[0]])
-    logging.disable(logging.ERROR)  # the launcher's account of a failure buries its cause
-    with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as folder:
-        scratch = Path(folder)
-        settings = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=nproc,
-            run_id=scratch.name,
-            rdzv_backend="c10d",
-            rdzv_endpoint=str(scratch / "agent"),
-            rdzv_configs={"store_type": "file"},
-            local_addr="127.0.0.1",
-            max_restarts=0,
-            start_method=start_method,
-            signals_to_handle=",".join(each.name for each in _STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN),
-            logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
-        )
-        try:
-            return elastic_launch(settings, _local_rank)(entry_point, config, scratch)[0]
-        except ChildFailedError as failure:
-            raise _first_cause(scratch, failure) from None
-        except SignalException as stop:
-            raise RunError(f"The run was stopped by {stop.sigval.name}.") from None
-        finally:
-            logging.disable(logging.NOTSET)
-
-
-def _local_rank(entry_point: str, config: RunConfig, scratch: Path) -> Any:
+def _print_cause(cause: HyperParallelError, is_speaker: bool) -> None:
     try:
-        return _run_rank(entry_point, config, scratch / "ranks")
-    except Exception as error:
-        rank = os.environ["RANK"]
-        is_ours = isinstance(error, HyperParallelError)
-        message = str(error) if is_ours else f"Rank {rank} failed:\n{traceback.format_exc()}"
-        report = {"time": time.time(), "message": message, "is_input": isinstance(error, InputError)}
-        (scratch / f"{rank}.draft").write_text(json.dumps(report))
-        (scratch / f"{rank}.draft").rename(scratch / f"{rank}.error")
-        sys.stdout.flush()
-        if not is_ours:  # it may be only a lost connection, and the launcher reports the first rank that it finds dead
-            time.sleep(2)
-        os._exit(1)  # a clean exit would wait for collectives that will never finish
-
-
-def _first_cause(scratch: Path, failure: ChildFailedError) -> HyperParallelError:
-    """When one rank fails the others do too, with errors about lost connections."""
-    reports = {int(path.stem): json.loads(path.read_text()) for path in scratch.glob("*.error")}
-    rank, first = failure.get_first_failure()
-    if rank not in reports:
-        ending = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"exited with {first.exitcode}"
-        hint = " The host may have run out of memory." if first.signal_name() == "SIGKILL" else ""
-        return RunError(f"Rank {rank} {ending}.{hint}")
-    report = min(reports.values(), key=lambda report: report["time"])
-    return (InputError if report["is_input"] else RunError)(report["message"])
+        raise cause from None
+    except HyperParallelError:
+        ErrorHandler().record_exception(cause)  # torchrun's last words then show it too
+    if is_speaker:
+        print(cause.for_user(), file=sys.__stderr__, flush=True)

@@ -3,21 +3,28 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hyper_parallel.checkpoint.restore import restore_optimizer, restore_random_state
+from hyper_parallel.checkpoint.snapshot import OptimizerState
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
-from hyper_parallel.data import PreparedData, Rows, StepOrder, collate
+from hyper_parallel.data import PreparedData, Row, Rows, collate
 from hyper_parallel.distributed import forward_backward, plan_of
-from hyper_parallel.errors import RunError
+from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.mesh import AXES
+from hyper_parallel.errors import ConfigError, RunError
+from hyper_parallel.models.initial_values import seed_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
+from hyper_parallel.trainer.resume import Start
+from hyper_parallel.trainer.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -28,60 +35,98 @@ _EVALUATION_MICRO_BATCHES = 16  # collated at once on each rank
 
 
 class TrainingLoop:
-    """Iterating over it on every rank trains the model, and yields each step's metrics."""
+    """Make it on every rank. `model` has the weights of `start`."""
 
-    def __init__(self, config: RunConfig, model: nn.Module, data: PreparedData) -> None:
-        self._config, self._model, self._data = config, model, data
+    def __init__(self, config: RunConfig, model: nn.Module, data: PreparedData, start: Start) -> None:
+        self._config, self._model, self._data, self._start = config, model, data, start
         self._plan, self._platform = plan_of(model), get_platform()
         self._data_rank = self._plan.data_rank(self._platform.get_rank())
+        self._degrees = {axis: getattr(self._plan.strategy, axis) for axis in AXES}
+        self.batches = data.steps(start.global_batch, self._data_rank, self._plan.data_ranks, start.state.position)
+        self.step = start.step
+        """The steps that are done."""
+        self.total_steps = config.train.steps or self.step + (self.batches.steps_left(config.train.epochs) or 0)
+        if self.total_steps < self.step:
+            raise ConfigError(f"{config.train.setting('steps')} is less than the {self.step} that the checkpoint has.")
+        self._tokens_seen, self._non_finite_steps = start.state.tokens_seen, start.state.non_finite_steps
         self._optimizers = build_optimizers(model, config.optimizer)
-        train = config.train
-        self._order = StepOrder(
-            rows=len(data.train), global_batch=int(train.global_batch), shuffle=config.data.shuffle, seed=train.seed
-        )
-        self.total_steps = train.steps or train.epochs * self._order.steps_per_epoch
-        self._tokens_seen = self._non_finite_steps = 0
+        if start.checkpoint:
+            for optimizer in self._optimizers:
+                restore_optimizer(start.checkpoint, optimizer.params, optimizer.state_of)
 
-    def __iter__(self) -> Iterator[Metrics]:
-        # Ranks with different tokens get different dropout.
-        torch.manual_seed(self._config.train.seed + self._platform.get_rank() // self._plan.strategy.tp)
+    def run(self, votes: Callable[[], Sequence[int]]) -> Iterator[tuple[Metrics, list[int]]]:
+        """Train, and yield each step's metrics with the largest of each of the ranks' `votes`."""
+        self._prepare_generators()
         eval_every = self._config.train.eval_every or self.total_steps
-        for step in range(1, self.total_steps + 1):
-            metrics = self._train_step(step)
-            if self._data.eval is not None and (step % eval_every == 0 or step == self.total_steps):
-                metrics["eval_loss"] = self.evaluate(self._data.eval)
-            yield metrics
+        while self.step < self.total_steps:
+            metrics = self._train_step()
+            if self.step % eval_every == 0 or self.step == self.total_steps:
+                metrics |= self.evaluate()
+            own = torch.tensor([self._platform.peak_memory_bytes(), *votes()], device="cpu")
+            peak_memory, *agreed = reduce_over(own, all_ranks(), dist.ReduceOp.MAX).tolist()
+            yield metrics | {"peak_memory_gib": peak_memory / 2**30}, agreed
+
+    def evaluate(self) -> Metrics:
+        """The mean loss over all held-out labelled tokens, and over those of each source if there are several."""
+        sets = self._data.evaluation
+        if not sets:
+            return {}
+        self._model.eval()
+        sums = {name: self._summed_loss(rows) for name, rows in sets.items()}
+        self._model.train()
+        apart = {f"eval_loss/{name}": sums[name] / rows.labelled_tokens for name, rows in sets.items() if len(sets) > 1}
+        return {"eval_loss": sum(sums.values()) / sum(rows.labelled_tokens for rows in sets.values()), **apart}
+
+    def state(self) -> RunState:
+        return RunState(
+            lineage=self._start.state.lineage,
+            position=self.batches.position,
+            tokens_seen=self._tokens_seen,
+            non_finite_steps=self._non_finite_steps,
+            degrees=self._degrees,
+            precision=self._config.train.precision,
+        )
+
+    def optimizer_state(self) -> OptimizerState:
+        return {name: state for optimizer in self._optimizers for name, state in optimizer.state.items()}
+
+    def _prepare_generators(self) -> None:
+        _ = parallelism_of(self._model).loss.traits  # probed now, so that no step differs by being a process's first
+        checkpoint = self._start.checkpoint
+        if checkpoint and self._start.state.degrees == self._degrees and restore_random_state(checkpoint):
+            return
+        # Ranks with different tokens get different dropout, and a resume does not draw the first steps' again.
+        seed = seed_for(f"step {self.step}", self._config.train.seed) if self.step else self._config.train.seed
+        torch.manual_seed(seed + self._platform.get_rank() // self._plan.strategy.tp)
 
     @torch.no_grad()
-    def evaluate(self, rows: Rows) -> float:
-        """The mean loss over all labelled tokens of `rows`."""
-        self._model.eval()
-        at_once = _EVALUATION_MICRO_BATCHES * self._config.train.micro_batch * self._plan.data_ranks
-        total = 0.0
+    def _summed_loss(self, rows: Rows) -> float:
+        ranks, total = self._plan.data_ranks, 0.0
+        at_once = _EVALUATION_MICRO_BATCHES * self._config.train.micro_batch * ranks
         for start in range(0, len(rows), at_once):
             counts: Metrics = {}
-            loss = forward_backward(self._model, self._own_batches(rows, range(len(rows))[start:][:at_once]), counts)
-            total += loss.item() * counts["labelled_tokens"]
-        self._model.train()
-        return total / rows.labelled_tokens
+            own = [rows[number] for number in range(len(rows))[start:][:at_once][self._data_rank :: ranks]]
+            total += forward_backward(self._model, self._micro_batches(own), counts).item() * counts["labelled_tokens"]
+        return total
 
-    def _train_step(self, step: int) -> Metrics:
+    def _train_step(self) -> Metrics:
         started = time.perf_counter()
         counts: Metrics = {}
-        loss = forward_backward(self._model, self._own_batches(self._data.train, self._order.rows_of(step - 1)), counts)
+        batch = next(self.batches)
+        loss = forward_backward(self._model, self._micro_batches(batch.rows), counts)
         grad_norm = clip_grad_norm_(self._model.parameters(), self._config.train.clip_norm or math.inf).item()
-        lr = learning_rate(self._config.optimizer, step - 1, self.total_steps)
-        if self._is_sound(step, grad_norm):
+        lr = learning_rate(self._config.optimizer, self.step, self.total_steps)
+        self.step += 1
+        if self._is_sound(grad_norm):
             for optimizer in self._optimizers:
                 optimizer.step(lr)
         self._model.zero_grad()
         self._platform.synchronize()
-        peak_memory = reduce_over(torch.tensor(self._platform.peak_memory_bytes()), all_ranks(), dist.ReduceOp.MAX)
         step_s = time.perf_counter() - started
         self._tokens_seen += counts["tokens"]
         return {
-            "step": step,
-            "epoch": self._order.epoch_of(step - 1) + 1,
+            "step": self.step,
+            "epoch": batch.epoch,
             "loss": loss.item() if counts["labelled_tokens"] else None,
             "grad_norm": grad_norm,
             "lr": lr,
@@ -89,24 +134,23 @@ class TrainingLoop:
             "tokens_seen": self._tokens_seen,
             "step_s": step_s,
             "tokens_per_s": counts["tokens"] / step_s,
-            "peak_memory_gib": peak_memory.item() / 2**30,
             "time": time.time(),
         }
 
-    def _own_batches(self, rows: Rows, numbers: Sequence[int]) -> list[dict[str, Tensor]]:
-        own, size = numbers[self._data_rank :: self._plan.data_ranks], self._config.train.micro_batch
-        return [collate([rows[number] for number in own[start : start + size]]) for start in range(0, len(own), size)]
+    def _micro_batches(self, rows: Sequence[Row]) -> list[Mapping[str, Tensor]]:
+        size = self._config.train.micro_batch
+        return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
 
-    def _is_sound(self, step: int, grad_norm: float) -> bool:
+    def _is_sound(self, grad_norm: float) -> bool:
         """The norm is the same on every rank, so they all decide alike."""
         if math.isfinite(grad_norm):
             self._non_finite_steps = 0
             return True
         self._non_finite_steps += 1
-        if self._non_finite_steps == min(_NON_FINITE_STEPS_LIMIT, self.total_steps):
+        if self._non_finite_steps >= min(_NON_FINITE_STEPS_LIMIT, self.total_steps):
             raise RunError(
-                f"The gradients were not finite in {self._non_finite_steps} steps in a row, up to step {step}. "
+                f"The gradients were not finite in {self._non_finite_steps} steps in a row, up to step {self.step}. "
                 "Lower optimizer.lr, add optimizer.warmup_steps, or check the model's weights."
             )
-        logger.warning("Step %d is skipped, because the gradients' norm is %s.", step, grad_norm)
+        logger.warning("Step %d is skipped, because the gradients' norm is %s.", self.step, grad_norm)
         return False

@@ -1,16 +1,27 @@
 """Where the package's log goes when it runs as a command."""
 
 import logging
+import os
 import sys
+from typing import TextIO
 
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up each time, since the progress bar replaces them while it shows.
         if record.levelno < logging.WARNING:
-            print(record.getMessage(), flush=True)
+            say(record.getMessage(), sys.stdout)
         else:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            say(f"warning: {record.getMessage()}", sys.stderr)
+
+
+def say(text: str, stream: TextIO) -> None:
+    """A run must still save when nobody listens, as after Ctrl-C has ended the `tee` behind it."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show_messages(rank: int) -> None:

@@ -9,17 +9,18 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TextColumn
 
 from hyper_parallel.trainer.loop import Metrics
+from hyper_parallel.trainer.messages import say
 from hyper_parallel.trainer.reporters import Report
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def progress(total_steps: int) -> Iterator[Report]:
+def progress(steps_done: int, total_steps: int) -> Iterator[Report]:
     started = time.monotonic()
 
     def status(metrics: Metrics) -> str:
-        left = (time.monotonic() - started) / metrics["step"] * (total_steps - metrics["step"])
+        left = (time.monotonic() - started) / (metrics["step"] - steps_done) * (total_steps - metrics["step"])
         loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
         return (
             f"step {metrics['step']}/{total_steps}  loss {loss}  "
@@ -28,11 +29,11 @@ def progress(total_steps: int) -> Iterator[Report]:
 
     def announce_evaluation(metrics: Metrics) -> None:
         if "eval_loss" in metrics:
-            print(f"Held-out loss after step {metrics['step']}: {metrics['eval_loss']:.4f}", flush=True)
+            say(f"Held-out loss after step {metrics['step']}: {metrics['eval_loss']:.4f}", sys.stdout)
 
     if sys.stdout.isatty():
         with Progress(BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)) as bar:
-            task = bar.add_task("first step", total=total_steps)
+            task = bar.add_task("first step", total=total_steps, completed=steps_done)
 
             def move_bar(metrics: Metrics) -> None:
                 bar.update(task, completed=metrics["step"], description=status(metrics))
@@ -45,8 +46,8 @@ def progress(total_steps: int) -> Iterator[Report]:
 
     def print_line(metrics: Metrics) -> None:
         nonlocal last_line
-        if metrics["step"] in (1, total_steps) or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            print(status(metrics), flush=True)
+        if metrics["step"] in (steps_done + 1, total_steps) or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            say(status(metrics), sys.stdout)
             last_line = time.monotonic()
         announce_evaluation(metrics)
 

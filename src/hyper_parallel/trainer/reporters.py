@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 
 from hyper_parallel.config import RunConfig
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.trainer.folder import RunFolder
 from hyper_parallel.trainer.loop import Metrics
+from hyper_parallel.trainer.resume import Start
 
 Report = Callable[[Metrics], None]
 
@@ -20,23 +21,30 @@ def check_reporters(config: RunConfig) -> None:
             raise ConfigError(f"output.report_to names {name}, which is not installed. Run: pip install {name}")
 
 
-def reporters(config: RunConfig, folder: RunFolder) -> list[AbstractContextManager[Report]]:
+def reporters(config: RunConfig, folder: RunFolder, start: Start) -> list[AbstractContextManager[Report]]:
     extras = {"tensorboard": _tensorboard, "wandb": _wandb}
-    return [_metrics_file(folder), *(extras[name](config, folder) for name in dict.fromkeys(config.output.report_to))]
+    wanted = dict.fromkeys(config.output.report_to)
+    return [_metrics_file(folder), *(extras[name](config, folder, start) for name in wanted)]
 
 
 @contextmanager
 def _metrics_file(folder: RunFolder) -> Iterator[Report]:
-    with folder.metrics_file.open("a", encoding="utf-8") as file:
-        # JSON has no NaN, so what is not a number is null.
-        yield lambda metrics: print(json.dumps(dict.fromkeys(metrics) | _numbers(metrics)), file=file, flush=True)
+    def report(metrics: Metrics) -> None:
+        try:
+            with folder.metrics_file.open("a", encoding="utf-8") as file:
+                # JSON has no NaN, so what is not a number is null.
+                file.write(json.dumps(dict.fromkeys(metrics) | _numbers(metrics)) + "\n")
+        except OSError as error:
+            raise RunError(f"{folder.metrics_file} cannot be written to: {error.strerror}.") from None
+
+    yield report
 
 
 @contextmanager
-def _tensorboard(_config: RunConfig, folder: RunFolder) -> Iterator[Report]:
+def _tensorboard(_config: RunConfig, folder: RunFolder, start: Start) -> Iterator[Report]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=1) as writer:
+    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=start.step + 1) as writer:
 
         def report(metrics: Metrics) -> None:
             for name, value in _numbers(metrics).items():
@@ -47,10 +55,13 @@ def _tensorboard(_config: RunConfig, folder: RunFolder) -> Iterator[Report]:
 
 
 @contextmanager
-def _wandb(config: RunConfig, folder: RunFolder) -> Iterator[Report]:
+def _wandb(config: RunConfig, folder: RunFolder, start: Start) -> Iterator[Report]:
     import wandb
 
-    with wandb.init(name=folder.path.resolve().name, dir=folder.path, config=config.model_dump(mode="json")) as run:
+    with wandb.init(
+        id=start.state.lineage.run_id, resume="allow", name=folder.path.resolve().name, dir=folder.path
+    ) as run:
+        run.config.update(config.model_dump(mode="json"), allow_val_change=True)  # the layout may have changed
         yield lambda metrics: run.log(_numbers(metrics), step=metrics["step"])
 
 

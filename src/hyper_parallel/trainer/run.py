@@ -2,73 +2,153 @@
 
 import logging
 import math
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import nn
 
+from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.export import export_bytes, export_model
+from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.collectives import all_ranks, broadcast_over
-from hyper_parallel.data import PreparedData, load_tokenizer, prepare_data
+from hyper_parallel.core.agreement import gather_json, on_first_rank
+from hyper_parallel.data import (
+    PreparedData,
+    frozen_end_token_warning,
+    load_tokenizer,
+    outside_timeout,
+    prepare_on_ranks,
+)
 from hyper_parallel.distributed import plan_of
+from hyper_parallel.errors import ConfigError, HyperParallelError, RunStopped
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.folder import RunFolder
+from hyper_parallel.trainer.hangs import name_ranks
 from hyper_parallel.trainer.loop import TrainingLoop
+from hyper_parallel.trainer.meeting import launch_time
+from hyper_parallel.trainer.out_of_memory import explaining_out_of_memory
 from hyper_parallel.trainer.progress import progress
 from hyper_parallel.trainer.reporters import check_reporters, reporters
+from hyper_parallel.trainer.resume import Start, StartFinder
+from hyper_parallel.trainer.saving import Saving, Votes
 from hyper_parallel.trainer.setup import DTYPES, Blueprint, resolve_auto
+from hyper_parallel.trainer.signals import StopRequest, stop_requests
+from hyper_parallel.trainer.state import RunRecord
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: RunConfig, meeting_file: Path | None = None) -> None:
-    """Call on every rank."""
-    platform = get_platform()
-    is_first = platform.get_rank() == 0
-    config = resolve_auto(config, platform)
-    check_reporters(config)
-    folder = RunFolder(config)
-    if is_first:
-        folder.check()
+def train(config: RunConfig) -> None:
+    """Call on every rank. It raises `RunStopped` if it saved and stopped before the end."""
+    get_platform().join_world(config.parallel.timeout_s)
+    with explaining_out_of_memory(config), ExitStack() as cleanup:
+        run = _Run(config)
+        cleanup.callback(run.folder.unlock)
+        if start := run.find_start():
+            run.go_on_from(start)
+        else:
+            logger.info("This run has finished already. Its results are in %s.", run.folder.path)
 
-    # Downloads and tokenising come before the ranks meet, so that they do not count against the timeout.
-    blueprint = Blueprint.of(config)
-    tokenizer = load_tokenizer(config.model, config.data)
-    data = prepare_data(config.data, tokenizer, vocab_size=blueprint.text_config.vocab_size, seed=config.train.seed)
-    blueprint.check_length(max(rows.longest for rows in (data.train, data.eval) if rows is not None))
-    is_finished = torch.tensor(is_first and folder.holds_finished_run(data.fingerprint))
 
-    platform.join_world(config.parallel.timeout_s, meeting_file)
-    broadcast_over(is_finished, all_ranks())
-    if is_finished:
-        logger.info("This run has finished already. Its model is in %s.", folder.model)
-        return
-    model = blueprint.build()
-    loop = TrainingLoop(config, model, data)
-    _describe(config, model, data, loop.total_steps)
-    export_dtype = DTYPES.get(config.output.export_dtype)
-    if is_first:
-        folder.start(
-            data.fingerprint, export_bytes(model, blueprint.source, export_dtype) if config.output.export else 0
+class _Run:
+    def __init__(self, given: RunConfig) -> None:
+        self._launch_time = _on_first_rank(launch_time)
+        self._is_batch_auto = given.train.global_batch == "auto"
+        config = self._config = resolve_auto(given, get_platform())
+        if config.data.streaming and not config.train.steps:
+            raise ConfigError("data.streaming=true needs train.steps, because a stream's length is unknown. Set it.")
+        check_reporters(config)
+        self.folder = RunFolder(config)
+        _on_first_rank(self.folder.check)
+        self._blueprint, tokenizer = outside_timeout(
+            lambda: (Blueprint.of(config), load_tokenizer(config.model, config.data))
         )
-    if data.eval is not None:
-        logger.info("Held-out loss before training: %.4f", loop.evaluate(data.eval))
+        vocab_size = self._blueprint.text_config.vocab_size
+        self._data = prepare_on_ranks(config.data, tokenizer, vocab_size=vocab_size, seed=config.train.seed)
+        self._blueprint.check_length(self._data.longest_row)
+        if warning := frozen_end_token_warning(self._blueprint.model, tokenizer, self._data.end_token_ids):
+            logger.warning("%s", warning)
+        export_dtype = DTYPES.get(config.output.export_dtype)
+        self._description = Description(
+            self._blueprint.source, config.model.lora, tokenizer, export_dtype, self._data.end_token_ids
+        )
 
-    with ExitStack() as open_reporters:
-        outlets = [*reporters(config, folder), progress(loop.total_steps)] if is_first else []
-        reports = [open_reporters.enter_context(outlet) for outlet in outlets]
-        for metrics in loop:
-            for report in reports:
-                report(metrics)
+    def find_start(self) -> Start | None:
+        _on_first_rank(self.folder.lock)
+        finder = StartFinder(self._config, self.folder, self._data.description, self._is_batch_auto)
+        return finder.find(self._launch_time)
 
-    if config.output.export:
-        export_model(model, blueprint.source, folder.model, tokenizer, export_dtype)
-        logger.info("The %s is in %s.", "adapter" if config.model.lora else "model", folder.model)
+    def go_on_from(self, start: Start) -> None:
+        settings = self._config.train.model_copy(update={"global_batch": start.global_batch})
+        config = self._config = self._config.model_copy(update={"train": settings})
+        model = self._blueprint.build(start.checkpoint)
+        loop = TrainingLoop(config, model, self._data, start)
+        saver = Saver(model, self._description, config.parallel.timeout_s)
+        _describe(config, model, self._data, start, loop.total_steps)
+        record = self._start_folder(model, start)
+        if not start.step and (held_out := loop.evaluate()):
+            logger.info("Held-out loss before training: %.4f", held_out["eval_loss"])
+
+        with stop_requests(is_deferred=True) as request:
+            stop = self._train(loop, start, saver, request)
+            for note in loop.batches.notes():
+                logger.info("%s", note)
+            if stop:
+                _on_first_rank(self.folder.unlock)  # and no rank exits before the reporters have closed
+                raise stop
+            if config.output.export:
+                _on_first_rank(lambda: self.folder.write_record(record.model_copy(update={"stage": "exporting"})))
+                export_model(model, self._description, self.folder.model)
+                logger.info("The %s is in %s.", "adapter" if config.model.lora else "model", self.folder.model)
+            _on_first_rank(lambda: self.folder.write_record(record.model_copy(update={"stage": "finished"})))
+
+    def _start_folder(self, model: nn.Module, start: Start) -> RunRecord:
+        output = self._config.output
+        record = RunRecord(
+            lineage=start.state.lineage,
+            launch_time=self._launch_time,
+            export_dtype=output.export_dtype if output.export else None,
+        )
+        room = export_bytes(model, self._description) if output.export else 0
+        checkpoint = start.checkpoint.folder if start.checkpoint else None
+        _on_first_rank(lambda: self.folder.start(self._config, record, checkpoint, start.step, start.is_branch, room))
+        if output.save_every or output.save_minutes or output.keep_every or self._config.train.max_minutes:
+            sees_it = gather_json(self.folder.config_file.exists(), dist.group.WORLD)
+            if blind := [rank for rank, sees in enumerate(sees_it) if not sees]:
+                raise ConfigError(
+                    f"{name_ranks(blind)} cannot see {output.setting('dir')}, and every rank writes its part of a "
+                    "checkpoint. Choose a folder that all hosts share, or train without: output.save_minutes=null."
+                )
+        return record
+
+    def _train(self, loop: TrainingLoop, start: Start, saver: Saver, request: StopRequest) -> RunStopped | None:
+        saving, stop = Saving(self._config, self.folder, saver, request, self._launch_time), None
+        with ExitStack() as open_reporters:
+            outlets = []
+            if get_platform().get_rank() == 0:
+                outlets = [*reporters(self._config, self.folder, start), progress(start.step, loop.total_steps)]
+            reports = [open_reporters.enter_context(outlet) for outlet in outlets]
+            try:
+                for metrics, votes in loop.run(saving.votes):
+                    for report in reports:
+                        report(metrics)
+                    if stop := saving.after_step(loop, Votes(*votes)):
+                        break
+            except HyperParallelError:
+                with suppress(Exception):  # the ranks are well, so a save under way can end
+                    saver.wait()
+                raise
+            saver.wait()
+        return stop
 
 
-def _describe(config: RunConfig, model: nn.Module, data: PreparedData, total_steps: int) -> None:
+def _on_first_rank(work: Callable[[], Any]) -> Any:
+    return on_first_rank(work, dist.group.WORLD)
+
+
+def _describe(config: RunConfig, model: nn.Module, data: PreparedData, start: Start, total_steps: int) -> None:
     plan = plan_of(model)
     total = sum(math.prod(each.shape) for each in plan.parameters.values())
     trainable = sum(math.prod(each.shape) for each in plan.parameters.values() if each.trainable)
@@ -76,9 +156,10 @@ def _describe(config: RunConfig, model: nn.Module, data: PreparedData, total_ste
         f"{plan.architecture}: {total:,} parameters, {trainable:,} of them trained, in {config.train.precision} "
         f"on {plan.world_size} x {get_platform().device_type} ({plan.summary})."
     )
-    logger.info(
-        f"Data: {data.train.tokens:,} tokens in {len(data.train):,} rows, {data.train.labelled_tokens:,} labelled. "
-        f"Steps: {total_steps:,}, of {config.train.global_batch} rows."
-    )
+    logger.info(f"Data: {data.summary} Steps: {total_steps:,}, of {config.train.global_batch} rows.")
     for note in data.notes:
         logger.info("%s", note)
+    if start.checkpoint:
+        logger.info("Resuming after step %d, from %s.", start.step, start.checkpoint.folder)
+        if start.state.precision != config.train.precision:
+            logger.warning("It was saved in %s, and goes on in %s.", start.state.precision, config.train.precision)

@@ -7,7 +7,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.load import fill_model
+from hyper_parallel.checkpoint.restore import check_fits, restore_weights
+from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.source import Source
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
@@ -81,14 +84,20 @@ class Blueprint:
                 f"knows {limit} positions. Set data.seq_len={limit} or less."
             )
 
-    def build(self) -> nn.Module:
-        """Call on every rank."""
-        config = self.config
+    def build(self, checkpoint: Checkpoint | None = None) -> nn.Module:
+        """Call on every rank. The model has the `checkpoint`'s weights, if there is one."""
+        config, source = self.config, copy.copy(self.source)
+        if checkpoint:
+            check_fits(checkpoint, self.model, Description(source, config.model.lora).left_out(self.model))
+        if checkpoint and not config.model.lora:  # nothing is then read or drawn only to be replaced
+            source.tensors = checkpoint.tensors("weights")
         is_mixed = config.train.precision == "bf16-mixed"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
         model = copy.deepcopy(self.model)
         parallelize(
             model, config.parallel, memory=config.memory, mp_policy=policy, compile=config.train.compile is True
         )
-        fill_model(model, self.source, config.train.seed, self.model if config.model.lora else None)
+        fill_model(model, source, config.train.seed, self.model if config.model.lora else None)
+        if checkpoint and config.model.lora:
+            restore_weights(checkpoint, model)
         return model

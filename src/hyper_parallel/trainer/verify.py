@@ -51,7 +51,7 @@ class Verdict(TypedDict):
     strategy: str
 
 
-def verify(config: RunConfig, meeting_file: Path | None = None, shrink: bool = False) -> Verdict | None:
+def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
     """Call on every rank of one host. The first also runs the stock model, and returns the verdict."""
     platform = get_platform()
     config = resolve_auto(_deterministic(config), platform)
@@ -63,7 +63,7 @@ def verify(config: RunConfig, meeting_file: Path | None = None, shrink: bool = F
         rows = [shortened(row, _SHRUNK_ROW_LENGTH, tokens) for row in rows]
     rows = rows or synthetic_rows(_row_count(config), min(config.data.seq_len, _SHRUNK_ROW_LENGTH), tokens)
 
-    platform.join_world(config.parallel.timeout_s, meeting_file)
+    platform.join_world(config.parallel.timeout_s)
     with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
         if shrink or config.model.init == "random":  # both sides then load the same files
             folder = [scratch]
@@ -81,8 +81,8 @@ def verify(config: RunConfig, meeting_file: Path | None = None, shrink: bool = F
     return _compare(model, loss, gradients, stock, stock_backward(stock, rows, parallelism_of(model).loss.traits))
 
 
-def verify_shrunk(config: RunConfig, meeting_file: Path | None = None) -> Verdict | None:
-    return verify(config, meeting_file, shrink=True)
+def verify_shrunk(config: RunConfig) -> Verdict | None:
+    return verify(config, shrink=True)
 
 
 def _deterministic(config: RunConfig) -> RunConfig:

@@ -1,0 +1,96 @@
+"""What a checkpoint says of its model, so that it can be exported without the run's config."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hyper_parallel.checkpoint.hub_folder import save_config, stored_shapes
+from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
+from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, bytes_of, find_model_file, open_stored_tensors
+from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.config import LoraSettings
+from hyper_parallel.models.lora import stock_name
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+_SAMPLED_TENSORS = 64
+_SAMPLED_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Description:
+    source: Source
+    lora: LoraSettings | None = None
+    tokenizer: Any = None
+    export_dtype: torch.dtype | None = None
+    end_token_ids: Sequence[int] = ()
+    """Tokens that end an answer in the training data, and so must end generation."""
+
+    def left_out(self, model: nn.Module) -> set[str]:
+        """The frozen weights under an adapter, which the base model's files hold already."""
+        frozen = (name for name, param in model.named_parameters() if self.lora and not param.requires_grad)
+        return {name for name in frozen if stock_name(name) in self.source.tensors}
+
+    @cached_property
+    def record(self) -> ModelRecord:
+        base = self.source.stock.config.name_or_path if self.lora and self.source.tensors else None
+        return ModelRecord(
+            keys={
+                key: TensorType(shape=like.shape, dtype=DTYPE_NAMES[like.dtype])
+                for key, like in stored_shapes(self.source, None).items()
+            },
+            export_dtype=DTYPE_NAMES[self.export_dtype] if self.export_dtype else None,
+            lora=self.lora.model_dump(mode="json") if self.lora else None,
+            base=str(Path(base).resolve()) if base and Path(base).exists() else base,
+            base_fingerprint=weights_fingerprint(base) if base else None,
+        )
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """The config, the tokenizer and so on, by their paths in a Hugging Face folder."""
+        with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
+            folder = Path(scratch)
+            save_config(self.source.stock, self.source.dtype, folder)
+            config = self.source.stock.config
+            for name in (GENERATION_CONFIG_NAME, *(_PROCESSOR_FILES if config.sub_configs else ())):
+                if original := find_model_file(config.name_or_path, name):
+                    shutil.copyfile(original, folder / name)
+            if self.end_token_ids:
+                _add_end_tokens(folder / GENERATION_CONFIG_NAME, config, self.end_token_ids)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+            paths = filter(Path.is_file, sorted(folder.rglob("*")))
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def weights_fingerprint(model_path: str) -> str:
+    """Tells models apart wherever their files are, from all keys and shapes and a corner of some tensors.
+
+    Checkpoints hold its results, so it must never change.
+    """
+    tensors = sorted(open_stored_tensors(model_path).items())
+    checksum = new_checksum(json.dumps([(key, tensor.shape) for key, tensor in tensors]).encode())
+    for index in sorted({len(tensors) * sample // _SAMPLED_TENSORS for sample in range(_SAMPLED_TENSORS)}):
+        _, tensor = tensors[index]
+        checksum.update(bytes_of(tensor[tuple(slice(0, min(size, _SAMPLED_LENGTH)) for size in tensor.shape)]))
+    return checksum.hexdigest()
+
+
+def _add_end_tokens(path: Path, config: Any, end_token_ids: Sequence[int]) -> None:
+    fields = (
+        json.loads(path.read_bytes()) if path.exists() else GenerationConfig.from_model_config(config).to_diff_dict()
+    )
+    listed = fields.get("eos_token_id")
+    known = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
+    if added := [each for each in end_token_ids if each not in known]:
+        fields.pop("_from_model_config", None)  # with which transformers may derive it from the config again
+        path.write_text(json.dumps(fields | {"eos_token_id": known + added}, indent=2) + "\n")

@@ -1,0 +1,109 @@
+"""A folder that stock transformers or peft loads, written one tensor at a time from wherever the tensors are."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
+from torch import Tensor, nn
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import CONFIG_NAME
+
+from hyper_parallel.checkpoint.publish import published
+from hyper_parallel.checkpoint.safetensors_files import write_file, write_model_files
+from hyper_parallel.checkpoint.source import KeyGroup, Source
+from hyper_parallel.errors import RunError
+from hyper_parallel.models.lora import save_adapter_config, stock_name
+
+Fetch = Callable[[str, torch.dtype], Tensor]
+"""The whole of the model's tensor of that name."""
+
+_BASE_FOLDER = "base"
+
+
+class HubFolder:
+    """The stock weights, or an adapter. An adapter comes with its base if that was drawn at random."""
+
+    def __init__(
+        self,
+        source: Source,
+        tensors: Mapping[str, Tensor],
+        adapter_keys: Mapping[str, str],
+        dtype: torch.dtype | None,
+    ) -> None:
+        """`tensors` has the whole model's names, shapes and types. `adapter_keys` is empty for a plain model."""
+        self._source, self._dtype, self._adapter_keys = source, dtype, adapter_keys
+        self._names = {stock_name(name): name for name in tensors if ".modules_to_save." not in name}
+        self._weights = {} if adapter_keys and source.tensors else stored_shapes(source, dtype)
+        self._adapter = {key: _on_meta(tensors[name], dtype) for key, name in adapter_keys.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(like.nbytes for like in (*self._weights.values(), *self._adapter.values()))
+
+    def fetches(self) -> Iterator[tuple[str, torch.dtype]]:
+        """What `write` fetches, in its order."""
+        for group in self._source.groups if self._weights else ():
+            yield from ((self._names[name], _stored_dtype(group, self._dtype)) for name in group.names)
+        yield from self._adapter_fetches()
+
+    def write(self, folder: Path, model: nn.Module, fetch: Fetch, files: Mapping[str, bytes]) -> None:
+        """`folder` appears whole or not at all. `files` are the tokenizer and the like, by their paths in it."""
+        try:
+            with published(folder) as draft:
+                if self._weights:
+                    into = draft / _BASE_FOLDER if self._adapter else draft
+                    _write_files(into, files)
+                    stored = _stored(self._source, self._dtype, lambda name, dtype: fetch(self._names[name], dtype))
+                    write_model_files(into, self._weights, (value for _, value in stored))
+                    save_config(self._source.stock, self._dtype or self._source.dtype, into)
+                if self._adapter:
+                    # With a config, transformers would look for a whole model here.
+                    _write_files(draft, {name: content for name, content in files.items() if name != CONFIG_NAME})
+                    values = (fetch(*each) for each in self._adapter_fetches())
+                    write_file(draft / ADAPTER_WEIGHTS_NAME, self._adapter, values)
+                    save_adapter_config(model, draft, base=folder / _BASE_FOLDER if self._weights else None)
+        except OSError as error:
+            raise RunError(f"The model could not be written to {folder}: {error}.") from None
+
+    def _adapter_fetches(self) -> Iterator[tuple[str, torch.dtype]]:
+        return ((name, self._adapter[key].dtype) for key, name in self._adapter_keys.items())
+
+
+def stored_shapes(source: Source, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The keys of the model's files, with their shapes and types."""
+    tensors = source.stock.state_dict()
+    return dict(_stored(source, dtype, lambda name, dtype: _on_meta(tensors[name], dtype)))
+
+
+def save_config(stock: Any, dtype: torch.dtype, folder: Path) -> None:
+    config = copy.deepcopy(stock.config)
+    config.architectures = [type(stock).__name__]
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    if stock.is_remote_code():
+        custom_object_save(stock, folder, config=config)
+        config.save_pretrained(folder)
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _stored(source: Source, dtype: torch.dtype | None, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+    for group in source.groups:
+        fetched = {name: fetch(name, _stored_dtype(group, dtype)) for name in group.names}
+        yield from source.to_stored(group, fetched).items()
+
+
+def _stored_dtype(group: KeyGroup, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype and group.dtype.is_floating_point else group.dtype
+
+
+def _on_meta(like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return torch.empty(like.shape, dtype=dtype or like.dtype, device="meta")

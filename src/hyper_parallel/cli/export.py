@@ -1,0 +1,34 @@
+"""Write a checkpoint as a Hugging Face folder or adapter, in one process."""
+
+import argparse
+from pathlib import Path
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a step-N folder, or a run for its newest")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder to make")
+    parser.add_argument("--dtype", choices=_DTYPES, help="the weights' type (default: the run's output.export_dtype)")
+    parser.add_argument("--merge", action="store_true", help="add an adapter to its base, and write a plain model")
+    parser.add_argument("--base", metavar="MODEL", help="where an adapter's base model is now, if it has moved")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from hyper_parallel.checkpoint.export_saved import export_checkpoint
+    from hyper_parallel.trainer.messages import show_messages
+
+    show_messages(rank=0)
+    checkpoint = export_checkpoint(
+        arguments.checkpoint.expanduser(),
+        arguments.folder.expanduser(),
+        dtype=getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None,
+        merge=arguments.merge,
+        base=arguments.base,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+    print(f"{checkpoint} is exported to {arguments.folder}.")
+    return 0

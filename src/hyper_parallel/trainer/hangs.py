@@ -1,0 +1,64 @@
+"""Noticing that a rank stands still, and saying where each rank is."""
+
+import _thread
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parents[1])
+_CALLERS_SHOWN = 4
+_PROBE = signal.SIGVTALRM
+
+
+class Pulse:
+    """Tells another thread how long the main one has been inside a single call, such as a wait.
+
+    Python runs a signal's handler once the main thread runs Python again. The signal is only simulated, so it
+    interrupts nothing, and the handler is a builtin, which `torch.compile` does not see.
+    """
+
+    def __init__(self) -> None:
+        self._asked: dict[int, float] = {}
+        signal.signal(_PROBE, self._asked.pop)
+
+    def seconds_still(self) -> float:
+        now = time.monotonic()
+        asked = self._asked.setdefault(_PROBE, now)
+        _thread.interrupt_main(_PROBE)
+        return now - asked
+
+
+def main_stack() -> traceback.StackSummary:
+    return traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+
+
+def place_of(stack: traceback.StackSummary) -> str:
+    """The innermost call, and our own functions that led to it."""
+    *outer, innermost = stack
+    callers = [frame for frame in outer if frame.filename.startswith(_PACKAGE)][::-1][:_CALLERS_SHOWN]
+    return " < ".join(f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in (innermost, *callers))
+
+
+def hang_report(places: Mapping[int, str], size: int, timeout_s: float) -> str:
+    ranks_at = defaultdict(list)
+    for rank in range(size):
+        ranks_at[places.get(rank, "did not answer: frozen, or cut off from the network")].append(rank)
+    return "\n".join(
+        [
+            f"The run stood still for parallel.timeout_s={timeout_s:g}. If that is just slow, raise the timeout.",
+            *(f"  {name_ranks(ranks)} {place}" for place, ranks in ranks_at.items()),
+        ]
+    )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`Ranks 0-2, 5`"""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"Rank {listed}" if len(ranks) == 1 else f"Ranks {listed}"

@@ -1,0 +1,55 @@
+"""The life of one rank's process."""
+
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from hyper_parallel.config import RunConfig
+from hyper_parallel.errors import HyperParallelError
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.meeting import meet
+from hyper_parallel.trainer.messages import show_messages
+from hyper_parallel.trainer.signals import STOP_SIGNALS, stop_requests
+from hyper_parallel.trainer.watchdog import Announce, Watchdog
+
+_SHOW_CURSOR = "\x1b[?25h"
+
+
+def run_alone(entry_point: str, config: RunConfig) -> Any:
+    with stop_requests(is_deferred=False):
+        get_platform().join_world(config.parallel.timeout_s)
+        result = _call(entry_point, config)
+    dist.destroy_process_group()
+    return result
+
+
+def run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None, announce: Announce) -> Any:
+    """Once the ranks have met, this returns on all of them, or ends the process on all."""
+
+    def tidy_and_announce(cause: HyperParallelError, is_speaker: bool) -> None:
+        announce(cause, is_speaker)
+        if sys.__stdout__ and sys.__stdout__.isatty():  # the progress bar will not get to do it
+            print(end=_SHOW_CURSOR, file=sys.__stdout__, flush=True)
+
+    store = meet(config.parallel.timeout_s, meeting_file)
+    watchdog = Watchdog(store, config.parallel.timeout_s, tidy_and_announce)
+    with stop_requests(is_deferred=True, can_abort=False):  # while the rank ends, which its launcher may hasten
+        try:
+            with stop_requests(is_deferred=False):
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # our launcher blocks them until here
+                result = _call(entry_point, config)
+            watchdog.finish()
+        except Exception as error:
+            watchdog.fail(error)
+    dist.destroy_process_group()
+    return result
+
+
+def _call(entry_point: str, config: RunConfig) -> Any:
+    show_messages(get_platform().get_rank())
+    module, _, function = entry_point.partition(":")
+    return getattr(import_module(module), function)(config)

@@ -1,0 +1,72 @@
+"""When a run saves, and when it stops before its end."""
+
+import logging
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from hyper_parallel.checkpoint.publish import sync
+from hyper_parallel.checkpoint.save import Saver
+from hyper_parallel.config import RunConfig
+from hyper_parallel.errors import RunStopped
+from hyper_parallel.trainer.folder import RunFolder
+from hyper_parallel.trainer.loop import TrainingLoop
+from hyper_parallel.trainer.signals import StopRequest, cause_of
+
+logger = logging.getLogger(__name__)
+
+
+class Votes(NamedTuple):
+    """Clocks and signals differ between ranks, so each acts on the largest vote of all."""
+
+    signal: int
+    is_out_of_time: int
+    is_save_due: int
+    has_save_failed: int
+
+
+class Saving:
+    def __init__(
+        self, config: RunConfig, folder: RunFolder, saver: Saver, request: StopRequest, launch_time: float
+    ) -> None:
+        self._train, self._output = config.train, config.output
+        self._folder, self._saver, self._request = folder, saver, request
+        self._launch_time, self._last_save = launch_time, time.monotonic()
+
+    def votes(self) -> Votes:
+        return Votes(
+            signal=self._request.signal or 0,
+            is_out_of_time=_have_passed(self._train.max_minutes, time.time() - self._launch_time),
+            is_save_due=_have_passed(self._output.save_minutes, time.monotonic() - self._last_save),
+            has_save_failed=self._saver.has_failed,
+        )
+
+    def after_step(self, loop: TrainingLoop, votes: Votes) -> RunStopped | None:
+        """Save if that is due. If the run is to stop, return why, once the checkpoint is there."""
+        if votes.has_save_failed:
+            self._saver.wait()
+        step, is_last = loop.step, loop.step == loop.total_steps
+        reason = cause_of(votes.signal) if votes.signal else None
+        if votes.is_out_of_time:
+            reason = reason or f"train.max_minutes={self._train.max_minutes:g}"
+        every = self._output.save_every or self._output.keep_every
+        is_multiple = every and step % every == 0
+        path = self._folder.checkpoints.path_of(step)
+        if reason:
+            logger.info("Saving step %d, because of %s.", step, reason)
+        if reason or is_multiple or (self._output.save_every if is_last else votes.is_save_due):
+            self._saver.save(path, step, loop.optimizer_state(), loop.state().model_dump(), self._tidy)
+            self._last_save = time.monotonic()
+        if not reason or is_last:
+            return None
+        self._saver.wait()
+        return RunStopped(f"Stopped by {reason}, and saved {path}. Run the same command to go on.")
+
+    def _tidy(self) -> None:
+        sync(self._folder.metrics_file)
+        spared = [Path(self._output.resume).resolve()]
+        self._folder.checkpoints.prune(self._output.keep, self._output.keep_every, spared)
+
+
+def _have_passed(minutes: float | None, seconds: float) -> bool:
+    return minutes is not None and seconds >= 60 * minutes

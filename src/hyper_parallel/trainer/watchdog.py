@@ -1,0 +1,161 @@
+"""Ending all ranks within seconds when one fails, dies or hangs, and with the first cause.
+
+A rank that waits in a collective may never come back, so threads do the watching, and they end the process.
+"""
+
+import json
+import multiprocessing
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.errors import HyperParallelError, RunError, error_named
+from hyper_parallel.trainer.hangs import Pulse, hang_report, main_stack, place_of
+
+Announce = Callable[[HyperParallelError, bool], None]
+"""Gets the first cause on every rank, and whether this rank is the one of its host to show it."""
+
+_POLL_S = 0.5
+_ANSWER_S = 2.0  # what the other ranks get to say their part
+_ENDING_S = 10.0
+_EARLY = 0.95  # ahead of the backend's timeout, since NCCL's aborts the process
+_FOREVER = timedelta(days=365)
+_FROM_A_BACKEND = re.compile(r"gloo/transport|[NH]CCL (error|communicator)")
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+
+
+class Watchdog:
+    def __init__(self, store: dist.Store, timeout_s: float, announce: Announce) -> None:
+        connection = store.clone()  # type: ignore[attr-defined]  # one on which nothing else waits
+        self._store = dist.PrefixStore("watchdog", connection)
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._timeout_s, self._announce = timeout_s, announce
+        self._pulse, self._parent = Pulse(), os.getppid()
+        self._failed_wait: str | None = None
+        self._ending, self._is_finishing, self._finished = threading.Lock(), False, threading.Event()
+        self._lifeline = dist.new_group(backend="gloo", timeout=_FOREVER)
+        watches = (self._watch, self._watch_neighbour) if self._size > 1 else (self._watch,)
+        self._threads = [threading.Thread(target=watch, name="watchdog", daemon=True) for watch in watches]
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self) -> None:
+        """Stop watching, once every rank has succeeded."""
+        self._is_finishing = True
+        dist.barrier(self._lifeline)
+        self._finished.set()
+        if self._size > 1:
+            dist.send(torch.zeros(1, device="cpu"), group=self._lifeline, group_dst=(self._rank + 1) % self._size)
+        for thread in self._threads:
+            thread.join()
+
+    def fail(self, error: Exception) -> NoReturn:
+        """For what the main thread raised."""
+        if isinstance(error, HyperParallelError):
+            self._end(lambda: error)
+        if isinstance(error, dist.DistError) or _FROM_A_BACKEND.search(str(error)):
+            self._failed_wait = f"waited in {place_of(traceback.extract_tb(error.__traceback__))}"
+            if _TIMED_OUT.search(str(error)):
+                self._end(self._hang)
+            time.sleep(_ANSWER_S)  # a lost connection is usually the effect of a cause that is on its way
+        self._end(lambda: unexpected(error, self._rank))
+
+    def _watch(self) -> None:
+        while not self._finished.wait(_POLL_S):
+            if self._launcher_is_gone():
+                self._end(lambda: RunError(f"The launcher of rank {self._rank} is gone."))
+            if self._pulse.seconds_still() > _EARLY * self._timeout_s and self._size > 1 and not self._is_finishing:
+                self._end(self._hang)
+            try:
+                if self._store.check(["alarm"]):
+                    self._end(self._answer_alarm)
+            except dist.DistError:
+                if not self._is_finishing:
+                    self._end(_lost_store)
+
+    def _watch_neighbour(self) -> None:
+        """The kernel closes a dead process's sockets, so unlike a missed heartbeat this is never a false alarm."""
+        neighbour = (self._rank - 1) % self._size
+        try:
+            dist.recv(torch.zeros(1, device="cpu"), group=self._lifeline, group_src=neighbour)
+        except RuntimeError:
+            self._end(lambda: death_of(neighbour))
+
+    def _launcher_is_gone(self) -> bool:
+        """Its ranks would otherwise train on, and keep the run's folder locked."""
+        if launcher := multiprocessing.parent_process():
+            return not launcher.is_alive()
+        return dist.is_torchelastic_launched() and os.getppid() != self._parent
+
+    def _hang(self) -> HyperParallelError:
+        if self._store.add("hangs", 1) > 1:
+            return self._answer_alarm()
+        self._store.set("alarm", "hang")
+        self._tell_place()
+        keys = {rank: f"place/{rank}" for rank in range(self._size)}
+        self._await(list(keys.values()))
+        places = {rank: self._store.get(key).decode() for rank, key in keys.items() if self._store.check([key])}
+        return RunError(hang_report(places, self._size, self._timeout_s))
+
+    def _answer_alarm(self) -> HyperParallelError:
+        self._tell_place()
+        self._await(["cause"], 3 * _ANSWER_S)
+        return RunError("Another rank raised an alarm, and did not say why.")
+
+    def _tell_place(self) -> None:
+        verb = "waited" if self._pulse.seconds_still() > _POLL_S else "was busy"
+        self._store.set(f"place/{self._rank}", self._failed_wait or f"{verb} in {place_of(main_stack())}")
+
+    def _await(self, keys: list[str], seconds: float = _ANSWER_S) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _end(self, own_cause: Callable[[], HyperParallelError]) -> NoReturn:
+        """Offer a cause, and exit with whichever was offered first."""
+        self._ending.acquire()  # for good: the first thread to get here ends the process
+        cause, is_speaker = _lost_store(), self._rank == 1 or os.environ.get("LOCAL_RANK") == "0"
+        deadline = threading.Timer(_ENDING_S, lambda: self._exit(cause, is_speaker))  # a frozen store never answers
+        deadline.start()
+        try:
+            with suppress(dist.DistError):
+                cause = own_cause()
+                offer = json.dumps([type(cause).__name__, str(cause)])
+                cause = error_named(*json.loads(self._store.compare_set("cause", "", offer)))
+                self._store.set("alarm", "cause")
+                is_speaker = self._store.add(f"speakers/{os.environ.get('GROUP_RANK')}", 1) == 1
+                if self._store.add("informed", 1) == self._size:
+                    self._store.set("all informed", "yes")
+                if self._rank == 0:  # the store may end with it
+                    self._await(["all informed"], 2 * _POLL_S)
+        finally:
+            self._exit(cause, is_speaker)
+
+    def _exit(self, cause: HyperParallelError, is_speaker: bool) -> NoReturn:
+        try:
+            self._announce(cause, is_speaker)
+            sys.stdout.flush()
+        finally:
+            os._exit(cause.exit_code)  # a clean exit would wait for collectives that will never finish
+
+
+def unexpected(error: Exception, rank: int) -> RunError:
+    return RunError(f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def death_of(rank: int) -> RunError:
+    return RunError(f"Rank {rank} died without a word. It may have been killed, as when its host is out of memory.")
+
+
+def _lost_store() -> HyperParallelError:
+    return RunError("The store at MASTER_ADDR does not answer, so rank 0 or its host has died or is frozen.")

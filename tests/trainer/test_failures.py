@@ -1,0 +1,157 @@
+"""Ranks that raise, die or hang, with no launcher to clean up after them."""
+
+import os
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from hyper_parallel.checkpoint import save
+from hyper_parallel.trainer import lock
+from hyper_parallel.trainer.hangs import name_ranks
+from hyper_parallel.trainer.run import train
+from tests.fault_run import FaultRun
+from tests.support.forked import forked_ranks, wait_until
+from tests.support.ranks import run_on_ranks
+from tests.support.runs import metrics_of, names_in, outcome_of, saved_steps, settings, write_records
+
+NO_TRAINING = ["model.path=none"]
+
+
+def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path):
+    FaultRun(tmp_path, seed=0).go_on_until(kills=5)
+
+
+def one_raises(_config):
+    if dist.get_rank() == 1:
+        raise KeyError("the first cause")
+    dist.barrier()
+
+
+def one_dies(_config):
+    if dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if dist.get_rank() == 1:
+        dist.barrier()
+    time.sleep(1000)  # as in a collective of NCCL's, which does not notice
+
+
+def one_dawdles_and_one_freezes(_config):
+    dist.barrier()
+    if dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    while dist.get_rank() == 3:
+        time.sleep(0.01)
+    dist.barrier()
+
+
+def all_stand_still(_config):
+    time.sleep(1000)
+
+
+def all_are_slow_but_moving(config):
+    for _ in range(round(config.parallel.timeout_s) + 2):
+        time.sleep(1)
+        dist.barrier()
+
+
+def test_the_user_reads_the_first_exception_once():
+    with forked_ranks(3, NO_TRAINING, f"{__name__}:one_raises") as ranks:
+        assert ranks.wait() == [1, 1, 1]
+        (cause,) = ranks.shown()
+    assert cause.startswith("Rank 1 failed")
+    assert "in one_raises" in cause
+    assert cause.endswith("KeyError: 'the first cause'")
+
+
+def test_a_death_ends_ranks_that_no_collective_would_tell():
+    with forked_ranks(3, NO_TRAINING, f"{__name__}:one_dies") as ranks:
+        assert ranks.wait() == [1, 1, -signal.SIGKILL]
+        assert [cause[:11] for cause in ranks.shown()] == ["Rank 2 died"]
+
+
+def test_a_hang_says_which_ranks_waited_in_what():
+    with forked_ranks(4, [*NO_TRAINING, "parallel.timeout_s=5"], f"{__name__}:one_dawdles_and_one_freezes") as ranks:
+        assert ranks.wait([0, 1, 3]) == [1, 1, 1]
+        (cause,) = ranks.shown()
+    expected = [
+        "parallel.timeout_s=5",
+        "Ranks 0-1 waited in barrier",
+        "Rank 2 did not answer",
+        "Rank 3 was busy in one_",
+    ]
+    assert all(part in line for part, line in zip(expected, cause.splitlines(), strict=True)), cause
+
+
+def test_a_hang_is_told_from_slow_work_without_the_backends_timeout():
+    overrides = [*NO_TRAINING, "parallel.timeout_s=4"]
+    with (
+        forked_ranks(2, overrides, f"{__name__}:all_stand_still") as still,
+        forked_ranks(2, overrides, f"{__name__}:all_are_slow_but_moving") as slow,
+    ):
+        assert (still.wait(), slow.wait()) == ([1, 1], [0, 0])
+        assert "Ranks 0-1 waited in all_stand_still" in still.shown()[0]
+
+
+def test_ranks_are_named_in_runs():
+    assert (name_ranks([3]), name_ranks([0, 1, 2, 5, 7, 8])) == ("Rank 3", "Ranks 0-2, 5, 7-8")
+
+
+def test_a_signal_before_training_ends_all_ranks_at_once():
+    with forked_ranks(2, NO_TRAINING, f"{__name__}:all_stand_still") as ranks:
+        ranks.wait_until_met()
+        os.kill(ranks.processes[1].pid, signal.SIGUSR1)
+        assert (ranks.wait(), ranks.shown()) == ([75, 75], ["Stopped by SIGUSR1, with nothing to save."])
+
+
+@pytest.fixture
+def overrides(saved_models, tmp_path):
+    write_records(tmp_path / "train.jsonl")
+    return settings(saved_models / "llama", tmp_path)
+
+
+def train_and_die_saving_step_11(config):
+    def write_parts(draft, parts, rank, write=save._write_parts):
+        receipt = write(draft, parts, rank)
+        if rank == 1 and ".step-11." in draft.name:
+            os._exit(1)
+        return receipt
+
+    with mock.patch.object(save, "_write_parts", write_parts):
+        train(config)
+
+
+def test_a_half_written_checkpoint_is_not_used_and_costs_no_good_one(overrides, tmp_path):
+    overrides += ["train.steps=12", "output.save_every=1", "output.keep=1"]
+    with forked_ranks(2, overrides, f"{__name__}:train_and_die_saving_step_11") as ranks:
+        assert ranks.wait() == [1, 1]
+    before = metrics_of(tmp_path)
+    assert saved_steps(tmp_path) == [10]
+    (error, heard), _ = run_on_ranks(2, outcome_of, overrides=overrides)
+    assert (error, heard) == (None, ["The checkpoint step-11 was never completed, so it is not used."])
+    after = metrics_of(tmp_path)
+    assert (after[:10], after[10]["loss"], len(after)) == (before[:10], before[10]["loss"], 12)
+    assert names_in(tmp_path / "run/checkpoints") == ["step-12"]
+
+
+def impatient_outcome_of(overrides):
+    with mock.patch.object(lock, "_PATIENCE_S", 0):
+        return outcome_of(overrides)[0]
+
+
+def train_with_a_stuck_disk(config):
+    with mock.patch.object(save, "_write_parts", lambda *_: time.sleep(1000)):
+        train(config)
+
+
+def test_a_second_run_is_kept_out_until_the_first_is_aborted(overrides, tmp_path):
+    with forked_ranks(2, [*overrides, "train.steps=1000000"], f"{__name__}:train_with_a_stuck_disk") as ranks:
+        wait_until((tmp_path / "run/config.yaml").exists)
+        (refusal,) = run_on_ranks(1, impatient_outcome_of, overrides=[*overrides, "output.resume=never"])
+        assert f"Another run, process {ranks.processes[0].pid} on" in str(refusal)
+        wait_until((tmp_path / "run/metrics.jsonl").read_text)
+        wait_until(lambda: not ranks.processes[0].is_alive() or os.kill(ranks.processes[0].pid, signal.SIGINT), 60, 0.4)
+        assert ranks.wait() == [130, 130]
+    assert run_on_ranks(1, impatient_outcome_of, overrides=[*overrides, "train.steps=1"]) == [None]
