@@ -1,6 +1,7 @@
 """The paths that only a card can run: real streams, NCCL, pinned memory and bf16 kernels."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -8,16 +9,19 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy
+from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
+from hyper_parallel.core.optimizer.elementwise import AdamW
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.tiles import Kernel
 from tests.distributed.test_attention import dense_attention, random_case
+from tests.support.activations import assert_identical, swapping_small_tensors, take_gradients
 from tests.support.models import tiny_model
 from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
 from tests.support.steps import assert_matches, blueprint_of
-from tests.support.toys import Stack, inputs, mesh_of, shard
+from tests.support.toys import Block, Stack, inputs, mesh_of, shard
 
 pytestmark = pytest.mark.cuda
 
@@ -98,3 +102,57 @@ def test_attention_tiles_with_the_flash_kernel():
         )
         for actual, exact in zip(ours, theirs, strict=True):
             assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1)  # a few roundings to bf16
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("group_swap", [False, True])
+@pytest.mark.parametrize("kind", [Stack, Slow], ids=["slow copies", "slow compute"])
+@on_ranks(1, device="cuda")
+def test_swapping_on_streams_gives_the_same_bits_in_less_memory(kind, group_swap, recomputes):
+    def run(model):
+        torch.manual_seed(1)
+        before = torch.cuda.memory_allocated()
+        losses = [model(torch.randn(16384, 256, device="cuda")).square().mean() for _ in range(2)]
+        held = torch.cuda.memory_allocated() - before
+        for loss in losses:
+            loss.backward()
+        return take_gradients(model), held
+
+    stock = kind(lambda width: torch.nn.Sequential(Block(width), torch.nn.Dropout(0.1)), depth=8, width=256).cuda()
+    model = copy.deepcopy(stock)
+    for block in model.blocks:
+        swap_wrapper(checkpoint_wrapper(block) if recomputes else block, group_swap=group_swap)
+    for current, following in pairwise(model.blocks):
+        SwapManager().set_forward_prefetch_layer(current, following)
+    expected, stock_held = run(stock)
+    for _ in range(3):  # later steps reuse the pinned pages
+        actual, held = run(model)
+        assert_identical(actual, expected)
+        assert held < stock_held / 3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "memory", ["{recompute: selective, swap: attention}", "{recompute: full, swap: blocks, offload: all}"]
+)
+@on_ranks(1, 2, device="cuda")
+def test_memory_settings_on_a_card(memory, compiled, saved_models):
+    overrides = ["train.precision=fp32", f"train.compile={str(compiled).lower()}", f"memory={memory}"]
+    with swapping_small_tensors():
+        assert_matches(blueprint_of(saved_models / "llama", *overrides).build(), tiny_model("llama").cuda())
+
+
+@on_ranks(1, device="cuda")
+def test_offloaded_optimizer_state_on_streams():
+    def trained(offload):
+        torch.manual_seed(1)
+        params = {str(index): torch.nn.Parameter(torch.randn(2**22, device="cuda")) for index in range(20)}
+        optimizer = AdamW(params, offload=offload)
+        for _ in range(3):
+            for param in params.values():
+                param.grad = torch.randn_like(param)
+            optimizer.step(0.1)
+        assert all(state["exp_avg"].is_pinned() == offload for state in optimizer.state.values())
+        return {name: (param.cpu(), optimizer.state[name]["exp_avg"].cpu()) for name, param in params.items()}
+
+    assert_identical(trained(offload=True), trained(offload=False))

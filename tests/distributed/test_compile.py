@@ -38,12 +38,16 @@ def noisy_gpt2():
 
 
 @on_ranks(1)
-def test_blocks_share_one_graph_that_only_training_uses(saved_models):
+def test_blocks_share_one_graph_for_training_alone_and_heed_later_hooks(saved_models):
     with graphs_compiled_by() as graphs:
         model = blueprint_of(saved_models / "llama", "train.compile=true").build()
         assert_step_matches(model, tiny_model("llama"), ROWS)
         model.generate(torch.tensor([[3, 4]]), max_new_tokens=2)
-    assert graphs.call_count == 1
+        assert graphs.call_count == 1
+        heard = []
+        model.model.layers[1].mlp.register_forward_hook(lambda *_: heard.append(None))
+        step_of(model, ROWS[:2])
+    assert heard
 
 
 @on_ranks(2)

@@ -161,8 +161,9 @@ def prefer_oldest_compiled_graphs() -> None:
     eval_frame._set_lru_cache(False)
 
 
-def graph_limit(graphs_per_function: int) -> AbstractContextManager[None]:
-    return torch._dynamo.config.patch(recompile_limit=graphs_per_function)
+def tracing_settings(graphs_per_function: int) -> AbstractContextManager[None]:
+    """By default torch ignores a hook that is added to a module after its graph was traced."""
+    return torch._dynamo.config.patch(recompile_limit=graphs_per_function, skip_nnmodule_hook_guards=False)
 
 
 def compile_graph(

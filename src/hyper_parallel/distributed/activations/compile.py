@@ -11,9 +11,9 @@ from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, Opera
 from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper
 from hyper_parallel.core.torch_private import (
     compile_graph,
-    graph_limit,
     is_compiler_failure,
     prefer_oldest_compiled_graphs,
+    tracing_settings,
 )
 from hyper_parallel.errors import ConfigError
 
@@ -40,7 +40,7 @@ class Compiled(ForwardWrapper):
         if not (self.module.training and torch.is_grad_enabled()):
             return self.__wrapped__(*args, **kwargs)
         try:
-            with graph_limit(_GRAPHS_PER_FUNCTION):
+            with tracing_settings(_GRAPHS_PER_FUNCTION):
                 return self._run(self.__wrapped__, args, kwargs)
         except Exception as error:
             if not is_compiler_failure(error):
