@@ -8,19 +8,20 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy
+from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, forward_backward
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
+from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.optimizer.elementwise import AdamW
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.tiles import Kernel
 from tests.distributed.test_attention import dense_attention, random_case
 from tests.support.activations import assert_identical, swapping_small_tensors, take_gradients
-from tests.support.models import tiny_model
+from tests.support.models import stock_backward, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
-from tests.support.steps import assert_matches, blueprint_of
+from tests.support.steps import assert_matches, blueprint_of, own_micro_batches
 from tests.support.toys import Block, Stack, inputs, mesh_of, shard
 
 pytestmark = pytest.mark.cuda
@@ -81,12 +82,34 @@ def test_a_run_in_mixed_precision_learns_and_exports(optimizer, ranks, saved_mod
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == torch.float32
 
 
-@pytest.mark.parametrize("strategy", ["{tp: 2}", "{tp: 2, sp: true}", "{cp: 2}", "{cp: 2, cp_mode: ring}"])
+@pytest.mark.parametrize(
+    "strategy",
+    ["{tp: 2}", "{tp: 2, sp: true}", "{cp: 2}", "{cp: 2, cp_mode: ring}", "{pp: 2}", "{pp: 2, pp_schedule: zbv}"],
+)
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
 @on_ranks(2, device="cuda")
 def test_split_models_over_nccl(strategy, saved_models):
     model = blueprint_of(saved_models / "gemma2", "train.precision=fp32", f"parallel={strategy}").build()
     assert_matches(model, tiny_model("gemma2").cuda())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@on_ranks(2, device="cuda")
+def test_experts_over_nccl(precision, saved_models):
+    """In bf16 the grouped kernel runs, since this model's widths are multiples of 8."""
+    model = blueprint_of(saved_models / "qwen2_moe", f"train.precision={precision}", "parallel.ep=2").build()
+    stock = tiny_model("qwen2_moe").cuda()
+    if precision == "fp32":
+        assert_matches(model, stock)
+        return
+    forward_backward(model, own_micro_batches(model, uneven_rows()))
+    stock_backward(stock, uneven_rows())
+    names = [name for name, _ in stock.named_parameters() if ".experts." in name]
+    params = [model.get_parameter(name) for name in names]
+    actual = torch.cat([layout_of(param).assemble(param.grad.to_local()).flatten() for param in params])
+    expected = torch.cat([stock.get_parameter(name).grad.flatten() for name in names])
+    assert torch.cosine_similarity(actual.float(), expected, 0) > 0.95  # rounding may send a token to another expert
 
 
 @on_ranks(1, device="cuda")

@@ -11,13 +11,15 @@ from torch import nn
 
 from hyper_parallel import Replicate, Shard, clip_grad_norm_, distribute_tensor, fully_shard
 from hyper_parallel.core.dtensor.layout import layout_of
-from hyper_parallel.core.optimizer import base
+from hyper_parallel.core.optimizer import base, muon
 from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
 from hyper_parallel.core.optimizer.muon import Muon, orthogonalise
 from tests.core.test_ordinary_models import OddShapes
 from tests.support.activations import Allocations, assert_identical, late_copies, started
+from tests.support.models import tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_gradients, assert_same_weights
 from tests.support.ranks import on_ranks
+from tests.support.steps import assert_step_matches, parallel_copy
 from tests.support.toys import Block, Stack, loss_of, mesh_of, shard, sharded_and_stock
 
 
@@ -112,6 +114,19 @@ def test_muon_on_shards_equals_muon_on_whole_matrices(shape):
             optimizer.step(0.02)
             each.zero_grad()
     assert_same_weights(model, stock)
+
+
+@pytest.mark.parametrize("strategy", [{"ep": 2}, {"ep": 2, "tp": 2}], ids=str)
+@on_ranks(4)
+def test_muon_builds_only_the_experts_of_which_a_rank_holds_a_part(strategy):
+    stock = tiny_model("qwen2_moe")
+    model = parallel_copy(stock, **strategy)
+    assert_step_matches(model, stock, uneven_rows())
+    Muon(matrices(stock)).step(0.02)
+    with mock.patch.object(muon, "orthogonalise", wraps=orthogonalise) as spy:
+        Muon(matrices(model)).step(0.02)
+    assert_same_weights(model, stock)
+    assert {len(call.args[0]) for call in spy.call_args_list if call.args[0].ndim == 3} == {strategy.get("tp", 1)}
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -3,13 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
 
-from hyper_parallel.core.dtensor.layout import Layout, layout_of
+from hyper_parallel.core.dtensor.layout import Layout, layout_of, replaced
+from hyper_parallel.core.dtensor.split import share_of
 from hyper_parallel.core.optimizer.base import Optimizer, States
+from hyper_parallel.core.torch_private import local_of
 
 # The iteration's coefficients and length are the authors', and torch.optim.Muon's defaults.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -37,7 +41,7 @@ class Muon(Optimizer):
         """Matrices of one shape, one for each rank that shares them."""
         alike = defaultdict(list)
         for name in names:
-            layout = layout_of(self.params[name])
+            layout = _layout_of_own_matrices(self.params[name])
             alike[layout.split_over, layout.shape].append(name)
         batches = []
         for (groups, _), members in alike.items():
@@ -46,7 +50,7 @@ class Muon(Optimizer):
         return batches
 
     def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
-        layouts = [layout_of(self.params[name]) for name in weights]
+        layouts = [_layout_of_own_matrices(self.params[name]) for name in weights]
         directions = [self._direction(states[name]["momentum"], gradients[name]) for name in weights]
         _orthogonalise_shards(directions, layouts)
         step_size = lr * _ADAMW_UPDATE_RMS * math.sqrt(max(layouts[0].shape[-2:]))
@@ -68,6 +72,22 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = wide @ wide.mT
         wide = linear * wide + (cubic * gram + quintic * gram @ gram) @ wide
     return wide.mT if is_tall else wide
+
+
+def _layout_of_own_matrices(param: Tensor) -> Layout:
+    """The matrices of a stack are independent, so a rank needs only those of which it holds a part."""
+    layout = layout_of(param)
+    if len(layout.shape) != 3 or not isinstance(param, DTensor):
+        return layout
+    cuts = {param.device_mesh.get_group(axis): p.dim for axis, p in enumerate(param.placements) if isinstance(p, Shard)}
+    if share := share_of(param):
+        cuts |= {share.mesh.get_group(axis): split.dim for axis, split in enumerate(share.splits) if split}
+    return replace(
+        layout,
+        shape=replaced(layout.shape, 0, len(local_of(param))),
+        boxes=tuple(replace(box, stock_start=replaced(box.stock_start, 0, box.local_start[0])) for box in layout.boxes),
+        split_over=tuple(group for group in layout.split_over if cuts[group] != 0),
+    )
 
 
 def _orthogonalise_shards(shards: Sequence[Tensor], layouts: Sequence[Layout]) -> None:
