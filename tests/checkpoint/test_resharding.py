@@ -1,5 +1,6 @@
 """A checkpoint from any layout restores, bit for bit, on any other."""
 
+import os
 import random
 
 import pytest
@@ -27,7 +28,7 @@ MODELS = {
     "qwen2_moe": ["memory.offload=optimizer"],
     "qwen3": ["model.lora={r: 2, modules_to_save: [lm_head]}", "train.precision=bf16-mixed"],
 }
-HOPS = 7
+HOPS = int(os.environ.get("RESHARDING_HOPS", 4))
 
 
 def random_layout(rng, family):

@@ -4,5 +4,8 @@ import peft  # noqa: F401
 import torch.distributed.tensor  # noqa: F401
 import transformers.modeling_utils
 import transformers.models.llama.modeling_llama  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import hyper_parallel.trainer.run  # noqa: F401
+
+get_checkpoint_conversion_mapping("llama")  # its first call takes a second

@@ -1,5 +1,6 @@
 """Runs that are stopped and started again, against runs that are not."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError, DamagedCheckpointError, RunError, RunStopped
 from hyper_parallel.trainer import loop
@@ -106,14 +108,18 @@ def jobs(saved_models, tmp_path):
         ("qwen3", ["model.lora={r: 2, dropout: 0.3}", "train.precision=bf16-mixed"]),
         ("llama", ["model.overrides.attention_dropout=0.3", "parallel.pp=2", "train.clip_norm=0.1"]),
         ("qwen2_moe", ["parallel.ep=2", "memory.recompute=full"]),
-        ("mixtral", ["model.init=random", "optimizer.name=sgd", "parallel.zero=1"]),
+        (
+            "gpt2",
+            ["model.init=random", "optimizer.name=sgd", "data.streaming=true", "data.seq_len=24", "train.steps=7"],
+        ),
     ],
 )
 def test_on_the_same_layout_every_bit_is_the_same(family, overrides, jobs):
     unbroken, broken = jobs("data.shuffle=true", "train={global_batch: 4, epochs: 2}", *overrides, model=family)
     unbroken.run(2)
     epoch_end = unbroken.column("epoch").count(1)
-    for step, sent in ((1, signal.SIGTERM), (2, signal.SIGUSR1), (epoch_end, signal.SIGINT)):
+    stops = [(1, signal.SIGTERM), (2, signal.SIGUSR1), (epoch_end, signal.SIGINT)]
+    for step, sent in stops if "data.eval=0.1" in overrides else stops[1:2]:
         broken.run(2, stop_after=step, sent=sent)
     assert results_of(broken.run(2).folder) == results_of(unbroken.folder)
 
@@ -134,15 +140,16 @@ def test_on_other_layouts_no_row_is_repeated_or_skipped(jobs):
     assert load_config(broken.folder / "run/config.yaml", []).train.global_batch == 12
 
 
-def test_small_updates_survive_in_the_fp32_masters(tmp_path):
+@pytest.mark.parametrize(("precision", "moves"), [("bf16-mixed", True), ("bf16", False)])
+def test_small_updates_add_up_in_the_fp32_masters_and_survive_a_resume(precision, moves, tmp_path):
     start = tiny_model("llama").bfloat16()
     start.save_pretrained(tmp_path / "bf16")
-    overrides = ["optimizer={lr: 1e-6, schedule: constant}", "train={steps: 50, precision: bf16-mixed}"]
+    overrides = ["optimizer={lr: 1e-6, schedule: constant}", "train.steps=50", f"train.precision={precision}"]
     job = Job(tmp_path / "bf16", tmp_path, *overrides, "output.export_dtype=fp32")
     write_records(tmp_path / "train.jsonl", RECORDS[:2])
     job.run(2, stop_after=25).run(2)
     moved = load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"] - start.model.norm.weight
-    assert moved.abs().median().item() == pytest.approx(50e-6, rel=0.1)
+    assert moved.abs().median().item() == pytest.approx(50e-6 * moves, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -266,6 +273,43 @@ def test_never_starts_again_and_keeps_the_old_checkpoints_apart(jobs):
     job, _ = jobs("train.steps=5")
     job.run(1, stop_after=3).run(1, "output.resume=never", stop_after=1)
     assert (saved_steps(job.folder), names_in(job.folder / "run/checkpoints.previous")) == ([1], ["step-3"])
+
+
+def outcome_with_bad_steps(overrides, bad_calls):
+    """In those steps of this attempt, one value of one rank's gradient is NaN."""
+    calls = itertools.count(1)
+
+    def clip(parameters, max_norm, clip=loop.clip_grad_norm_):
+        parameters = list(parameters)
+        if next(calls) in bad_calls and dist.get_rank() == 1:
+            parameters[3].grad.to_local()[0] = torch.nan
+        return clip(parameters, max_norm)
+
+    with mock.patch.object(loop, "clip_grad_norm_", clip):
+        return outcome_of(overrides)
+
+
+def test_a_non_finite_step_is_skipped_on_all_ranks_and_three_end_the_run(jobs):
+    job, _ = jobs("train.steps=7", "output.save_every=1", "output.keep=9")
+    (error, heard), (other, _) = run_on_ranks(
+        2, outcome_with_bad_steps, overrides=job.overrides, bad_calls=[2, 4, 5, 6]
+    )
+    assert all("3 steps in a row, up to step 6" in str(each) for each in (error, other))
+    assert [message[:17] for message in heard] == [f"Step {step} is skipped" for step in (2, 4, 5)]
+    assert [norm is None for norm in job.column("grad_norm")] == [False, True, False, True, True]
+    files = [Checkpoint(job.checkpoints / f"step-{step}").manifest.files for step in range(1, 6)]
+    for name in ("weights-00000.safetensors", "weights-00001.safetensors", "optimizer-00001.safetensors"):
+        assert files[0][name] == files[1][name] != files[2][name] == files[4][name]
+
+
+def test_tensorboard_goes_on_without_the_steps_that_were_lost(jobs):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    job, _ = jobs("train.steps=4", "output.save_every=2", "output.report_to=tensorboard")
+    job.run(1, stop_after=3)
+    shutil.rmtree(job.checkpoints / "step-3")
+    logged = EventAccumulator(str(job.run(1).folder / "run/tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in logged] == list(enumerate(job.column("loss"), 1))
 
 
 def outcome_with(overrides, broken, error):

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
+from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.config import OptimizerConfig, load_config
 from hyper_parallel.core.optimizer.muon import Muon
 from hyper_parallel.errors import ConfigError, RunError
@@ -17,7 +17,7 @@ from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
 from tests.support.models import document, stock_backward, stock_losses, tiny_model
 from tests.support.parity import assert_same_weights
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import RECORDS, metrics_of, settings, train_with, write_records
+from tests.support.runs import RECORDS, metrics_of, outcome_of, settings, train_with, write_records
 
 
 @pytest.fixture
@@ -114,17 +114,6 @@ def test_a_step_without_labels_changes_nothing(run, tmp_path):
     assert all(map(torch.equal, exported(tmp_path).parameters(), after_one.parameters()))
 
 
-@pytest.mark.parametrize(("precision", "moves"), [("bf16-mixed", True), ("bf16", False)])
-def test_small_updates_add_up_in_the_fp32_masters(precision, moves, run, tmp_path):
-    start = tiny_model("llama").bfloat16()
-    start.save_pretrained(tmp_path / "bf16")
-    overrides = ["optimizer={lr: 1e-6, schedule: constant}", "train.steps=50", "output.export_dtype=fp32"]
-    write_records(tmp_path / "train.jsonl", RECORDS[:2])
-    run(2, *overrides, f"train.precision={precision}", model=tmp_path / "bf16")
-    moved = (load_file(tmp_path / "run/model/model.safetensors")["model.norm.weight"] - start.model.norm.weight).abs()
-    assert moved.median().item() == pytest.approx(50e-6 * moves, rel=0.1)
-
-
 def test_lora_in_mixed_precision_exports_an_adapter(run, tmp_path):
     metrics = run(
         2, "model.lora.r=4", "train={precision: bf16-mixed, epochs: 4, global_batch: 13}", "optimizer.lr=1e-2"
@@ -141,13 +130,15 @@ def test_a_chat_is_trained_on_the_answer_and_exported_with_its_tokenizer(run, tm
         part.save_pretrained(tmp_path / "chat")
     messages = [{"role": "user", "content": "Say: Paris is big."}, {"role": "assistant", "content": "Paris is big."}]
     write_records(tmp_path / "train.jsonl", [{"messages": messages}])
-    (line,) = run(2, model=tmp_path / "chat")
+    (line,) = run(2, "output.save_every=1", model=tmp_path / "chat")
 
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     answer = tokenizer("Paris is big.<|im_end|>")["input_ids"]
     expected, _ = stock_losses(stock, [[{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}]])
     assert (line["labelled_tokens"], line["loss"]) == (len(answer), pytest.approx(expected.item(), rel=1e-4))
-    assert AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template == tokenizer.chat_template
+    export_checkpoint(tmp_path / "run", tmp_path / "export")
+    for folder in (tmp_path / "run/model", tmp_path / "export"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == tokenizer.chat_template
 
 
 def refusal(overrides):
@@ -209,17 +200,18 @@ def logged_to_offline_wandb(overrides, folder):
         mock.patch.dict(os.environ, private, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"),
         mock.patch.object(wandb.Run, "log", autospec=True, side_effect=wandb.Run.log) as log,
     ):
+        outcome_of([*overrides, "train.max_minutes=1e-9"])
         train_with(overrides)
         wandb.teardown()
     return [(call.kwargs["step"], call.args[1]["loss"]) for call in log.call_args_list]
 
 
-def test_wandb_gets_the_metrics(saved_models, tmp_path):
+def test_wandb_gets_the_metrics_in_one_run_over_a_resume(saved_models, tmp_path):
     write_records(tmp_path / "train.jsonl")
     overrides = settings(saved_models / "llama", tmp_path, "train.steps=2", "output.report_to=wandb")
     first, second = run_on_ranks(2, logged_to_offline_wandb, overrides=overrides, folder=tmp_path)
     assert (first, second) == ([(line["step"], line["loss"]) for line in metrics_of(tmp_path)], [])
-    assert len(list((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))) == 1
+    assert len({path.name for path in (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")}) == 1
 
 
 @pytest.mark.parametrize(

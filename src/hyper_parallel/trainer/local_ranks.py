@@ -25,6 +25,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError, RunError, error_named
 from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.messages import say
 from hyper_parallel.trainer.out_of_memory import host_memory_advice
 from hyper_parallel.trainer.rank import run_rank
 from hyper_parallel.trainer.signals import STOP_SIGNALS, StopRequest, aborted, stop_requests
@@ -78,9 +79,12 @@ def start_local_ranks(entry_point: str, config: RunConfig, nproc: int, max_resta
         _supervise(agent, Attempt(scratch, 0), request)
         logging.disable(logging.NOTSET)
         try:
-            return agent.result()[0]
+            result = agent.result()[0]
         except ChildFailedError as failure:
             raise _first_cause(Attempt(scratch, max_restarts), failure, config) from None
+    if isinstance(result, HyperParallelError):
+        raise result
+    return result
 
 
 def _agent_settings(scratch: Path, nproc: int, max_restarts: int) -> LaunchConfig:
@@ -140,26 +144,21 @@ def _send(number: int, pids: set[int]) -> set[int]:
 
 def _local_rank(entry_point: str, config: RunConfig, scratch: Path) -> Any:
     rank, attempt = int(os.environ["RANK"]), Attempt(scratch, int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+    if attempt.number:
+        cause = attempt.shifted(-1).cause() or RunError("The ranks died.")
+        if not isinstance(cause, RunError):  # bad input or a stop. Only a success keeps the agent from restarting
+            return cause
+        if rank == 0:
+            restarts = f"{attempt.number} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}"
+            say(f"warning: {cause}\nStarting again, restart {restarts}.", sys.stderr)
     attempt.pid_file().touch()
     try:
-        if attempt.number:
-            _check_worth_restarting(attempt, rank)
         result = run_rank(entry_point, config, scratch / "ranks", attempt.announce)
     except Exception as error:
         attempt.announce(error if isinstance(error, HyperParallelError) else unexpected(error, rank))
         os._exit(1)
     attempt.pid_file().unlink()
     return result
-
-
-def _check_worth_restarting(attempt: Attempt, rank: int) -> None:
-    """The agent restarts after any exit but 0, and so also after bad input or a stop."""
-    cause = attempt.shifted(-1).cause() or RunError("A rank died.")
-    if not isinstance(cause, RunError):
-        raise cause
-    if rank == 0:
-        restarts = f"{attempt.number} of {os.environ['TORCHELASTIC_MAX_RESTARTS']}"
-        print(f"warning: {cause}\nStarting again, restart {restarts}.", file=sys.stderr, flush=True)
 
 
 def _first_cause(attempt: Attempt, failure: ChildFailedError, config: RunConfig) -> HyperParallelError:

@@ -60,7 +60,8 @@ class Saving:
         if not reason or is_last:
             return None
         self._saver.wait()
-        return RunStopped(f"Stopped by {reason}, and saved {path}. Run the same command to go on.")
+        again = "it with output.resume=auto" if self._output.resume == "never" else "the same command"
+        return RunStopped(f"Stopped by {reason}, and saved {path}. Run {again} to go on.")
 
     def _tidy(self) -> None:
         sync(self._folder.metrics_file)

@@ -19,7 +19,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.errors import HyperParallelError, RunError, error_named
+from hyper_parallel.errors import HyperParallelError, RunError, RunStopped, error_named
 from hyper_parallel.trainer.hangs import Pulse, hang_report, main_stack, place_of
 
 Announce = Callable[[HyperParallelError, bool], None]
@@ -61,6 +61,8 @@ class Watchdog:
 
     def fail(self, error: Exception) -> NoReturn:
         """For what the main thread raised."""
+        if isinstance(error, RunStopped):
+            time.sleep(_POLL_S)  # a launcher also sends SIGTERM when a rank has died, and that is the cause then
         if isinstance(error, HyperParallelError):
             self._end(lambda: error)
         if isinstance(error, dist.DistError) or _FROM_A_BACKEND.search(str(error)):
@@ -129,8 +131,9 @@ class Watchdog:
         deadline.start()
         try:
             with suppress(dist.DistError):
-                cause = own_cause()
-                offer = json.dumps([type(cause).__name__, str(cause)])
+                own = own_cause()
+                cause = cause if isinstance(own, RunError) else own  # without the store, a failure may be a mere effect
+                offer = json.dumps([type(own).__name__, str(own)])
                 cause = error_named(*json.loads(self._store.compare_set("cause", "", offer)))
                 self._store.set("alarm", "cause")
                 is_speaker = self._store.add(f"speakers/{os.environ.get('GROUP_RANK')}", 1) == 1
