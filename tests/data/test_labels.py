@@ -143,6 +143,8 @@ def test_input_ids_need_no_tokenizer_and_gain_no_tokens(prepare):
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "`weight`.*0.5"),
         ({"messages": chat([{"type": "image"}], "b")}, "`content` should be text"),
         ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, "no place for `tools`"),
+        ({"messages": [{"content": "a"}]}, "should have a `role`"),
+        ({"messages": [{"role": "tool", "content": {"a": float("nan")}}]}, "NaN"),
         ({"Text": "a", "TEXT": "b"}, "differ only in case"),
         ({"input_ids": [1, 10**30]}, f"the token {10**30} is outside"),
         ({"messages": chat("a", None)}, "`content` should be text"),

@@ -52,6 +52,11 @@ def test_empty_records_are_dropped_and_counted(prepare, texts):
     assert prepared.notes == ["data.train (records-0.jsonl): 2 of 3 records were dropped, being empty."]
 
 
+def test_empty_answers_are_counted(prepare):
+    (note,) = prepare([{"prompt": "a", "completion": answer} for answer in ("b", "", " ")]).notes
+    assert note.endswith("2 of 3 records were trained on with an empty answer.")
+
+
 def test_training_data_is_required(prepare):
     with pytest.raises(ConfigError, match=r"data\.train is required"):
         prepare()

@@ -174,7 +174,7 @@ def test_the_nulls_that_parquet_fills_in_are_ignored(tmp_path, prepare, texts, t
         ("a.csv", b"Title\r\n\r\nid;text\r\n1;a\r\n\r\n2;b;c\r\n", "line 6: 3 cells in '2;b;c'"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2: .*Save the file as UTF-8"),
         ("a.json", b'[{"text": "a"},\n {"text": ' + b"[" * 100_000, "line 2: .*nested too deeply"),
-        ("a.txt", b"a\0b\0", "not UTF-8 text"),
+        ("a.txt", b"a\0b\0", "line 1: a NUL byte"),
         ("a.xyz", b"words", "Cannot tell the format"),
     ],
 )
@@ -185,8 +185,8 @@ def test_a_broken_file_is_named(tmp_path, prepare, name, content, message):
 
 
 def test_a_text_file_is_one_text_however_long(tmp_path, prepare, texts):
-    book = "".join(f"Paragraph {number}\ngoes on.\n\n" for number in range(100))
-    (tmp_path / "book.txt").write_text(book, newline="\r\n")
+    book = "".join(f"Paragraph {number}\ngoes on.\n\n" for number in range(100)) + "The end.\n"
+    (tmp_path / "book.txt").write_text(f" \n\n{book}\n \n", newline="\r\n")
     assert "".join(texts(training_rows(prepare(train=tmp_path / "book.txt", seq_len=16)))) == f"<s>{book}</s>"
     held = prepare(train=tmp_path / "book.txt", seq_len=16, eval=0.2)
     assert sum(map(len, training_rows(held) + evaluation_rows(held))) == len(book) + 2

@@ -25,6 +25,7 @@ _NAME_KEY = re.compile(
     r"model\.(path|generated)|output\.(dir|resume)|data\.(train|eval|cache_dir|chat_template)"
     r"|data\.(train|eval)\.(path|name|split|revision|columns\..+)"
 )
+_NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"^[ -]*(\w+:)?\xa0", re.MULTILINE)
 _ADVICE = {
     r"character '\t'": "Indent with spaces, not tabs.",
     "scanning an alias": "If this is a glob, put it in quotes.",
@@ -40,6 +41,9 @@ _MAX_NUMBER_CHARACTERS = 100
 
 def parse_yaml(text: str, origin: str, key: str = "") -> Any:
     """The value of `text`, which stands at the dotted `key`. Messages name `origin`."""
+    if pasted := _NO_BREAK_SPACE_AS_SYNTAX.search(text):
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise ConfigError(f"{origin}, line {line}: a no-break space, as pasted from a web page. Type a plain space.")
     try:
         node = yaml.compose(text, Loader=yaml.BaseLoader)
         return None if node is None else _Values().of(node, key, depth=0)

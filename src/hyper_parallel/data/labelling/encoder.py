@@ -118,7 +118,8 @@ class Encoder:
             return Draft("") if is_empty else Draft(example.text, add_bos=example.starts, add_eos=example.ends)
         text = example.prompt + example.completion
         labelled = None if self._train_on == "all" else [(len(example.prompt), len(text))]
-        return Draft(text, labelled, add_bos=True, add_eos=True)
+        events = [] if example.completion.strip() else ["blank answer"]
+        return Draft(text, labelled, add_bos=True, add_eos=True, events=events)
 
     def _draft_chat(self, chat: Chat) -> Draft:
         if self.template is None:
@@ -136,12 +137,13 @@ class Encoder:
         ]
         turns = turns[-1:] if self._train_on == "last" else turns
         answers = None if self._train_on == "all" else [rendered.answer(turn) for turn in turns]
-        thoughts = (reasoning_of(chat.messages[turn]) for turn in turns)
+        trained = [chat.messages[turn] for turn in turns]
         events = {
             "chat": True,
             "endless": not all(answer.has_end_token for answer in answers or ()),
             "unseen tools": chat.tools and not self.template.writes_tools,
-            "unseen reasoning": any(thought not in rendered.text for thought in thoughts),
+            "unseen reasoning": any(reasoning_of(message) not in rendered.text for message in trained),
+            "blank answer": any(not message["content"].strip() and "tool_calls" not in message for message in trained),
         }
         return Draft(
             text_of(rendered.text, "messages"),

@@ -20,6 +20,7 @@ _NOTES = {
     "drop": "dropped, being longer than data.seq_len={seq_len}",
     "empty": "dropped, being empty",
     "unlabelled": "left with no labelled token",
+    "blank answer": "trained on with an empty answer",
     "endless": "rendered with no end token after an answer, so the model does not learn to stop there",
     "unseen tools": "rendered without the `tools`, which this chat template does not write",
     "unseen reasoning": "rendered without some reasoning, which the chat template leaves out",

@@ -65,6 +65,8 @@ def _message(raw: Any) -> Message:
         raise DataError(f"a message should have a role and content, but is {raw!r:.60}.")
     fields = named(raw)
     written_role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    if written_role is None:
+        raise DataError(f"a message should have a `role`, but is {raw!r:.60}.")
     if (role := _ROLES.get(str(written_role).strip().lower())) is None:
         raise DataError(f"the role {written_role!r} is unknown. Use system, user, assistant or tool.")
     if fields.get("weight", 1) not in (0, 1):
@@ -121,9 +123,12 @@ def _one_or_many(value: Any, field: str) -> list[Any]:
 
 def _json_text(value: Any, field: str) -> str:
     try:
-        return text_of(json.dumps(value, ensure_ascii=False), field)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise DataError(f"`{field}` holds NaN or infinity, which JSON does not have: {value!r:.100}.") from None
     except TypeError:
         raise DataError(
             f"`{field}` holds a value that JSON does not have, as when Arrow takes text for a date: {value!r:.100}. "
             "Give the data as local JSON files, which are read as they are written."
         ) from None
+    return text_of(text, field)

@@ -80,7 +80,8 @@ def _reader_for(
 ) -> Callable[[TextReader], Iterator[Piece]]:
     suffix = format_suffix(path)
     if "\0" in head:
-        raise DataError(f"{path} is not UTF-8 text, Parquet or gzip. Unpack it, or save it as UTF-8.")
+        line = head.count("\n", 0, head.index("\0")) + 1
+        raise DataError(f"{path}, line {line}: a NUL byte, so this is not text. Unpack the file, or save it as UTF-8.")
     if not _STARTS_AS_JSON.match(head):
         delimiter = _DELIMITERS.get(suffix, ",")
         header = find_header(head, delimiter, hints.is_header)

@@ -7,15 +7,23 @@ from hyper_parallel.data.reading.streams import TextReader
 
 
 def read_text(text: TextReader, passage_characters: int, is_at_start: bool) -> Iterator[Piece]:
-    """Passages that end at a blank line, or failing that at twice `passage_characters`."""
+    """Passages that end at a blank line, or failing that at twice `passage_characters`.
+
+    Blank lines at the start and the end of the file are left out.
+    """
     lines: list[str] = []
     size, start, end = 0, text.place, text.place
     while True:
         line = text.part_of_line(passage_characters)
         is_full = bool(lines) and size >= passage_characters * (1 if lines[-1].isspace() else 2)
         if lines and (not line or (is_full and not line.isspace())):
+            passage = "".join(lines)
+            if is_at_start:
+                passage = passage[passage.rfind("\n", 0, len(passage) - len(passage.lstrip())) + 1 :]
+            if not line:
+                passage = passage[: passage.find("\n", len(passage.rstrip())) + 1 or None]
             where = f"{text.name}, from line {start.line}"
-            yield Piece([Record({"text": "".join(lines)}, where, is_at_start, ends_text=not line)], size, end)
+            yield Piece([Record({"text": passage}, where, is_at_start, ends_text=not line)], size, end)
             lines, size, start, is_at_start = [], 0, end, False
         if not line:
             return
