@@ -42,7 +42,7 @@ def main() -> None:
     global tokenizer
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--megabytes", type=float, default=6, help="of the small file")
+    parser.add_argument("--megabytes", type=float, default=4, help="of the small file")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--rows", type=int, default=100_000_000, help="of the synthetic cache, at 48 bytes each")
     arguments = parser.parse_args()

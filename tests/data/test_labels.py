@@ -78,6 +78,13 @@ def test_a_template_without_an_end_token_gets_a_note(prepare, tokenizer):
     assert "no end token" in prepared.notes[0]
 
 
+def test_an_end_that_is_not_a_token_gets_a_note(prepare, tokenizer):
+    tokenizer.chat_template = template("{{ m.content }}<|stop|>")
+    prepared = prepare([{"messages": chat("a", "b")}])
+    assert prepared.end_token_ids == []
+    assert "'<|stop|>', which is not a token" in prepared.notes[0]
+
+
 @pytest.mark.parametrize(
     ("train_on", "expected"), [("last", "<s>a</s>b</s>c</s>[d</s>]e</s>"), ("all", "<s>[a</s>b</s>c</s>d</s>e</s>]")]
 )

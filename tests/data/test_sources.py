@@ -217,6 +217,7 @@ def test_a_folder_never_mixes_its_test_split_into_training(folder, prepare, text
 def test_missing_files_and_keys_without_meaning_are_named(folder, prepare):
     for source, message in [
         ("absent.jsonl", r"no data file at absent\.jsonl"),
+        (folder / ("x" * 300), "File name too long"),
         (folder / "*.csv", "no data file at"),
         ({"path": folder, "revision": "main"}, "no `revision`"),
         ({"path": folder / "a.txt", "split": "test"}, "no split 'test'"),

@@ -14,6 +14,7 @@ RecordField = Literal[
     "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "system",
     "tools", "input_ids", "labels",
 ]  # fmt: skip
+_MOST_WEIGHT_RATIO = 1e7
 
 
 class Source(Section):
@@ -82,6 +83,11 @@ class DataConfig(Section):
         if self.is_mix and (unweighted := [source.path for source in self.train if source.weight is None]):
             raise ConfigError(
                 f"data.train is a mix, but {unweighted[0]} has no weight. Give every source one, or none."
+            )
+        weights = [source.weight or 1.0 for source in self.train]
+        if weights and max(weights) > _MOST_WEIGHT_RATIO * min(weights):
+            raise ConfigError(
+                f"data.train has the weights {min(weights)} and {max(weights)}. Leave the lighter source out."
             )
         if isinstance(self.eval, tuple) and any(source.weight for source in self.eval):
             raise ConfigError("A weight has no effect in data.eval, where each source has its own loss. Remove it.")

@@ -73,7 +73,7 @@ def prepare_data(
         work.evaluation[name], _ = work.rows(work.tokens(f"data.eval ({name})", source))
     summary, start_steps = work.stream(train) if data.streaming else work.cache(train)
     lengths = [rows.longest for rows in (*work.training.values(), *work.evaluation.values())]
-    template = work.encoder.template
+    end_token_ids = work.end_token_ids()
     return PreparedData(
         training=work.training,
         evaluation=work.evaluation,
@@ -81,7 +81,7 @@ def prepare_data(
         notes=work.notes,
         description=work.description,
         longest_row=data.seq_len if data.streaming else max(lengths),
-        end_token_ids=template.end_token_ids if template and work.has_chats else [],
+        end_token_ids=end_token_ids,
         start_steps=start_steps,
     )
 
@@ -98,13 +98,13 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 class _Preparation:
     def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, seed: int, workers: int) -> None:
         self._data, self._tokenizer, self._seed, self._workers = data, tokenizer, seed, workers
-        self.encoder = Encoder(data, tokenizer, vocab_size)
+        self._encoder = Encoder(data, tokenizer, vocab_size)
         identity = None if tokenizer is None else tokenizer_identity(tokenizer)
         self._recipe = [data.model_dump(include=_DECIDES_DOCUMENTS), identity, vocab_size]
         self.training: dict[str, Rows] = {}
         self.evaluation: dict[str, Rows] = {}
         self.notes: list[str] = []
-        self.has_chats = False
+        self._has_chats = False
         self._share = data.eval if isinstance(data.eval, float) else 0.0
         self.description: dict[str, Any] = {
             **{f"data.{key}": getattr(data, key) for key in ("seq_len", "packing", "streaming")},
@@ -113,7 +113,7 @@ class _Preparation:
         }
 
     def tokens(self, title: str, source: OpenSource) -> CachedTokens:
-        root, labeller = cache_root(self._data.cache_dir), Labeller(self._data, self.encoder, source.source.columns)
+        root, labeller = cache_root(self._data.cache_dir), Labeller(self._data, self._encoder, source.source.columns)
         tokens = cached_tokens(root, self._recipe, source, labeller, self._workers)
         check_something_is_labelled(title, tokens.counts, self._data.seq_len)
         self.notes += notes_on(title, tokens.counts, self._data.seq_len)
@@ -125,7 +125,7 @@ class _Preparation:
     def cache(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
         for number, (name, source) in enumerate(sources.items()):
             tokens = self.tokens(f"data.train ({name})", source)
-            self.has_chats |= tokens.counts["chat"] > 0
+            self._has_chats |= tokens.counts["chat"] > 0
             kept, held_out = self.rows(tokens, self._share)
             self.training[name] = kept
             self.description[f"data.train[{number}]"] = (
@@ -146,11 +146,11 @@ class _Preparation:
     def stream(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
         data, streams = self._data, []
         for number, (name, source) in enumerate(sources.items()):
-            labeller = Labeller(data, self.encoder, source.source.columns)
+            labeller = Labeller(data, self._encoder, source.source.columns)
             streams.append(StreamedSource(name, source, labeller, data, f"seed {self._seed} source {number}"))
             # A first look finds most mistakes before the model loads.
             counts = next(streams[-1].chunks(0, Cursor())).counts
-            self.has_chats |= counts["chat"] > 0
+            self._has_chats |= counts["chat"] > 0
             self.notes += notes_on(f"At the start of {name}", counts, data.seq_len)
             self.description[f"data.train[{number}]"] = source.outline()
             self.description[f"data.train[{number}].columns"] = dict(source.source.columns)
@@ -164,6 +164,17 @@ class _Preparation:
         if data.shuffle and len(sources) > 1 and not data.is_mix:
             self.notes.append("The sources are streamed one after another. To interleave them, give each a weight.")
         return f"streamed from {', '.join(sources)}.", partial(StreamedSteps, streams)
+
+    def end_token_ids(self) -> list[int]:
+        template = self._encoder.template
+        if template is None or not self._has_chats:
+            return []
+        if template.closing.text and not template.end_token_ids:
+            self.notes.append(
+                f"The chat template ends answers with {template.closing.text!r}, which is not a token of this "
+                "tokenizer. When you generate, give it as a stop string."
+            )
+        return template.end_token_ids
 
     def _order(self) -> Concatenation | Mix:
         counts = [len(rows) for rows in self.training.values()]

@@ -39,11 +39,13 @@ class RenderedChat:
         self._template, self._chat = template, chat
         self._messages = template.adapted(chat.messages)
         self._marked = [_marked(message, turn) for turn, message in enumerate(self._messages)]
-        try:
-            self.text, marked_text = template.render([self._messages, self._marked], chat.tools, chat.variables)
-        except DataError:
-            self.text, marked_text = self._render(self._messages), ""
+        self.text = self._render(self._messages)
+        marked_text = "" if chat.tools else template.guess(self._marked)
         self._marks = _locate_marks(marked_text, self.text)
+        if not self._marks:
+            with suppress(DataError):
+                marked_text = self._render(self._marked)
+            self._marks = _locate_marks(marked_text, self.text)
         if not self._marks:
             self._marked = self._messages
         self._known_headers: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
@@ -141,7 +143,7 @@ class RenderedChat:
         return _MARK.sub("", rendered.partition(anchor)[2] if anchor in self._marks else rendered)
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
-        return self._template.render([messages], self._chat.tools, self._chat.variables, add_generation_prompt)[0]
+        return self._template.render(messages, self._chat.tools, self._chat.variables, add_generation_prompt)
 
 
 def _mark(kind: str, turn: int) -> str:

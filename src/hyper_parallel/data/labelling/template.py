@@ -14,6 +14,7 @@ from hyper_parallel.errors import ConfigError, DataError
 # Unicode reserves these for a program's own use, so they are not in real text.
 HERE, _THERE = "\ufdd3", "\ufdd4"
 
+_MOST_FRAMES = 1000
 _ARGUMENTS = {"trial_key": "trial_value"}
 _TOOL = {
     "name": "trial_tool",
@@ -35,6 +36,7 @@ class ChatTemplate:
         self._tokenizer, self._variables = tokenizer, variables
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters)
         self._added = {token: number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
+        self._frames: dict[tuple[str, ...], list[str]] = {}
         for name in variables:
             if name in self._reserved or not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
                 raise ConfigError(
@@ -44,16 +46,16 @@ class ChatTemplate:
 
     def render(
         self,
-        chats: Sequence[Sequence[Message]],
+        messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = False,
-    ) -> list[str]:
+    ) -> str:
         if reserved := self._reserved.intersection(variables or ()):
             raise DataError(f"`chat_template_kwargs` cannot set {min(reserved)!r}.")
         try:
             return self._tokenizer.apply_chat_template(
-                [list(messages) for messages in chats],
+                list(messages),
                 tools=list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
@@ -61,6 +63,15 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise DataError(f"the chat template fails on this chat: {error}") from error
+
+    def guess(self, messages: Sequence[Message]) -> str:
+        """The text if the template only pastes the contents, as most do for plain chats. It is far quicker to make."""
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._frames and len(self._frames) < _MOST_FRAMES:
+            self._frames[roles] = self._trial([{"role": role, "content": HERE} for role in roles]).split(HERE)
+        if len(frame := self._frames.get(roles, ())) != len(messages) + 1:
+            return ""
+        return frame[0] + "".join(each["content"] + after for each, after in zip(messages, frame[1:], strict=True))
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         """`messages` with the arguments of calls in the form that makes this template write them once."""
@@ -146,7 +157,7 @@ class ChatTemplate:
         tools = [{"type": "function", "function": _TOOL}] if with_tool else []
         for start in ([], [{"role": "system", "content": "Hello"}]):
             try:
-                return self.render([[*start, *messages]], tools, None, add_generation_prompt)[0]
+                return self.render([*start, *messages], tools, None, add_generation_prompt)
             except DataError:
                 continue
         return ""

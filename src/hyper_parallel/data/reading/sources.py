@@ -68,6 +68,13 @@ class LocalFiles:
 
 def open_source(source: Source, usual_splits: tuple[str, ...], is_streamed: bool) -> OpenSource:
     """Find the source's records. A data set with no `split` gives the first of `usual_splits` that it has."""
+    try:
+        return _open(source, usual_splits, is_streamed)
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or source.path}: {error.strerror}.") from error
+
+
+def _open(source: Source, usual_splits: tuple[str, ...], is_streamed: bool) -> OpenSource:
     path = Path(source.path)
     if not path.exists() and _could_be_on_hub(source.path):
         return open_on_hub(source, usual_splits, is_streamed)
@@ -116,11 +123,7 @@ def _files_in_folder(folder: Path, split: str | None) -> list[Path]:
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
-    try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except OSError as error:
-        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error
-    for entry in entries:
+    for entry in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
         if entry.is_dir():
             yield from _visible_files(entry)
         elif entry.is_file():
