@@ -14,7 +14,7 @@ from hyper_parallel.errors import DataError, RunError
 from tests.support.data import evaluation_rows, ids_of, training_rows
 from tests.support.runs import write_records
 
-RECORDS = [{"prompt": f"{number}+1=", "completion": "x" * (number % 7)} for number in range(120)]
+RECORDS = [{"prompt": f"{number}+1=", "completion": "x" * (1 + number % 7)} for number in range(120)]
 
 
 @pytest.fixture

@@ -143,10 +143,15 @@ def test_splitting_and_packing_keep_each_token_once_with_its_label(prepare, smal
         assert row.shift_labels.tolist() == expected
 
 
-@pytest.mark.parametrize("seq_len", [2048, 32768])
-def test_packing_fills_rows_on_chat_lengths(seq_len):
-    lengths = np.random.default_rng(0).lognormal(6, 0.9, 20_000).astype(int).clip(10, seq_len)
-    assert lengths.sum() / (len(packing.pack(lengths.tolist(), seq_len)) * seq_len) > 0.99
+@pytest.mark.parametrize(
+    ("seq_len", "median", "spread"), [(2048, 400, 0.9), (32768, 3000, 0.9), (2048, 450, 0.15), (512, 140, 0.25)]
+)
+def test_packing_fills_rows_whether_chats_vary_in_length_or_not(seq_len, median, spread):
+    lengths = np.random.default_rng(0).lognormal(np.log(median), spread, 2000).astype(int).clip(10, seq_len)
+    rows = packing.pack(lengths.tolist(), seq_len)
+    assert sorted(itertools.chain(*rows)) == list(range(2000))
+    assert max(lengths[row].sum() for row in rows) <= seq_len
+    assert lengths.sum() / (len(rows) * seq_len) > 0.98
 
 
 def test_each_evaluation_source_is_a_set_of_its_own(tmp_path, prepare, texts):

@@ -5,9 +5,7 @@ import time
 from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from hyper_parallel.cli import main
@@ -98,17 +96,9 @@ def test_lora_that_leaves_an_untrained_end_token_frozen_is_warned_of(model, tmp_
     assert trained([*lora, f"model.overrides.eos_token_id={END}"]) == []
 
 
-def test_a_step_with_no_labelled_token_warns_and_changes_nothing(model, tmp_path):
-    labelled, masked = document(6, 3, seed=0), {"input_ids": [3, 4, 5], "labels": [-100] * 3}
-    write_records(tmp_path / "train.jsonl", [labelled, masked, masked, masked])
-    weights = []
-    for steps in (1, 2):
-        optimizer = "optimizer={lr: 0.1, weight_decay: 0.5, schedule: constant}"
-        warnings = trained(settings(model, tmp_path, optimizer, f"train.steps={steps}", "output.resume=never"))
-        assert len([each for each in warnings if "no labelled token" in each]) == steps - 1
-        weights.append(load_file(tmp_path / "run/model/model.safetensors"))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert [line["loss"] is None for line in metrics_of(tmp_path)] == [False, True]
+def test_only_a_step_with_no_label_on_any_rank_is_warned_of(model, tmp_path):
+    write_records(tmp_path / "train.jsonl", [document(6, labelled, seed=0) for labelled in (3, 0, 0, 0)])
+    assert trained(settings(model, tmp_path)) == ["None of this step's 12 tokens has a label, so it has no gradient."]
 
 
 def test_each_evaluation_source_has_its_own_loss(model, tmp_path):

@@ -46,14 +46,6 @@ class PreparedData:
     def train(self) -> Rows:
         return next(iter(self.training.values()))
 
-    @property
-    def eval(self) -> Rows | None:
-        return next(iter(self.evaluation.values()), None)
-
-    @property
-    def fingerprint(self) -> str:
-        return digest(self.description)
-
     def steps(
         self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
     ) -> Steps:

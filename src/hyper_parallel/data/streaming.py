@@ -88,8 +88,8 @@ class _Reader:
 
     def notes(self) -> list[str]:
         name = self._source.name
-        summary = f"{name} gave {self.tokens:,} tokens, and was read to its end {_times(self.passes)}."
-        return [summary, *notes_on(name, self._counts_so_far, self._seq_len)]
+        repeats = f", and was read to its end {_times(self.passes)}" if self.passes else ""
+        return [f"{name} gave {self.tokens:,} tokens{repeats}.", *notes_on(name, self._counts_so_far, self._seq_len)]
 
     @property
     def _counts_so_far(self) -> Counter[str]:

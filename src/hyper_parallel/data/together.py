@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.config import DataConfig
+from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
 from hyper_parallel.data.tokenizer import Tokenizer
-from hyper_parallel.errors import DataError, HyperParallelError, RunError
+from hyper_parallel.errors import DataError, HyperParallelError, error_named
 
 Result = TypeVar("Result")
 
@@ -23,8 +24,7 @@ _SECONDS_BETWEEN_CALLS = 0.2
 def prepare_on_ranks(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int) -> PreparedData:
     """`prepare_data` on every rank of a world. Hosts may share a cache, or each build their own."""
     prepared = outside_timeout(lambda: prepare_data(data, tokenizer, vocab_size=vocab_size, seed=seed))
-    descriptions = [prepared.description] * dist.get_world_size()
-    dist.all_gather_object(descriptions, prepared.description)
+    descriptions = gather_json(prepared.description, dist.group.WORLD)
     for rank, description in enumerate(descriptions):
         if found := differences(descriptions[0], description):
             raise DataError(
@@ -51,12 +51,12 @@ def outside_timeout(work: Callable[[], Result]) -> Result:
     while True:
         is_done = bool(wait([outcome], _SECONDS_BETWEEN_CALLS).done)
         error = outcome.exception() if is_done else None
-        state = torch.tensor([not is_done, -1 if error is None else dist.get_rank()])
-        is_any_busy, failed_rank = reduce_over(state, all_ranks(), dist.ReduceOp.MAX).tolist()
-        if failed_rank >= 0:
-            shared = [error if isinstance(error, HyperParallelError) else RunError(f"Rank {failed_rank}: {error!r}")]
-            dist.broadcast_object_list(shared, src=failed_rank)
-            raise error or shared[0]
+        state = torch.tensor([int(not is_done), int(error is not None)], device="cpu")
+        is_any_busy, has_any_failed = reduce_over(state, all_ranks(), dist.ReduceOp.MAX).tolist()
+        if has_any_failed:
+            message = str(error) if isinstance(error, HyperParallelError) else f"Rank {dist.get_rank()}: {error!r}"
+            failures = gather_json(error and [type(error).__name__, message], dist.group.WORLD)
+            raise error or error_named(*next(filter(None, failures)))
         if not is_any_busy:
             return outcome.result()
         if is_done:
