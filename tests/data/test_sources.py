@@ -184,6 +184,13 @@ def test_a_broken_file_is_named(tmp_path, prepare, name, content, message):
         prepare(train=tmp_path / name)
 
 
+def test_a_parquet_value_that_cannot_be_decoded_is_named(tmp_path, prepare):
+    column = pyarrow.array([b"a", b"caf\xe9"]).view(pyarrow.string())
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match=r"a\.parquet, records 1 to 2: .*0xe9"):
+        prepare(train=tmp_path / "a.parquet")
+
+
 def test_a_text_file_is_one_text_however_long(tmp_path, prepare, texts):
     book = "".join(f"Paragraph {number}\ngoes on.\n\n" for number in range(100)) + "The end.\n"
     (tmp_path / "book.txt").write_text(f" \n\n{book}\n \n", newline="\r\n")

@@ -42,8 +42,8 @@ _MAX_NUMBER_CHARACTERS = 100
 def parse_yaml(text: str, origin: str, key: str = "") -> Any:
     """The value of `text`, which stands at the dotted `key`. Messages name `origin`."""
     if pasted := _NO_BREAK_SPACE_AS_SYNTAX.search(text):
-        line = text.count("\n", 0, pasted.start()) + 1
-        raise ConfigError(f"{origin}, line {line}: a no-break space, as pasted from a web page. Type a plain space.")
+        where = origin if key else f"{origin}, line {len(text[: pasted.end()].splitlines())}"
+        raise ConfigError(f"{where}: a no-break space, as pasted from a web page. Type a plain space.")
     try:
         node = yaml.compose(text, Loader=yaml.BaseLoader)
         return None if node is None else _Values().of(node, key, depth=0)

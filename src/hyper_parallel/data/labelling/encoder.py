@@ -49,7 +49,7 @@ class Encoder:
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._backend.encode_special_tokens = self._tokenizer.split_special_tokens
+            self._backend.encode_special_tokens = getattr(tokenizer, "split_special_tokens", False)
 
     def draft(self, example: Example) -> Draft | Tokens:
         if isinstance(example, Tokens):

@@ -69,7 +69,7 @@ class ChatTemplate:
         roles = tuple(message["role"] for message in messages)
         if roles not in self._frames and len(self._frames) < _MOST_FRAMES:
             self._frames[roles] = self._trial([{"role": role, "content": HERE} for role in roles]).split(HERE)
-        if len(frame := self._frames.get(roles, ())) != len(messages) + 1:
+        if len(frame := self._frames.get(roles, [])) != len(messages) + 1:
             return ""
         return frame[0] + "".join(each["content"] + after for each, after in zip(messages, frame[1:], strict=True))
 

@@ -9,6 +9,7 @@ import pyarrow
 import pyarrow.parquet
 
 from hyper_parallel.data.reading.records import PIECE_SIZE, Piece, Place, Record
+from hyper_parallel.errors import DataError
 
 _MOST_RECORDS = 1024
 
@@ -48,9 +49,13 @@ class _Table:
 
     def __iter__(self) -> Iterator[Record]:
         cleaners = {field.name: _cleaner(field.type) for field in self.table.schema}
-        for number, fields in enumerate(self.table.to_pylist(), start=self.first + 1):
-            cleaned = {key: None if value is None else cleaners[key](value) for key, value in fields.items()}
-            yield Record(cleaned, f"{self.name}, record {number}")
+        try:
+            for number, fields in enumerate(self.table.to_pylist(), start=self.first + 1):
+                cleaned = {key: None if value is None else cleaners[key](value) for key, value in fields.items()}
+                yield Record(cleaned, f"{self.name}, record {number}")
+        except (ValueError, OverflowError, pyarrow.ArrowException) as error:
+            records = f"{self.first + 1} to {self.first + self.table.num_rows}"
+            raise DataError(f"Cannot read {self.name}, records {records}: {error}") from error
 
 
 def _cleaner(kind: Any) -> Callable[[Any], Any]:
