@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hyper_parallel import Strategy, forward_backward, parallelize
 from hyper_parallel.distributed.pipeline.executor import Executor
 from hyper_parallel.distributed.pipeline.links import Message
-from hyper_parallel.distributed.pipeline.schedule import Action, Kind, make_schedule
+from hyper_parallel.distributed.pipeline.schedule import Action, make_schedule
 
 # SmolLM2-135M's blocks. The vocabulary is small, so that the stages are nearly equal.
 WIDTHS = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -63,7 +63,7 @@ def measure(strategy: Strategy, micro_batches: int) -> str:
         durations[action.kind, action.stage].append(end - start)
     schedule = make_schedule(strategy.pp_schedule, strategy.pp, strategy.chunks, micro_batches)
     simulated = schedule.idle_share(lambda action: statistics.median(durations[action.kind, action.stage]))
-    ideal = schedule.idle_share(lambda action: 1 + (action.kind is Kind.BACKWARD and strategy.pp_schedule != "zbv"))
+    ideal = schedule.idle_share()
     return (
         f"| {strategy.pp_schedule} | {statistics.median(spans):.2f} | {measured:.1%} | {simulated:.1%} | {ideal:.1%} |"
     )

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
-from hyper_parallel import Strategy, clip_grad_norm_, forward_backward, plan_of
+from hyper_parallel import MixedPrecisionPolicy, Strategy, clip_grad_norm_, forward_backward, parallelize, plan_of
+from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange
@@ -86,10 +87,9 @@ def test_a_rank_whose_experts_get_no_token_takes_part(ep):
 
 
 @on_ranks(2)
-def test_imbalance_counts_the_real_choices_once():
+def test_imbalance_counts_the_real_choices_and_no_filler():
     stock, rows, metrics, choices = moe("qwen3_moe"), [[document(11, 5, seed=0)]], {}, []
     model = parallel_copy(stock, ep=2)
-    model.gradient_checkpointing_enable()
     forward_backward(model, own_micro_batches(model, rows), metrics)  # the second rank has no row
     stock.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, args: choices.append(args[1]))
     stock(input_ids=torch.tensor([rows[0][0]["input_ids"]]))
@@ -100,10 +100,18 @@ def test_imbalance_counts_the_real_choices_once():
 
 @on_ranks(2)
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
-def test_the_balance_loss_counts_once_under_recomputation(family):
+@pytest.mark.parametrize("recompute", ["full", ("mlp",)], ids=str)
+def test_the_balance_loss_and_shared_experts_count_once_under_recomputation(family, recompute):
     stock = moe(family)
-    model = parallel_copy(stock, ep=2)
-    model.gradient_checkpointing_enable()
+    assert_matches(parallel_copy(stock, MemoryConfig(recompute=recompute), ep=2), stock, steps=1)
+
+
+@on_ranks(2)
+def test_the_balance_loss_is_of_whole_rows_whatever_type_the_outputs_have():
+    stock = moe("qwen2_moe")
+    model = parallelize(
+        copy.deepcopy(stock), Strategy(cp=2), mp_policy=MixedPrecisionPolicy(output_dtype=torch.float64)
+    )
     assert_matches(model, stock, steps=1)
 
 

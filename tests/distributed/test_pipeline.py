@@ -1,21 +1,38 @@
 import copy
+import gc
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, OlmoConfig, OlmoeConfig, OlmoForCausalLM
 
 from hyper_parallel import MixedPrecisionPolicy, Strategy, forward_backward, parallelize
-from hyper_parallel.config import MemoryConfig
+from hyper_parallel.config import MemoryConfig, RunConfig
+from hyper_parallel.core import products
 from hyper_parallel.core.dtensor.layout import assemble
 from hyper_parallel.core.fully_shard.transport.process_group import ProcessGroupTransport
 from hyper_parallel.distributed import Plan, ShardingPlanner
+from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.pipeline.executor import Executor
 from hyper_parallel.distributed.pipeline.links import Links
 from hyper_parallel.distributed.pipeline.schedule import Kind
 from hyper_parallel.errors import ConfigError, DataError
-from tests.support.models import document, micro_batch, perturbed, stock_backward, stock_losses, tiny_model, uneven_rows
+from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.trainer.setup import plan_for
+from tests.support.logs import warnings_heard
+from tests.support.models import (
+    FAMILIES,
+    VOCABULARY,
+    document,
+    micro_batch,
+    perturbed,
+    stock_backward,
+    stock_losses,
+    tiny_model,
+    uneven_rows,
+)
 from tests.support.parity import assert_near, assert_same_gradients
 from tests.support.ranks import on_ranks
 from tests.support.steps import assert_matches, assert_step_matches, own_micro_batches, parallel_copy
@@ -31,7 +48,10 @@ def deep(family, layers=4, **fields):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule_matches_with_tied_embeddings_and_clipping(schedule):
     stock = deep("llama", 7)
-    assert_matches(parallel_copy(stock, pp=dist.get_world_size(), pp_schedule=schedule), stock, steps=2, size=1)
+    model = parallel_copy(stock, pp=dist.get_world_size(), pp_schedule=schedule)
+    for as_on_accelerators in (False, True):
+        parallelism_of(model).pipeline._wires.receives_early = as_on_accelerators
+        assert_matches(model, stock, steps=1, size=1)
 
 
 @on_ranks(2)
@@ -43,6 +63,12 @@ def test_every_schedule_matches_with_tied_embeddings_and_clipping(schedule):
 def test_what_a_model_does_around_its_blocks_stays_right(family, schedule):
     stock = deep(family)
     assert_matches(parallel_copy(stock, pp=2, pp_schedule=schedule), stock, steps=1)
+
+
+@on_ranks(2)
+def test_a_stage_without_a_norms_weight_still_finds_that_it_needs_the_head():
+    stock = perturbed(lambda: OlmoForCausalLM(OlmoConfig(**FAMILIES["phi3"], vocab_size=VOCABULARY)))
+    assert_matches(parallel_copy(stock, pp=2), stock, steps=1)
 
 
 @on_ranks(3)
@@ -115,7 +141,7 @@ def test_tied_copies_stay_identical():
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
 def test_adapters_match_where_a_whole_stage_is_frozen(schedule):
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], layers_to_transform=[1, 2, 3])
     stock = perturbed(lambda: get_peft_model(deep("llama"), config))
@@ -152,19 +178,74 @@ def test_weights_are_gathered_once_a_step_unless_asked(regathers):
 
 
 @on_ranks(2)
+def test_zero_bubble_postpones_weight_gradients_under_autocast_too():
+    stock, postponed = deep("llama"), []
+    model, add = parallel_copy(stock, pp=2, pp_schedule="zbv"), products._add_gradient
+    with torch.autocast("cpu", torch.bfloat16), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "_add_gradient", lambda *arguments: postponed.append(add(*arguments)))
+        forward_backward(model, [micro_batch(uneven_rows()[:1])])
+    assert len(postponed) == 2 * 7
+    assert {param.grad.dtype for param in model.parameters()} == {torch.float32}
+
+
+@on_ranks(2)
+def test_gpipe_keeps_no_gradient_of_the_head_for_each_micro_batch():
+    model, perform, counts = parallel_copy(deep("qwen3", 2), pp=2, pp_schedule="gpipe"), Executor.perform, []
+
+    def counted(executor, action, message):
+        if action == (Kind.BACKWARD, 1, 0):
+            counts.append(
+                sum(type(each) is torch.Tensor and each.shape == (VOCABULARY, 24) for each in gc.get_objects())
+            )
+        perform(executor, action, message)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Executor, "perform", counted)
+        for micro_batches in (2, 2, 6):
+            gc.collect()
+            forward_backward(model, [micro_batch(uneven_rows()[:1])] * micro_batches)
+    assert counts[1:2] == counts[2:]
+
+
+@on_ranks(2)
+def test_a_pipeline_that_cannot_fill_says_so_once():
+    model = parallel_copy(deep("llama", 2), pp=2)
+    with warnings_heard() as heard:
+        for _ in range(2):
+            forward_backward(model, [micro_batch(uneven_rows()[:1])])
+    assert ["idle 50% of the time. Raise train.global_batch" in each for each in heard] == [True] * (
+        dist.get_rank() == 0
+    )
+
+
+@on_ranks(2)
+def test_a_routers_state_that_passes_between_blocks_is_carried():
+    config = without_dropout(shrink_config(default_config("zaya")))
+    stock = perturbed(lambda: AutoModelForCausalLM.from_config(config))
+    assert_matches(parallel_copy(stock, pp=2), stock, steps=1)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 8}], ids=["full", "lora"])
+def test_a_real_width_gives_the_real_number_of_choices(lora, tmp_path):
+    OlmoeConfig(num_hidden_layers=2, output_router_logits=True).save_pretrained(tmp_path)
+    config = RunConfig(model={"path": str(tmp_path), "lora": lora}, parallel={"pp": 2})
+    assert plan_for(config, 2).pipeline.traits.routers.top_k == 8
+
+
+@on_ranks(2)
 def test_zero_bubble_leaves_weight_gradients_to_their_own_action():
-    stock, products, perform = deep("mixtral"), Counter(), Executor.perform
+    stock, counts, perform = deep("mixtral"), Counter(), Executor.perform
     model = parallel_copy(stock, pp=2, pp_schedule="zbv")
 
     def counted(executor, action, message):
         with torch.profiler.profile() as profile:
             perform(executor, action, message)
-        products[action.kind] += sum(event.name == "aten::_grouped_mm" for event in profile.events())
+        counts[action.kind] += sum(event.name == "aten::_grouped_mm" for event in profile.events())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Executor, "perform", counted)
         forward_backward(model, [micro_batch(uneven_rows()[:1])])
-    assert products == dict.fromkeys(Kind, 4)  # two blocks with two stacks each, and nothing done twice
+    assert counts == dict.fromkeys(Kind, 4)  # two blocks with two stacks each, and nothing done twice
     stock_backward(stock, uneven_rows()[:1])
     assert_same_gradients(model, stock)
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
@@ -34,6 +34,8 @@ def verdict_of(*overrides, shrink=False):
         ("mixtral", ["parallel.tp=2", "parallel.sp=true", "train.precision=bf16"]),
         ("gpt2", ["parallel.cp=2", "model.overrides.attn_pdrop=0.5", "model.lora.dropout=0.5"]),
         ("qwen3", ["parallel.dp_replicate=2", "model.init=random", "model.lora.use_dora=true"]),
+        ("qwen2_moe", ["parallel={ep: 2, pp: 2, pp_layers: [2, 0]}"]),
+        ("llama", ["parallel={pp: 2, pp_schedule: interleaved}", "model.lora.use_dora=true"]),
     ],
 )
 @pytest.mark.parametrize("shrink", [False, True])
@@ -64,6 +66,29 @@ def test_one_wrong_gradient_on_one_replica_is_named(factor, rank, saved_models):
     if verdict:
         assert (verdict["ok"], verdict["worst_parameter"]) == (False, "model.layers.1.mlp.up_proj.weight")
         assert verdict["loss_error"] < 1e-6
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight"], ids=["its own", "tied"])
+def test_a_wrong_gradient_on_a_later_stage_is_named(name, saved_models):
+    real = verification.forward_backward
+
+    def spoil(model, batches):
+        loss = real(model, batches)
+        if dist.get_rank() == 1:
+            model.get_parameter(name).grad.to_local().mul_(1.001)
+        return loss
+
+    with mock.patch.object(verification, "forward_backward", spoil):
+        verdict = verdict_of(f"model.path={saved_models / 'llama'}", "parallel.pp=2")
+    assert verdict is None or (verdict["ok"], verdict["worst_parameter"]) == (False, name)
+
+
+def test_a_large_mixture_is_verified_with_fewer_experts_blocks_and_ranks(tmp_path):
+    Qwen3MoeConfig(num_hidden_layers=48, output_router_logits=True).save_pretrained(tmp_path)
+    strategy = "parallel={dp_shard: 64, ep: 32, pp: 2, pp_schedule: interleaved, pp_layers: [10, 14, 14, 10]}"
+    verdict = json.loads(run_command("verify", f"model.path={tmp_path}", strategy, "--shrink", "--json").stdout)
+    assert (verdict["ok"], verdict["strategy"]) == (True, "pp 2, dp_shard 2, ep 2, interleaved, ZeRO level 3")
 
 
 @on_ranks(2)
@@ -105,6 +130,14 @@ def test_the_plan_folds_blocks_and_needs_only_the_config(tmp_path, capsys):
     assert (head["role"], head["placements"]) == ("head", {"tp": "Shard(0)", "cp": "Replicate()", "ep": "Replicate()"})
 
 
+def test_the_plan_shows_stages_and_experts(saved_models, capsys):
+    assert main(["plan", f"model.path={saved_models / 'qwen2_moe'}", "parallel={pp: 2, ep: 2}", "--devices", "8"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "model.layers.{0-1}.mlp.experts.down_proj 4 x 24 x 8 expert Replicate() Shard(0)" in lines
+    assert {"0 0 0 model.embed_tokens", "1 1 1 model.norm, lm_head"} < set(lines)
+    assert lines[-1] == "Each rank's part is sharded over 4 ranks, and its experts over 2."
+
+
 def test_pretrained_smollm2_trains_alike_with_tp_3_and_with_cp_2(tmp_path):
     texts = ["The capital of France is Paris.", "Water boils at one hundred degrees.", "Two and two make four."]
     write_records(tmp_path / "train.jsonl", [{"text": text} for text in texts])
@@ -123,8 +156,14 @@ def test_whole_runs_do_not_depend_on_the_split(optimizer, saved_models, tmp_path
     write_records(tmp_path / "train.jsonl")
     common = ["train={steps: 3, global_batch: 3}", f"optimizer={{name: {optimizer}, lr: 1e-2}}", "data.eval=0.2"]
     runs = []
-    for ranks, strategy in ((1, "{}"), (4, "{tp: 4}"), (4, "{tp: 2, sp: true}"), (4, "{tp: 2, cp: 2}")):
+    for ranks, strategy in (
+        (1, "{}"),
+        (4, "{tp: 4}"),
+        (4, "{tp: 2, sp: true}"),
+        (4, "{tp: 2, cp: 2}"),
+        (4, "{tp: 2, pp: 2}"),
+    ):
         overrides = [*common, "model.init=random", "output.resume=never", f"parallel={strategy}"]
         run_on_ranks(ranks, train_with, overrides=settings(saved_models / "phi3", tmp_path, *overrides))
         runs.append([line.get(key, 0) for key in ("loss", "grad_norm", "eval_loss") for line in metrics_of(tmp_path)])
-    assert runs[1:] == [pytest.approx(runs[0], rel=1e-4)] * 3
+    assert runs[1:] == [pytest.approx(runs[0], rel=1e-4)] * 4

@@ -37,7 +37,8 @@ def fill_model(model: nn.Module, source: Source, seed: int, adapted_twin: nn.Mod
 
     for name in copies.keys() & source.tensors.keys():
         _fill(copies[name], source.tensors[name])
-    for name, value in draw_initial_values(source.stock, copies.keys() - source.tensors.keys(), seed, platform):
+    missing = set(canonical.values()) - source.tensors.keys()
+    for name, value in draw_initial_values(source.stock, missing, seed, platform, wanted=copies):
         _fill(copies[name], value)
     if adapted_twin is not None:
         for name, value in draw_adapters(adapted_twin, tensors, seed, platform, lambda name: assemble(tensors[name])):

@@ -38,16 +38,14 @@ class WeightGradients:
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None, is_transposed: bool = False) -> Tensor:
         """`weight` is `[out, in]`, or `[in, out]` if it `is_transposed`."""
-        if not weight.requires_grad or torch.is_autocast_enabled(inputs.device.type):
+        if not weight.requires_grad:
             return functional.linear(inputs, weight.mT if is_transposed else weight, bias)
         rows = _Product.apply(inputs.reshape(-1, inputs.size(-1)), weight, is_transposed, None, self)
-        return (rows if bias is None else rows + bias).view(*inputs.shape[:-1], -1)
+        return (rows if bias is None else rows + bias.to(rows.dtype)).view(*inputs.shape[:-1], -1)
 
     def grouped(self, rows: Tensor, weights: Tensor, groups: "Groups", is_transposed: bool = False) -> Tensor:
         """Each group of `rows` through its own matrix of `weights`."""
-        device = rows.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weights.dtype
-        return _Product.apply(rows.to(dtype), weights.to(dtype), is_transposed, groups, self)
+        return _Product.apply(rows, weights, is_transposed, groups, self)
 
 
 class Groups:
@@ -67,9 +65,12 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, is_transposed: bool, groups: Groups | None, gradients: WeightGradients
     ) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.is_transposed, ctx.groups, ctx.gradients = is_transposed, groups, gradients
         ctx.leaf = weight if weight.is_leaf else None  # hooks on saved tensors may hand back a mere copy
+        device, needs_rows = rows.device.type, weight.requires_grad
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        rows, weight = rows.to(dtype), weight.to(dtype)
+        ctx.save_for_backward(rows if needs_rows else None, weight)
         return _times(rows, weight if is_transposed else weight.mT, groups)
 
     @staticmethod
@@ -118,4 +119,4 @@ def _has_grouped_kernel(rows: Tensor, other: Tensor) -> bool:
 
 @torch.no_grad()
 def _add_gradient(weight: Tensor, product: Callable[[], Tensor]) -> None:
-    weight.grad = product() if weight.grad is None else weight.grad.add_(product())
+    weight.grad = product().to(weight.dtype) if weight.grad is None else weight.grad.add_(product())

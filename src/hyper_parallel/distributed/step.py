@@ -15,6 +15,7 @@ from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.pipeline.executor import Work
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.loss import Losses
 from hyper_parallel.platform import get_platform
@@ -47,6 +48,8 @@ def _step(
 ) -> Tensor:
     parallelism, platform = parallelism_of(model), get_platform()
     loss, meshes = parallelism.loss, parallelism.meshes
+    if parallelism.plan.strategy.cp > 1 and loss.traits.has_balance_loss and loss.traits.routers is None:
+        raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
     batches = [MicroBatch.parse(batch) for batch in micro_batches]
     if parallelism.plan.strategy.cp == 1:  # context parallelism keeps documents apart itself
         batches = [piece for batch in batches for piece in loss.split(batch)]

@@ -17,6 +17,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from hyper_parallel.core.buffers import alias_of
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.models.initial_values import draw_initial_values
 from hyper_parallel.models.projections import find_projections, is_fused_experts
@@ -38,7 +39,8 @@ class HollowModel:
         self._noise = torch.randn(_NOISE_LENGTH)
         self._positive = self._noise.sigmoid() + 0.5
         for param in self.model.parameters():
-            torch.utils.swap_tensors(param, nn.Parameter(self._values(param.shape, self._positive)))
+            # An alias, so that a change of one parameter is not taken for a change of all in the pool.
+            torch.utils.swap_tensors(param, nn.Parameter(alias_of(self._values(param.shape, self._positive))))
         for projection in self.projections.values():
             vars(projection.module)["forward"] = partial(self._stand_in, projection.out_features)
         for module in self.model.modules():
@@ -157,4 +159,7 @@ def _is_large_stack(param: Tensor) -> bool:
 
 
 def _token_wise_stand_in(*args: Any, **kwargs: Any) -> Tensor:
-    return tensors_in((args, kwargs))[0].tanh()
+    """Its values depend on each token's routing weights too, so that a check notices when those are wrong."""
+    hidden, *others = tensors_in((args, kwargs))
+    weights = [each for each in others if each.is_floating_point() and each.shape[:-1] == hidden.shape[:-1]]
+    return (hidden + sum(each.detach().amax(-1, keepdim=True) for each in weights)).tanh()

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,22 +20,25 @@ _SMALL_PARAMETER = 2**20
 
 
 def draw_initial_values(
-    model: PreTrainedModel, names: Collection[str], seed: int, platform: Platform
+    model: PreTrainedModel, names: Collection[str], seed: int, platform: Platform, wanted: Container[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors for those `names` of a meta `model`. They depend on the seed alone, not on the rank or layout."""
+    """Whole tensors for those `names` of a meta `model`. They depend on the seed alone, not on the rank or layout.
+
+    A piece's tensors draw from one generator, so a rank that needs only some names those as `wanted`.
+    """
     left = {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in names}
     modules = list(_children_first(model, "", model))
     constructed: dict[str, Tensor] = {}
     for piece in (*(f"{name}." for name in find_blocks(model)), ""):
         tensors = {name: left.pop(name) for name in list(left) if name.startswith(piece)}
-        if not tensors:
+        if not (own := [name for name in tensors if wanted is None or name in wanted]):
             continue
         with given_memory(tensors, platform), platform.seeded(seed_for(piece, seed)), torch.no_grad():
             # A module may initialise what is inside it, as GPT-2's attention rescales its output projection.
             for prefix, module, owner in modules:
                 if prefix.startswith(piece) or piece.startswith(prefix):
                     initialise_module(owner, module)
-            values = {name: tensor.data for name, tensor in tensors.items()}
+            values = {name: tensors[name].data for name in own}
         for name, value in values.items():
             if _is_unwritten(value):
                 constructed = constructed or _as_constructed(model, seed)

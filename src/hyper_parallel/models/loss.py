@@ -4,14 +4,15 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.balance import balance_loss_state
+from hyper_parallel.models.balance import RouterLog, balance_loss_state
 from hyper_parallel.models.batch import IGNORE, MicroBatch
 from hyper_parallel.models.chunked_loss import (
     LogitTransform,
@@ -55,6 +56,9 @@ class LanguageModelLoss:
         self._model, self._platform, self._wants_chunks = model, platform, chunked
         self._name = type(stock_model(model)).__name__
         self._said: set[str] = set()
+        self._router_log: RouterLog | None = None
+        self.waits_long_for_backward = False
+        """Then the chunked loss is computed again in backward, in place of keeping the head's gradient until then."""
 
     @cached_property
     def traits(self) -> Traits:
@@ -116,7 +120,8 @@ class LanguageModelLoss:
         if (routers := self.traits.routers) is None:
             yield lambda: None
             return
-        with routers.recorded(self._model) as logits:
+        self._router_log = self._router_log or RouterLog(self._model, routers)
+        with self._router_log.recording() as logits:
             yield lambda: routers.tally(logits, self._on_device(batch.row_members), earlier)
 
     @property
@@ -135,7 +140,10 @@ class LanguageModelLoss:
         def take_over(hidden: Tensor) -> Tensor:
             chosen = hidden.flatten(0, 1).index_select(0, self._on_device(labelled))
             if is_linear:
-                loss = linear_cross_entropy(chosen, head.weight, head.bias, targets, transform, vocabulary)
+                loss_of = partial(linear_cross_entropy, targets=targets, transform=transform, vocabulary=vocabulary)
+                if self.waits_long_for_backward and chosen.requires_grad:
+                    loss_of = partial(checkpoint, loss_of, use_reentrant=True)
+                loss = loss_of(chosen, head.weight, head.bias)
             else:
                 loss = recomputed_cross_entropy(chosen, real_forward, targets, transform)
             losses.append(loss)

@@ -101,7 +101,9 @@ def default_config(model_type: str) -> PreTrainedConfig:
     return config
 
 
-def _shrink(config: PreTrainedConfig, head_width: int, least_blocks: int, moved_tokens: dict[int, int]) -> PreTrainedConfig:
+def _shrink(
+    config: PreTrainedConfig, head_width: int, least_blocks: int, moved_tokens: dict[int, int]
+) -> PreTrainedConfig:
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
     fields = {name: value for name, value in config.to_dict().items() if name not in parts}
     fields |= _cut_depth(fields, least_blocks)

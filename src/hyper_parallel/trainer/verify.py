@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,12 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import local_of
-from hyper_parallel.data import Row, StepOrder, collate, load_tokenizer, prepare_data
+from hyper_parallel.data import Row, collate, load_tokenizer, prepare_data
 from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.apply import parallelism_of
-from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.build import build_on_meta, load_model_config
 from hyper_parallel.models.shrink import shrink_config, without_dropout
-from hyper_parallel.models.structure import ordinary_tokens
+from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.reference import (
     adapter_value,
@@ -57,7 +57,9 @@ def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
     config = resolve_auto(_deterministic(config), platform)
     model_config = load_model_config(config.model)
     rows = _first_rows(config, model_config.get_text_config(decoder=True).vocab_size)
-    model_config = without_dropout(shrink_config(model_config) if shrink else model_config)
+    if shrink:
+        config, model_config = _shrunk(config, model_config)
+    model_config = without_dropout(model_config)
     tokens = ordinary_tokens(model_config)
     if rows and shrink:
         rows = [shortened(row, _SHRUNK_ROW_LENGTH, tokens) for row in rows]
@@ -85,6 +87,21 @@ def verify_shrunk(config: RunConfig) -> Verdict | None:
     return verify(config, shrink=True)
 
 
+def _shrunk(config: RunConfig, model_config: Any) -> tuple[RunConfig, Any]:
+    """With a block for each pipeline stage that has any."""
+    strategy = config.parallel
+    layers = (1,) * (strategy.pp * strategy.chunks) if strategy.pp_layers == "auto" else strategy.pp_layers
+    small = shrink_config(model_config, least_blocks=max(2, sum(map(bool, layers))))
+    if strategy.pp_layers != "auto":
+        cut, blocks = (
+            [min(count, 1) for count in layers],
+            len(find_blocks(build_on_meta(small, config.model, torch.float32))),
+        )
+        cut[cut.index(1)] += blocks - sum(cut)
+        strategy = strategy.model_copy(update={"pp_layers": tuple(cut)})
+    return config.model_copy(update={"parallel": strategy}), small
+
+
 def _deterministic(config: RunConfig) -> RunConfig:
     """In fp32 and without dropout, where any difference beyond rounding is a fault."""
     lora = config.model.lora and config.model.lora.model_copy(update={"dropout": 0.0})
@@ -93,8 +110,9 @@ def _deterministic(config: RunConfig) -> RunConfig:
 
 
 def _row_count(config: RunConfig) -> int:
-    """Enough for accumulation, and for ranks with unequal numbers of rows."""
-    return config.train.micro_batch * config.parallel.dp_replicate * int(config.parallel.dp_shard) + 1
+    """Enough for accumulation, for a full pipeline, and for ranks with unequal numbers of rows."""
+    strategy = config.parallel
+    return config.train.micro_batch * strategy.dp_replicate * int(strategy.dp_shard) * strategy.pp + 1
 
 
 def _first_rows(config: RunConfig, vocabulary: int) -> list[Row]:
@@ -102,12 +120,10 @@ def _first_rows(config: RunConfig, vocabulary: int) -> list[Row]:
     if not config.data.train:
         return []
     tokenizer = load_tokenizer(config.model, config.data)
-    rows = prepare_data(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed).train
-    order = StepOrder(
-        rows=len(rows), global_batch=_row_count(config), shuffle=config.data.shuffle, seed=config.train.seed
+    steps = prepare_data(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed).steps(
+        _row_count(config)
     )
-    steps = ([rows[number] for number in order.rows_of(step)] for step in range(order.steps_per_epoch))
-    return next(step for step in steps if any((row.shift_labels >= 0).any() for row in step))
+    return next(step.rows for step in steps if any((row.shift_labels >= 0).any() for row in step.rows))
 
 
 def _parallel_backward(model: nn.Module, rows: list[Row], micro_batch: int) -> float:
@@ -122,15 +138,20 @@ def _parallel_backward(model: nn.Module, rows: list[Row], micro_batch: int) -> f
 
 def _whole_gradients(model: nn.Module) -> dict[str, list[Tensor]]:
     """On the first rank: the lowest and the highest value that any replica has of each gradient."""
-    gradients = {}
+    gradients, pipeline = {}, parallelism_of(model).meshes.named["pp"]
+    leads_stage = int(pipeline.mesh[0]) == 0
     for name, param in model.named_parameters():
         if param.grad is not None:
             layout, local = layout_of(param), local_of(param.grad)
             extremes = [reduce_over(local.clone(), layout.copied_over, op) for op in (ReduceOp.MIN, ReduceOp.MAX)]
             wholes = [layout.assemble(each, owner=0) for each in extremes[: 2 if layout.copied_over else 1]]
-            if dist.get_rank() == 0:
+            if leads_stage:
                 gradients[name] = [whole.cpu() for whole in wholes]
-    return gradients
+    if not leads_stage or pipeline.size() == 1:
+        return gradients
+    of_stages: list[Any] | None = [None] * pipeline.size() if dist.get_rank() == 0 else None
+    dist.gather_object(gradients, of_stages, group=pipeline.get_group(), group_dst=0)
+    return {name: wholes for of_stage in of_stages or () for name, wholes in of_stage.items()}
 
 
 def _compare(

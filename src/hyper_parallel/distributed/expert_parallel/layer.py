@@ -9,7 +9,6 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import all_to_all
 from hyper_parallel.core.products import Groups, WeightGradients
-from hyper_parallel.core.torch_private import backward_id
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange
 from hyper_parallel.models.transformers_private import experts_implementation, gate_of_experts, norm_after_experts
 
@@ -32,7 +31,7 @@ class RoutedExperts:
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         choices, top_k = top_k_index.flatten().long(), top_k_index.size(-1)
         loads = choices.new_zeros(self.count).scatter_add_(0, choices, torch.ones_like(choices))
-        if self.loads is not None and backward_id() is None:  # a recomputation does not count
+        if self.loads is not None:  # a recomputation doubles all counts, which changes no ratio
             self.loads.append(loads)
         by_expert = _Permutation(choices.argsort(stable=True))
         rows = _Spread.apply(hidden_states, by_expert, top_k)

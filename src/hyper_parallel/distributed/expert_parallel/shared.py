@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ class Overlap:
         self._output: Tensor | None = None
         vars(shared)["forward"] = self._promise if runs_first else self._collect
         if not runs_first:
-            parent.register_forward_pre_hook(self._begin, with_kwargs=True)
+            # Not a hook, which a recomputation of `parent` would leave out.
+            vars(parent)["forward"] = partial(self._run_parent, parent.forward)
 
     def now(self) -> None:
         if self._input is None:
@@ -68,9 +70,13 @@ class Overlap:
         self._input, self._output = hidden, torch.empty_like(hidden)
         return self._output
 
+    def _run_parent(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._begin(tensors_in((args, kwargs))[0])
+        return forward(*args, **kwargs)
+
     @torch.compiler.disable
-    def _begin(self, _parent: nn.Module, *arguments: Any) -> None:
-        self._input, self._output = tensors_in(arguments)[0], None
+    def _begin(self, hidden: Tensor) -> None:
+        self._input, self._output = hidden, None
 
     @torch.compiler.disable
     def _collect(self, hidden: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Leaving a rank its own stages of a planned model, and running steps on them."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
 from hyper_parallel.distributed.pipeline.executor import Executor, Work
 from hyper_parallel.distributed.pipeline.links import Links, Wires
 from hyper_parallel.distributed.pipeline.reductions import Reductions
-from hyper_parallel.distributed.pipeline.schedule import make_schedule
+from hyper_parallel.distributed.pipeline.schedule import Schedule, make_schedule
 from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError, DataError
@@ -24,13 +25,15 @@ from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import fp32_parameters, stock_model
 from hyper_parallel.platform import get_platform
 
+logger = logging.getLogger(__name__)
+
 
 class Pipeline:
     def __init__(self, model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> None:
         assert plan.pipeline is not None
         self._model, self._plan, self._meshes = model, plan, meshes
         self._products = products if plan.strategy.pp_schedule == "zbv" else None
-        self._is_running = False
+        self._is_running = self._has_trained = False
         upward, downward = (self._group(range(plan.strategy.pp), use) for use in ("upward", "downward"))
         assert upward is not None
         assert downward is not None
@@ -53,6 +56,10 @@ class Pipeline:
             for name in (k for k, v in batch.extras.items() if isinstance(v, Tensor) and v.is_floating_point()):
                 raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
         schedule = make_schedule(strategy.pp_schedule, strategy.pp, strategy.chunks, len(work.batches))
+        work.loss.waits_long_for_backward = strategy.pp_schedule == "gpipe"
+        if torch.is_grad_enabled() and work.batches and not self._has_trained:
+            self._has_trained = True
+            _report_idle_share(schedule, len(work.batches))
         schedule = schedule if torch.is_grad_enabled() else schedule.forward_only()
         executor = Executor(
             self._model, self._plan, work, Links(schedule, self._wires), self._reductions, self._products
@@ -89,6 +96,17 @@ def keep_pipeline_stages(
         for name in plan.blocks_of(get_platform().get_rank()):
             _postpone_weight_gradients(model.get_submodule(name), products)
     return Pipeline(model, plan, meshes, products)
+
+
+def _report_idle_share(schedule: Schedule, micro_batches: int) -> None:
+    if get_platform().get_rank() == 0:
+        fact = (
+            f"With {micro_batches} micro-batches a step, the pipeline is idle {schedule.idle_share():.0%} of the time"
+        )
+        if micro_batches < len(schedule.actions):
+            logger.warning("%s. Raise train.global_batch, or lower train.micro_batch.", fact)
+        else:
+            logger.info("%s, if its stages are equal.", fact)
 
 
 def _blank_other_stages(model: nn.Module, plan: Plan, rank: int, mp_policy: MixedPrecisionPolicy) -> None:

@@ -58,9 +58,7 @@ class Executor:
 
     def run(self, actions: Sequence[Action]) -> None:
         for action in actions:
-            is_first = action.stage == (0 if action.kind is Kind.FORWARD else self._last_stage)
-            message = Message([], []) if is_first or action.kind is Kind.WEIGHTS else self._links.receive(action)
-            self.perform(action, message)
+            self.perform(action, self._links.receive(action))
         self._links.close()
 
     def perform(self, action: Action, message: Message) -> None:
@@ -113,7 +111,7 @@ def _arrive(message: Message, gradients: list[Tensor | None]) -> list[Tensor | N
     anchor = torch.zeros((), requires_grad=True)
     return [
         _Arrival.apply(anchor, [tensor], gradients, index) if needs_gradient else tensor
-        for index, (tensor, needs_gradient) in enumerate(zip(*message, strict=True))
+        for index, (tensor, needs_gradient) in enumerate(zip(message.tensors, message.needs_gradient, strict=True))
     ]
 
 

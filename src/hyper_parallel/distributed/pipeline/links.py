@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import sendable
+from hyper_parallel.core.collectives import Transfer, sendable
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule
 from hyper_parallel.platform import Platform
 
@@ -22,6 +22,7 @@ _HEADER_BYTES = 1024
 class Message(NamedTuple):
     tensors: list[Tensor | None]
     needs_gradient: list[bool]
+    arrival: Transfer = Transfer()
 
 
 class Wires:
@@ -32,6 +33,7 @@ class Wires:
 
     def __init__(self, upward: ProcessGroup, downward: ProcessGroup, platform: Platform) -> None:
         self.rank, self._groups, self._platform = upward.rank(), (downward, upward), platform
+        self.receives_early = platform.is_accelerator  # on the host that only adds waiting
         self._stream = torch.Stream(platform.device) if platform.is_accelerator else None
 
     def connect(self, stage_ranks: Sequence[int]) -> None:
@@ -42,7 +44,7 @@ class Wires:
                 for work, _ in self.send(target, [torch.zeros(1, device=self._platform.device)]):
                     work.wait()
             elif self.rank == target:
-                self.receive(source)
+                self.receive(source).arrival.wait()
 
     def send(self, peer: int, tensors: Sequence[Tensor | None]) -> list[tuple[Any, Tensor]]:
         """Returns the transfers, each with the tensor that must live until it ends."""
@@ -59,17 +61,13 @@ class Wires:
         header = sendable(torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu"), group)
         dist.recv(header, group=group, group_src=peer)
         forms = json.loads(header.cpu().numpy().tobytes())
-        tensors = [form and self._receive_tensor(getattr(torch, form[0]), form[1], peer, group) for form in forms]
-        return Message(tensors, [bool(form and form[2]) for form in forms])
-
-    def _receive_tensor(self, dtype: torch.dtype, shape: list[int], peer: int, group: ProcessGroup) -> Tensor:
-        with self._stream or nullcontext():  # so that it arrives beside the compute which is still queued
-            tensor = torch.empty(shape, dtype=dtype, device=self._platform.device)
-            work: Any = dist.irecv(tensor, group=group, group_src=peer)
-        work.wait()
-        if self._stream:
+        device = self._platform.device
+        with self._stream or nullcontext():  # so that they arrive beside the compute which is still queued
+            tensors = [form and torch.empty(form[1], dtype=getattr(torch, form[0]), device=device) for form in forms]
+            works: list[Any] = [dist.irecv(each, group=group, group_src=peer) for each in tensors if each is not None]
+        for tensor in (each for each in tensors if self._stream and each is not None):
             tensor.record_stream(torch.accelerator.current_stream())
-        return tensor
+        return Message(tensors, [bool(form and form[2]) for form in forms], Transfer(*(work.wait for work in works)))
 
 
 class Links:
@@ -83,11 +81,13 @@ class Links:
             for action in self._place
             if (source := schedule.source_of(action)) and source.stage != action.stage
         }
+        self._readers = set(self._reader.values())
+        self._receipts = schedule.receipts(wires.rank) if wires.receives_early else {}
         self._expected: list[deque[Action]] = [
             deque(a for a in own if a in self._reader and self._ranks[self._reader[a].stage] == wires.rank)
             for own in schedule.actions
         ]
-        self._arrived: dict[Action, Message] = {}
+        self._arriving: dict[Action, Message] = {}
         self._sending: defaultdict[int, dict[Action, list[tuple[Any, Tensor]]]] = defaultdict(dict)
 
     def send(self, action: Action, tensors: Sequence[Tensor | None]) -> None:
@@ -98,21 +98,28 @@ class Links:
             self._sending[peer][reader] = self._wires.send(peer, tensors)
             return
         detached = [None if tensor is None else tensor.detach().clone() for tensor in tensors]
-        self._arrived[reader] = Message(detached, [t is not None and t.requires_grad for t in tensors])
+        self._arriving[reader] = Message(detached, [t is not None and t.requires_grad for t in tensors])
 
     def receive(self, action: Action) -> Message:
-        """What `action` needs from the stage before or after its own."""
-        peer = self._ranks[action.stage + (-1 if action.kind is Kind.FORWARD else 1)]
-        while action not in self._arrived:
-            source = self._expected[peer].popleft()
-            self._arrived[self._reader[source]] = self._wires.receive(peer)
-            # The peer has come this far, so it has what its earlier actions needed, and waiting costs nothing.
-            self._finish(peer, [reader for reader in self._sending[peer] if self._place[reader] <= self._place[source]])
-        return self._arrived.pop(action)
+        """What `action` needs from the stage before or after its own, if anything."""
+        for source in self._receipts.get(action, ()):
+            self._start_receiving(self._ranks[source.stage])
+        if action not in self._readers:
+            return Message([], [])
+        while action not in self._arriving:
+            self._start_receiving(self._ranks[action.stage + (-1 if action.kind is Kind.FORWARD else 1)])
+        self._arriving[action].arrival.wait()
+        return self._arriving.pop(action)
 
     def close(self) -> None:
         for peer, sending in self._sending.items():
             self._finish(peer, list(sending))
+
+    def _start_receiving(self, peer: int) -> None:
+        source = self._expected[peer].popleft()
+        self._arriving[self._reader[source]] = self._wires.receive(peer)
+        # The peer has come this far, so it has what its earlier actions needed, and waiting costs nothing.
+        self._finish(peer, [reader for reader in self._sending[peer] if self._place[reader] <= self._place[source]])
 
     def _finish(self, peer: int, readers: Sequence[Action]) -> None:
         for reader in readers:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.config import Strategy
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
@@ -59,7 +60,7 @@ def plan_pipeline(
     bounds = pairwise(accumulate(strategy.pp_layers, initial=0))
     stages = tuple(Stage(rank, *bound) for rank, bound in zip(ranks, bounds, strict=True))
     try:
-        cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=False)
+        cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=_passes_on_more(flow))
         try:
             needs = _rehearse(flow, cuts)
         except _MismatchError:
@@ -92,6 +93,17 @@ def _result_lengths(flow: Dataflow) -> tuple[int | None, ...]:
     return tuple(None if isinstance(result, Tensor) else len(result) for result in results)
 
 
+def _passes_on_more(flow: Dataflow) -> bool:
+    """Whether a block is given more of an earlier one's result than the hidden states."""
+    calls = [flow.calls[name][0] for name in flow.hollow.blocks]
+    extras = {
+        tensor
+        for call in calls
+        for tensor in set(tensors_in(call.output)[1:]) - set(tensors_in((call.args, call.kwargs)))
+    }
+    return any(tensor in extras for call in calls for tensor in tensors_in((call.args, call.kwargs)))
+
+
 def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
     """The parameters that each stage needs. With blanks for all others, the stages must give the model's logits."""
     hollow, needs = flow.hollow, []
@@ -116,7 +128,9 @@ def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
 def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
     hollow = flow.hollow
     forgetful = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
-    copies = [None if each is None else each.clone() for each in received]
+    copies = [
+        None if each is None else each.detach().requires_grad_(each.is_floating_point()).clone() for each in received
+    ]
     try:
         with cuts.only(number, hollow.model, list(hollow.blocks), copies), forgetful:
             output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))

@@ -42,7 +42,11 @@ class Schedule:
         is_last = action.stage == len(self.stage_ranks) - 1
         return action._replace(kind=Kind.FORWARD) if is_last else action._replace(stage=action.stage + 1)
 
-    def timeline(self, duration: Callable[[Action], float]) -> dict[Action, tuple[float, float]]:
+    def ideal_duration(self, action: Action) -> float:
+        """On equal stages, in forwards."""
+        return 2 if action.kind is Kind.BACKWARD and self.actions[0][-1].kind is not Kind.WEIGHTS else 1
+
+    def timeline(self, duration: Callable[[Action], float] | None = None) -> dict[Action, tuple[float, float]]:
         """Each action's start and end, if transfers take no time. Raises `ValueError` if ranks would deadlock."""
         times: dict[Action, tuple[float, float]] = {}
         left, free_at = [list(reversed(own)) for own in self.actions], [0.0] * len(self.actions)
@@ -51,13 +55,28 @@ class Schedule:
             for rank, own in enumerate(left):
                 while own and ((source := self.source_of(own[-1])) is None or source in times):
                     action, start = own.pop(), max(free_at[rank], times[source][1] if source else 0.0)
-                    free_at[rank] = start + duration(action)
+                    free_at[rank] = start + (duration or self.ideal_duration)(action)
                     times[action] = start, free_at[rank]
             if len(times) == done:
                 raise ValueError(f"The ranks wait for each other, at {[own[-1] for own in left if own]}.")
         return times
 
-    def idle_share(self, duration: Callable[[Action], float]) -> float:
+    def receipts(self, rank: int) -> dict[Action, list[Action]]:
+        """For each of `rank`'s actions, the other ranks' actions whose results it can start to receive before it.
+
+        A send keeps its device busy until it is received, and an action may wait for its whole device, as the
+        allocator does when memory is short. Receiving this early, no such wait lasts for ever.
+        """
+        times = self.timeline()
+        sources = (self.source_of(action) for action in self.actions[rank])
+        left = sorted((s for s in sources if s and self.stage_ranks[s.stage] != rank), key=lambda s: -times[s][1])
+        receipts: dict[Action, list[Action]] = {action: [] for action in self.actions[rank]}
+        for action, due in receipts.items():
+            while left and times[left[-1]][1] <= times[action][0]:
+                due.append(left.pop())
+        return receipts
+
+    def idle_share(self, duration: Callable[[Action], float] | None = None) -> float:
         times = self.timeline(duration).values()
         return 1 - sum(end - start for start, end in times) / (len(self.actions) * max(end for _, end in times))
 
