@@ -61,6 +61,11 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
             adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"model.lora does not suit {type(model).__name__}: {error}") from None
+    for layer in (module for module in adapted.modules() if isinstance(module, LoraLayer)):
+        base = next(layer.get_base_layer().parameters())
+        for name, param in layer.named_parameters():
+            if name.startswith("lora_") and param.is_meta and base.is_floating_point():  # peft casts only real ones
+                param.data = param.data.to(base.dtype)
     for wanted in fields.get("modules_to_save") or ():
         if not any(name.endswith(wanted) for name, _ in model.named_modules()):
             raise ConfigError(f"model.lora.modules_to_save names {wanted}, which {type(model).__name__} does not have.")
