@@ -121,7 +121,8 @@ def _supervise(agent: Future[Any], attempt: Attempt, request: StopRequest) -> No
             attempt, kill_time = attempt.shifted(1), None
         pids = attempt.pids() - gone
         if request.signal:
-            _send(request.signal, pids - told)
+            # The terminal has given Ctrl-C to the ranks too, and a second would abort them.
+            _send(signal.SIGTERM if request.signal == signal.SIGINT else request.signal, pids - told)
             told |= pids
         if request.is_urgent:
             attempt.announce(aborted())

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from hyper_parallel.errors import Aborted, RunStopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-_ECHO_S = 1.0  # one Ctrl-C reaches a rank twice: from the terminal, and from its launcher
+_ECHO_S = 1.0  # one Ctrl-C may come twice: from the terminal, and from a wrapper that passes it on
 
 
 class StopRequest:
