@@ -141,7 +141,8 @@ class Saver:
             files |= receipt["files"]
         for name, content in self._files.items():
             files[f"{CONFIG_FOLDER}/{name}"] = _write_file(draft / CONFIG_FOLDER / name, [content])
-        sync_tree(draft / CONFIG_FOLDER)
+        if self._files:
+            sync_tree(draft / CONFIG_FOLDER)
         manifest(files=files, **_index(receipts)).write(draft)
 
 
