@@ -66,6 +66,15 @@ def test_the_random_state_and_autocast_are_the_forwards(autocast, policy):
         assert_identical(run(recomputing(copy.deepcopy(stock), policy)), run(stock))
 
 
+def test_the_default_device_is_the_forwards():
+    block, x, seen = checkpoint_wrapper(Block()), inputs(rank=0), []
+    block.up.register_forward_pre_hook(lambda *_: seen.append(torch.empty(0).device.type))
+    with torch.device("meta"):
+        output = block(x)
+    output.sum().backward()
+    assert seen == ["meta", "meta"]
+
+
 class Operators(OperatorMode):
     def __init__(self):
         super().__init__()
@@ -110,16 +119,23 @@ class Memory:
         self.layers = [{}]
 
 
+class OnlyOne:
+    def __copy__(self):
+        return self
+
+
 class Remembers(Block):
     def forward(self, x, *, memory):
         earlier = memory.layers[0].get("seen", x[:, :0])
         memory.layers[0]["seen"] = torch.cat([earlier, x], 1)
-        return super().forward(x) + memory.layers[0]["seen"].sin().mean()
+        return super().forward(x) + memory.layers[0]["seen"].sin().mean() * memory.shared.scale
 
 
 def test_an_argument_that_the_forward_writes_to_is_written_once():
     def run(model):
         memory = Memory()
+        memory.shared = OnlyOne()
+        memory.shared.scale = torch.ones(())
         model(inputs(rank=0), memory=memory).sum().backward()
         return take_gradients(model) | {"seen": memory.layers[0]["seen"]}
 

@@ -246,13 +246,18 @@ def train_and_count_copies(overrides):
     return len(started(log))
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_runs_with_offloaded_state_equal_a_plain_one(optimizer, saved_models, tmp_path):
+@pytest.mark.parametrize(
+    ("optimizer", "layout"),
+    [("adamw", ["parallel.pp=2"]), ("muon", ["parallel.ep=2"]), ("adamw", ["parallel.tp=2", "model.lora.r=2"])],
+    ids=["pp", "ep", "tp and lora"],
+)
+def test_runs_with_offloaded_state_equal_a_plain_one(optimizer, layout, saved_models, tmp_path):
     def run(name, memory):
         (folder := tmp_path / name).mkdir()
         write_records(folder / "train.jsonl")
         overrides = [f"memory={memory}", "train.steps=3", f"optimizer={{name: {optimizer}, lr: 1e-2}}"]
-        copies = run_on_ranks(2, train_and_count_copies, overrides=settings(saved_models / "llama", folder, *overrides))
+        overrides = settings(saved_models / "qwen2_moe", folder, *overrides, *layout, "output.export=false")
+        copies = run_on_ranks(2, train_and_count_copies, overrides=overrides)
         return [(line["loss"], line["grad_norm"]) for line in metrics_of(folder)], all(copies), metrics_of(folder)[-1]
 
     expected, has_copies, _ = run("plain", "{}")

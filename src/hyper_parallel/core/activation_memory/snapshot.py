@@ -47,6 +47,8 @@ def _copied(value: Any, kind: type, change: Callable[[Any], Any], seen: dict[int
     if not isinstance(value, list | dict) and not _is_plain_object(value):
         return value
     result = seen[id(value)] = copy.copy(value)
+    if result is value:  # there is only one, as of a logger
+        return value
     if isinstance(value, list | dict):
         for key, item in enumerate(value) if isinstance(value, list) else value.items():
             result[key] = _copied(item, kind, change, seen)

@@ -9,10 +9,11 @@ from hyper_parallel.platform import Platform
 
 
 class Surroundings:
-    """The random state and autocast, as they are now."""
+    """The random state, autocast and the default device, as they are now."""
 
     def __init__(self, platform: Platform) -> None:
         self._platform, self._random_state = platform, platform.random_state()
+        self._default_device = torch.get_default_device()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", platform.device_type}
@@ -26,4 +27,6 @@ class Surroundings:
             self._platform.set_random_state(self._random_state)
             for settings in self._autocast:
                 stack.enter_context(torch.autocast(*settings))
+            if torch.get_default_device() != self._default_device:  # backward runs without the caller's
+                stack.enter_context(self._default_device)
             yield

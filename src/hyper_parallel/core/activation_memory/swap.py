@@ -136,6 +136,8 @@ class SwapLayer:
 
 
 class MaySwap(ForwardWrapper):
+    """A wrapper that can be chained, if it has a `layer`."""
+
     layer: SwapLayer | None = None
 
 

@@ -36,17 +36,17 @@ class Activations:
     """Reports what a step has swapped."""
 
     def __init__(self, plan: Plan, meshes: Meshes, manager: SwapManager) -> None:
-        self._swap, self._meshes, self.manager = plan.memory.swap, meshes, manager
+        self._swap, self._meshes, self._manager = plan.memory.swap, meshes, manager
         self._is_first_step = True
 
     @contextmanager
     def step(self, metrics: MutableMapping[str, Any] | None) -> Iterator[None]:
         """All ranks enter it together. `swapped_gib` is of the rank that sends most."""
-        before = self.manager.swapped_bytes
+        before = self._manager.swapped_bytes
         yield
         if self._swap in ("none", "auto") or not torch.is_grad_enabled():
             return
-        own = torch.tensor(self.manager.swapped_bytes - before, device="cpu")
+        own = torch.tensor(self._manager.swapped_bytes - before, device="cpu")
         most = int(reduce_over(own, groups_of(self._meshes.named), ReduceOp.MAX))
         if metrics is not None:
             metrics["swapped_gib"] = most / 2**30
