@@ -11,7 +11,7 @@ from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.activations.apply import Activations, manage_activations
-from hyper_parallel.distributed.data_parallel import agree_on_weights, shard_data_parallel
+from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
 from hyper_parallel.distributed.expert_parallel.apply import ExpertLoads, split_experts
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
@@ -48,6 +48,7 @@ def parallelize(
     memory: MemoryConfig | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
     compile: bool = False,
+    sharding: Sharding | None = None,
 ) -> Model:
     """Spread a transformers model, or a peft model around one, over all ranks, and return it.
 
@@ -56,7 +57,7 @@ def parallelize(
     after this call.
     In place of a strategy, it takes a plan that a `ShardingPlanner` made for this model.
     """
-    if hasattr(model, _ATTRIBUTE):
+    if has_plan(model):
         raise ConfigError(f"This {type(model).__name__} is parallel already. Call parallelize on a model once.")
     platform = get_platform()
     plan = _plan_for(model, strategy, memory, platform.get_world_size())
@@ -65,20 +66,22 @@ def parallelize(
             "parallel.pp_schedule=zbv splits the backward pass, which a compiled block cannot. "
             "Use train.compile=false, or another schedule."
         )
+    sharding = sharding or Sharding()
+    check_ignored(model, plan, sharding.ignored_params)
     platform.join_world(plan.strategy.timeout_s)
     meshes, mp_policy, products = (
-        build_meshes(plan.strategy, platform),
+        build_meshes(plan.strategy, platform, sharding.expert_shards),
         mp_policy or MixedPrecisionPolicy(),
         WeightGradients(),
     )
-    agree_on_weights(model, meshes)
+    agree_on_weights(model, groups_of(meshes.named))
     pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
     split_tensors(model, plan, meshes)
     expert_loads = split_experts(model, plan, meshes, products)
     activations = manage_activations(model, plan, meshes, compile)
     if pipeline:
         pipeline.mark_parameters()
-    shard_data_parallel(model, plan, meshes, mp_policy)
+    shard_data_parallel(model, plan, meshes, mp_policy, sharding)
     vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, _loss(model, plan, meshes), activations, expert_loads, pipeline)
     for note in plan.notes if platform.get_rank() == 0 else ():
         logger.warning("%s", note)
@@ -90,8 +93,12 @@ def plan_of(model: nn.Module) -> Plan:
     return parallelism_of(model).plan
 
 
+def has_plan(model: nn.Module) -> bool:
+    return hasattr(model, _ATTRIBUTE)
+
+
 def parallelism_of(model: nn.Module) -> Parallelism:
-    if not hasattr(model, _ATTRIBUTE):
+    if not has_plan(model):
         raise ConfigError(f"This {type(model).__name__} has no plan. Call parallelize(model, strategy) first.")
     return getattr(model, _ATTRIBUTE)
 

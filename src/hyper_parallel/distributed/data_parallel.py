@@ -1,60 +1,104 @@
 """Sharding a planned model over the data and context ranks."""
 
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.core.collectives import broadcast_over, groups_of, reduce_over
+from hyper_parallel.core.collectives import broadcast_over, reduce_over
 from hyper_parallel.core.fully_shard.api import HSDPModule, fully_shard
-from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.distributed.activations.apply import offload_policy
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.structure import fp32_parameters
 from hyper_parallel.platform import get_platform
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """For a caller with rules of its own, such as an Accelerate config. `None` leaves a choice to the plan."""
+
+    units: tuple[str, ...] | None = None
+    """The modules that gather for themselves, children first. The plan has the blocks."""
+    ignored_params: frozenset[nn.Parameter] = frozenset()
+    reshard_after_forward: bool | None = None
+    offload_policy: OffloadPolicy | None = None
+    expert_shards: int | None = None
+    """How many ranks share one copy of a rank's experts."""
+
+
 @torch.no_grad()
-def agree_on_weights(model: nn.Module, meshes: Meshes) -> None:
+def agree_on_weights(model: nn.Module, groups: Sequence[ProcessGroup]) -> None:
     """Give all ranks the weights of the first, since each may have drawn its new layers from another seed."""
     tensors = list({id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}.values())
     is_on_meta = torch.tensor([tensor.is_meta for tensor in tensors], dtype=torch.int32, device="cpu")
-    for tensor, anywhere in zip(tensors, reduce_over(is_on_meta, groups_of(meshes.named), ReduceOp.MAX), strict=True):
+    for tensor, anywhere in zip(tensors, reduce_over(is_on_meta, groups, ReduceOp.MAX), strict=True):
         if not anywhere:
-            broadcast_over(tensor, groups_of(meshes.named))
+            broadcast_over(tensor, groups)
 
 
-def shard_data_parallel(model: nn.Module, plan: Plan, meshes: Meshes, mp_policy: MixedPrecisionPolicy) -> None:
-    shard = partial(
-        fully_shard,
-        level=plan.strategy.zero,
-        offload_policy=offload_policy(plan),
-        transport=plan.strategy.transport,
-        uncast_params=fp32_parameters(model),
-    )
-    # Between blocks the model keeps its own types, such as a residual stream in fp32.
-    inner_policy, rank = replace(mp_policy, cast_forward_inputs=False, output_dtype=None), get_platform().get_rank()
+def check_ignored(model: nn.Module, plan: Plan, ignored: Collection[nn.Parameter]) -> None:
+    for name, param in model.named_parameters():
+        planned = plan.parameters[name]
+        if param in ignored and (planned.split or planned.expert_split or planned.has_partial_gradient):
+            raise ConfigError(f"{name} is to be ignored, but {plan.summary} splits its layer. Do not ignore it.")
+
+
+def shard_data_parallel(
+    model: nn.Module, plan: Plan, meshes: Meshes, mp_policy: MixedPrecisionPolicy, sharding: Sharding
+) -> None:
+    sharding = replace(sharding, offload_policy=sharding.offload_policy or offload_policy(plan))
+    options: dict[str, Any] = {
+        "level": plan.strategy.zero,
+        "transport": plan.strategy.transport,
+        "uncast_params": fp32_parameters(model),
+    }
+    rank = get_platform().get_rank()
     for layer in plan.experts_of(rank):
         experts = model.get_submodule(layer.name)
-        shard(
+        fully_shard(
             experts,
             mesh=meshes.expert_sharding,
-            mp_policy=inner_policy,
+            reshard_after_forward=sharding.reshard_after_forward,
+            mp_policy=_between_blocks(mp_policy),
+            offload_policy=sharding.offload_policy,
             shard_placement_fn=partial(_even_placement, meshes.expert_sharding.size(-1)),
             ignored_params=[param for name, param in experts.named_parameters() if name not in layer.splits],
+            **options,
         )
         # Their gradients come from the tokens of all `ep` ranks.
         cast(HSDPModule, experts).set_gradient_divide_factor(meshes.sharding.size())
-    for name in plan.blocks_of(rank):
-        is_last = name == plan.blocks[-1]  # backward needs it straight away
-        block = model.get_submodule(name)
-        shard(block, mesh=meshes.sharding, mp_policy=inner_policy, reshard_after_forward=False if is_last else None)
-    shard(model, mesh=meshes.sharding, mp_policy=mp_policy)
+    if sharding.units is None:
+        sharding = replace(sharding, units=plan.blocks_of(rank))
+    shard_units(model, plan.blocks, sharding, mp_policy, mesh=meshes.sharding, **options)
+
+
+def shard_units(
+    model: nn.Module, blocks: Sequence[str], sharding: Sharding, mp_policy: MixedPrecisionPolicy, **options: Any
+) -> None:
+    """Each unit that is not sharded yet, and then the root. `options` are those of `fully_shard`."""
+    shard: Any = partial(
+        fully_shard, offload_policy=sharding.offload_policy, ignored_params=sharding.ignored_params, **options
+    )
+    for name in blocks if sharding.units is None else sharding.units:
+        reshards = sharding.reshard_after_forward
+        if reshards is None and name in blocks[-1:]:  # backward needs it straight away
+            reshards = False
+        if not isinstance(unit := model.get_submodule(name), HSDPModule):
+            shard(unit, mp_policy=_between_blocks(mp_policy), reshard_after_forward=reshards)
+    shard(model, mp_policy=mp_policy)
+
+
+def _between_blocks(mp_policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
+    """There the model keeps its own types, such as a residual stream in fp32."""
+    return replace(mp_policy, cast_forward_inputs=False, output_dtype=None)
 
 
 def _even_placement(ranks: int, param: nn.Parameter) -> Shard:

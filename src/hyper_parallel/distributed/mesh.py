@@ -64,21 +64,22 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def build_meshes(strategy: Strategy, platform: Platform) -> Meshes:
+def build_meshes(strategy: Strategy, platform: Platform, expert_shards: int | None = None) -> Meshes:
+    """By default experts have as many copies as the rest. With `expert_shards`, that many ranks share each copy."""
     ranks = torch.arange(platform.get_world_size(), device="cpu").view([getattr(strategy, axis) for axis in AXES])
 
-    def mesh(names: Sequence[str], ep: int = 1) -> DeviceMesh:
+    def mesh(first: Sequence[str], ep: int = 1, shards: int | None = None) -> DeviceMesh:
         """Here `dp_shard` has the ranks of `cp` too, apart from those that `ep` takes."""
-        axes = ("pp", "dp_replicate", "dp_shard", "ep", "tp")
-        return _submesh(ranks.view(*ranks.shape[:2], -1, ep, strategy.tp), axes, names, strategy, platform)
+        arranged = ranks.view(strategy.pp, -1, shards or int(strategy.dp_shard) * strategy.cp // ep, ep, strategy.tp)
+        names = (*first, "dp_replicate", "dp_shard") if arranged.size(1) > 1 else (*first, "dp_shard")
+        return _submesh(arranged, ("pp", "dp_replicate", "dp_shard", "ep", "tp"), names, strategy, platform)
 
-    shards = ("dp_replicate", "dp_shard") if strategy.dp_replicate > 1 else ("dp_shard",)
     return Meshes(
         named=_submesh(ranks, AXES, AXES, strategy, platform),
-        sharding=mesh(shards),
-        parameters=mesh(("tp", *shards)),
-        expert_sharding=mesh(shards, strategy.ep),
-        expert_parameters=mesh(("tp", "ep", *shards), strategy.ep),
+        sharding=mesh(()),
+        parameters=mesh(("tp",)),
+        expert_sharding=mesh((), strategy.ep, expert_shards),
+        expert_parameters=mesh(("tp", "ep"), strategy.ep, expert_shards),
     )
 
 

@@ -139,6 +139,18 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     vars(module)[method_name] = with_weights
 
 
+def run_as_forward(module: nn.Module, function: Callable[[], Any]) -> Any:
+    """Treat `function` as a forward of `module`: it finds the weights gathered, and backward starts at its result."""
+    site = cast(HSDPModule, module)._hsdp_site
+    site.driver.enter_forward(site)
+    try:
+        output = function()
+    except BaseException:
+        site.driver.abandon_forward(site)
+        raise
+    return site.driver.leave_forward(output)
+
+
 def sites_under(modules: Iterable[nn.Module]) -> list[Site]:
     sharded = (inner for module in modules for inner in module.modules() if isinstance(inner, HSDPModule))
     return list(dict.fromkeys(module._hsdp_site for module in sharded))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -57,7 +56,8 @@ class ExpertLoads:
 def split_experts(model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> ExpertLoads:
     layers = [_connect(model, layer, meshes, products) for layer in plan.experts_of(get_platform().get_rank())]
     if plan.experts and (generate := getattr(model, "generate", None)):
-        vars(model)["generate"] = partial(generate, synced_gpus=True)  # a rank that has finished still has experts
+        # A rank that has finished still has experts. Seq2SeqTrainer, which cannot know, passes False.
+        vars(model)["generate"] = lambda *args, **kwargs: generate(*args, **kwargs | {"synced_gpus": True})
     return ExpertLoads(layers, plan, meshes)
 
 
