@@ -19,6 +19,14 @@ PATHS = {
     "distributed": "ShardingPlanner",
     "distributed.recipe_spec": "ModuleShardingSpec NamedPlacement",
     "distributed.tensor_parallel.param_role": "ParamRole",
+    "integration.llamafactory": "HyperParallelArguments HyperParallelTrainer HSDPModule fsdp2_prepare_model "
+    "hsdp_sync_stream clip_grad_norm_ wrap_optimizer_with_skip_dtensor_dispatch save_hsdp_checkpoint load_hsdp_model "
+    "load_hsdp_optimizer_and_scheduler export_to_hf_format",
+    "integration.llamafactory.context_parallel": "cp_prepare_model get_cp_rank get_dp_rank shard_inputs_for_cp",
+    "integration.llamafactory.expert_parallel": "ep_prepare_model",
+    "integration.llamafactory.utils": "fsdp2_prepare_model fsdp2_load_full_state_dict fsdp2_prepare_auto_wrap_policy "
+    "get_parameters_from_modules",
+    "integration.transformers": "Trainer",
 }
 
 

@@ -6,6 +6,7 @@ import transformers.modeling_utils
 import transformers.models.llama.modeling_llama  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import hyper_parallel.integration.llamafactory
 import hyper_parallel.trainer.run  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")  # its first call takes a second

@@ -1,0 +1,1 @@
+"""Training loops that others own: transformers' Trainer, and LlamaFactory's."""

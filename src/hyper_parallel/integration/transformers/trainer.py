@@ -1,0 +1,213 @@
+"""transformers' Trainer on a parallel model. Its own loop runs; the methods here are those that assume plain ranks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from hyper_parallel.config import MemoryConfig, Strategy
+from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.fully_shard.module import HSDPModule, run_as_forward
+from hyper_parallel.distributed.apply import has_plan, parallelism_of, plan_of
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.integration.checkpoints import load_model, load_optimizer_and_scheduler, save_checkpoint
+from hyper_parallel.integration.export import gather_in_save_pretrained, write_on_first_rank
+from hyper_parallel.integration.fsdp_plugin import plugin_of, precision_of
+from hyper_parallel.integration.optimizers import repoint
+from hyper_parallel.integration.prepare import choose_layout, prepare_model, with_whole_head, without_compile
+from hyper_parallel.integration.step_forward import StepForward, may_leave_out_logits
+from hyper_parallel.integration.transformers.accelerator import ParallelAccelerator
+from hyper_parallel.integration.transformers.refusals import refuse_unsupported
+from hyper_parallel.platform import get_platform
+
+
+class Trainer(transformers.Trainer):
+    """Takes the arguments of `transformers.Trainer`, and makes the model parallel in place.
+
+    Args:
+        strategy: By default the model is sharded over all ranks. The ranks of one `tp` and `cp` group count as one
+            device for `per_device_train_batch_size`.
+        memory: What to recompute, swap or offload.
+    """
+
+    def __init__(
+        self, *args: Any, strategy: Strategy | None = None, memory: MemoryConfig | None = None, **kwargs: Any
+    ) -> None:
+        self.strategy, self.memory = strategy or Strategy(), memory or MemoryConfig()
+        self._peers, self._wants_logits, self._is_ready = self.strategy.tp * self.strategy.cp, False, False
+        super().__init__(*args, **kwargs)
+        names = {id(param): name for name, param in self.model.named_parameters()}
+        self._make_parallel(self.model)
+        if self.optimizer is not None:
+            repoint(self.optimizer, names, self.model)
+        if self._has_own_loss:
+            self.compute_loss = self._with_root_gathered(self.compute_loss)  # type: ignore[method-assign]
+        self._is_ready = True
+
+    # The model
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        refuse_unsupported(self.args, self.accelerator, self.strategy, self.memory)
+        accelerator = ParallelAccelerator.adopt(self.accelerator, self._peers)
+        self.gather_function = partial(
+            accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        if getattr(plugin_of(accelerator), "activation_checkpointing", False) and self.memory.recompute == "auto":
+            self.memory = self.memory.model_copy(update={"recompute": "full"})
+        self.is_fsdp_enabled = False  # the plugin's settings are read, but the Trainer's paths for it are torch's
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().call_model_init(*args, **kwargs)
+        if self._is_ready:
+            self._make_parallel(model)
+        return model
+
+    def _make_parallel(self, model: nn.Module) -> None:
+        if without_compile(model) is not model:
+            raise ConfigError("This model is compiled as a whole. Pass it as it was, and set torch_compile=True.")
+        if not isinstance(model, HSDPModule):
+            reads_head = self._has_own_loss or self.args.use_liger_kernel
+            self._prepare(model, with_whole_head(self.strategy, model) if reads_head else self.strategy)
+            gather_in_save_pretrained(model)
+        if not has_plan(model) and self._peers == 1:
+            return
+        plan = plan_of(model)
+        if any(getattr(plan.strategy, axis) != getattr(self.strategy, axis) for axis in ("tp", "cp", "ep", "pp")):
+            raise ConfigError(f"This model is parallel already, with {plan.summary}. Pass that strategy.")
+        saves_logits = plan.memory.loss == "chunked" and not self.args.use_liger_kernel and may_leave_out_logits(model)
+        if (plan.strategy.cp > 1 or saves_logits) and not any(StepForward.on(model)):
+            StepForward(model, "logits").install()
+
+    def _prepare(self, model: nn.Module, strategy: Strategy) -> None:
+        accelerator = self.accelerator
+        layout = choose_layout(model, accelerator, strategy, accelerator.device.type)
+        precision = precision_of(accelerator)
+        prepare_model(model, accelerator, layout, precision, memory=self.memory, compile=self.args.torch_compile)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only its shards go there, since the whole model may not fit."""
+
+    # The loss
+
+    @property
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not Trainer.compute_loss
+
+    def _with_root_gathered(self, compute_loss: Any) -> Any:
+        """A subclass's loss may call parts of the model, or read the head's weight."""
+
+        @wraps(compute_loss)
+        def gathered(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return run_as_forward(model, partial(compute_loss, model, *args, **kwargs))
+
+        return gathered
+
+    @contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:
+        with ExitStack() as contexts:
+            contexts.enter_context(super().compute_loss_context_manager())
+            for forward in (each for model in self._called_models() for each in StepForward.on(model)):
+                contexts.enter_context(forward.giving("logits" if self._wants_logits or self._has_own_loss else "loss"))
+            yield
+
+    def _called_models(self) -> list[nn.Module]:
+        return [self.model]
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        # The stock method multiplies by the number of ranks, and the count has each token once for each peer.
+        is_scaled = self.args.average_tokens_across_devices and (
+            self.model_accepts_loss_kwargs or self.compute_loss_func
+        )
+        if self._peers == 1 or num_items_in_batch is None or not is_scaled:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch // self._peers)
+        return (loss / self._peers, outputs) if return_outputs else loss / self._peers
+
+    # Batches, of which peers have the same
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        return super().get_batch_samples(map(self._of_first_peer, epoch_iterator), *args, **kwargs)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._wants_logits = not prediction_loss_only
+        try:
+            return super().prediction_step(model, self._of_first_peer(inputs), prediction_loss_only, *args, **kwargs)
+        finally:
+            self._wants_logits = False
+
+    def _of_first_peer(self, value: Any, axes: tuple[str, ...] = ("cp", "tp")) -> Any:
+        """Peers load the same samples, but a collator may mask or crop them at random."""
+        sent = [value]
+        for group in groups_of(parallelism_of(self.model).meshes.named[axes]) if self._peers > 1 else ():
+            dist.broadcast_object_list(sent, group=group, group_src=0)
+        return sent[0]
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._peers
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        return super().floating_point_ops(inputs) / self._peers
+
+    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
+        before = self.state.num_input_tokens_seen
+        super()._track_num_input_tokens(inputs)
+        self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self._peers
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """Our clipping needs no help with those."""
+        return False
+
+    # Saving and resuming
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        write_on_first_rank(self.model, lambda state: self._save(output_dir or self.args.output_dir, state_dict=state))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            save_checkpoint(self.model, None, folder)
+        super()._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        save_checkpoint(self.model, self.optimizer, output_dir)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not load_model(self.model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            load_optimizer_and_scheduler(self.optimizer, self.lr_scheduler, checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Tensor ranks must sample alike, although the run that saved may have had none."""
+        super()._load_rng_state(checkpoint)
+        get_platform().set_random_state(self._of_first_peer(get_platform().random_state(), ("tp",)))
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """The same for `transformers.Seq2SeqTrainer`, which can generate while it evaluates."""
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self.gather_function = self.accelerator.gather_for_metrics  # the stock class has chosen one that keeps copies
+        return super().evaluation_loop(*args, **kwargs)
