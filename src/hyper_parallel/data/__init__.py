@@ -1,7 +1,6 @@
 """From records to batches: sources, chat templates, packing, the token cache and the order of rows."""
 
 from hyper_parallel.data.end_tokens import frozen_end_token_warning
-from hyper_parallel.data.order import StepOrder
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
 from hyper_parallel.data.rows import IGNORE, Row, Rows, collate
 from hyper_parallel.data.steps import Position, Step, Steps
@@ -15,7 +14,6 @@ __all__ = [
     "Row",
     "Rows",
     "Step",
-    "StepOrder",
     "Steps",
     "collate",
     "differences",

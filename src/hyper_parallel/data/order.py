@@ -82,34 +82,3 @@ class Mix:
             counts.append(epoch * quota + count)
             place, free = place - count, free - quota
         return counts
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepOrder:
-    """Which rows each step trains on. Steps and epochs count from 0."""
-
-    rows: int
-    global_batch: int
-    shuffle: bool
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.rows < 1 or self.global_batch < 1:
-            raise ValueError(f"rows={self.rows} and global_batch={self.global_batch} must both be at least 1.")
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return (self.rows + self.global_batch - 1) // self.global_batch
-
-    def epoch_of(self, step: int) -> int:
-        return step // self.steps_per_epoch
-
-    def rows_of(self, step: int) -> list[int]:
-        """The indices of the step's rows. An epoch's last step takes what is left."""
-        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        first = step_in_epoch * self.global_batch
-        places = range(first, min(first + self.global_batch, self.rows))
-        if not self.shuffle:
-            return list(places)
-        shuffled = Permutation(self.rows, key=f"seed {self.seed} epoch {epoch}")
-        return [shuffled(place) for place in places]

@@ -42,10 +42,6 @@ class PreparedData:
     """What the chat template ends answers and calls with, if the data has chats."""
     start_steps: StartSteps = field(repr=False)
 
-    @property
-    def train(self) -> Rows:
-        return next(iter(self.training.values()))
-
     def steps(
         self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
     ) -> Steps:
