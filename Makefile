@@ -5,7 +5,11 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two ranks, unless the machine has exactly one accelerator.
 DEMO_RANKS = $(shell $(BIN)/python -c "import torch; print(1 if torch.accelerator.device_count() == 1 else 2)")
 
-.PHONY: demo test check benchmark models
+LLAMAFACTORY := .venv-llamafactory
+PRINT_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+MODEL ?= HuggingFaceTB/SmolLM2-135M
+
+.PHONY: demo test check benchmark models llamafactory llamafactory-benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/python_reference.py runs/python-reference.jsonl
@@ -13,7 +17,7 @@ demo: .venv/ready
 	$(BIN)/python examples/complete.py runs/demo/model 'The "with" statement is used to'
 
 test: .venv/ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 check: .venv/ready
 	$(BIN)/ruff check
@@ -24,9 +28,30 @@ check: .venv/ready
 benchmark: .venv/ready
 	$(INSTALL) --editable '.[benchmark]'
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/cpu_step.py
+	$(BIN)/python benchmarks/pipeline_idle.py
+	$(BIN)/python benchmarks/activation_memory.py
+	$(BIN)/python benchmarks/prepare_data.py
+	$(BIN)/python benchmarks/save_stall.py
 
 models: .venv/ready
 	$(BIN)/python -m tests.model_table
+
+llamafactory: $(LLAMAFACTORY)/ready
+	$(LLAMAFACTORY)/bin/python -m tests.llamafactory.check $(MODEL)
+
+llamafactory-benchmark: $(LLAMAFACTORY)/ready
+	$(LLAMAFACTORY)/bin/python -m benchmarks.llamafactory_step $(MODEL)
+
+# LlamaFactory needs older libraries. Behind those its environment sees .venv, which has torch and this package,
+# but not its `kernels`, which is too new for them.
+# LlamaFactory imports torchaudio even for text, and that has no build for this torch, so an empty module stands in.
+$(LLAMAFACTORY)/ready: .venv/ready tests/llamafactory/requirements.txt
+	$(BIN)/python -m venv --clear --without-pip $(LLAMAFACTORY)
+	echo "import site, sys; site.addsitedir('$$($(BIN)/python $(PRINT_PACKAGES))'); sys.modules['kernels'] = None" \
+		> "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/venv.pth"
+	touch "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/torchaudio.py"
+	$(LLAMAFACTORY)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement tests/llamafactory/requirements.txt
+	touch $@
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -26,6 +26,7 @@ from tests.support.trainers import (
     assert_same_tensors,
     build,
     collate,
+    is_rank,
     launched,
     launching,
     records,
@@ -40,7 +41,7 @@ def make_trainer(folder, strategy=None, family="llama", lora=False, fields=None,
     if "model" not in keywords and "model_init" not in keywords:
         keywords["model"] = build(family, lora, **fields or {})
     base, data_ranks = transformers.Seq2SeqTrainer, 1
-    if dist.is_initialized():
+    if is_rank():
         strategy = keywords["strategy"] = Strategy(**strategy or {})
         base, data_ranks = ours.Seq2SeqTrainer, dist.get_world_size() // (strategy.tp * strategy.cp)
     else:

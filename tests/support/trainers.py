@@ -1,5 +1,6 @@
 """Running transformers' Trainer, or one built on it, in this process or on ranks, and comparing two such runs."""
 
+import multiprocessing
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -25,11 +26,16 @@ MICRO_BATCHES = 4
 _IMAGE, _IMAGE_START = VOCABULARY, VOCABULARY + 1
 
 
+def is_rank():
+    """Other tests may have given pytest's own process a world of one."""
+    return multiprocessing.parent_process() is not None
+
+
 @contextmanager
 def launched():
     """What torchrun would have told Accelerate, which keeps it for the whole process."""
     names = {}
-    if dist.is_initialized():
+    if is_rank():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     with mock.patch.dict(os.environ, names):
