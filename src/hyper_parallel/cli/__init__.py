@@ -5,11 +5,19 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from hyper_parallel.cli import export, plan, prepare, train, verify
+from hyper_parallel.cli import estimate, export, plan, prepare, search, train, verify
 from hyper_parallel.errors import HyperParallelError
 from hyper_parallel.trainer.messages import say
 
-_COMMANDS = {"train": train, "prepare": prepare, "plan": plan, "verify": verify, "export": export}
+_COMMANDS = {
+    "train": train,
+    "prepare": prepare,
+    "plan": plan,
+    "estimate": estimate,
+    "search": search,
+    "verify": verify,
+    "export": export,
+}
 _INTERRUPTED = 130
 
 

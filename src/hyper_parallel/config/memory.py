@@ -22,11 +22,12 @@ class MemoryConfig(Section):
     recompute: Auto | BlockRecompute | tuple[BlockRecompute, ...] = Field(
         default="auto",
         description="Activations to compute again in the backward pass: none, selective, full, a list of attention, "
-        "mlp and norm, or a list with one of these for each block. auto is none.",
+        "mlp and norm, or a list with one of these for each block. auto is the least that fits.",
     )
     swap: Literal["none", "attention", "blocks", "auto"] = Field(
         default="none",
-        description="Activations to park in host memory: attention's, or all that blocks keep. auto is none.",
+        description="Activations to park in host memory: attention's, or all that blocks keep. auto is whichever "
+        "fits fastest.",
     )
     offload: Literal["none", "optimizer", "all"] = Field(
         default="none", description="What to keep in host memory: the optimizer's state, or weights and gradients too."

@@ -14,10 +14,7 @@ class Unbuilt(NamedTuple):
     """A key's default always works."""
 
 
-UNBUILT = (
-    Unbuilt("model.generated", "model.generated=null"),
-    Unbuilt("memory.budget_gib", "memory.budget_gib=auto"),
-)
+UNBUILT = (Unbuilt("model.generated", "model.generated=null"),)
 
 
 def refuse_unbuilt(config: RunConfig) -> None:

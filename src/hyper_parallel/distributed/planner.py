@@ -1,6 +1,7 @@
 """From a model and a strategy to a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,8 @@ from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.hollow import HollowModel, isolated
 from hyper_parallel.models.structure import find_blocks, stock_model
 
+_BUDGET_NOTE = "Only train, estimate and search fit a run to memory.budget_gib. Here recompute=auto recomputes nothing."
+
 
 class ShardingPlanner:
     """Plans for `world_size` ranks; by default for as few as the strategy needs.
@@ -44,8 +47,12 @@ class ShardingPlanner:
         strategy = strategy.model_copy(update={"plan_overrides": overrides})
         self.strategy = resolve_degrees(strategy, world_size or strategy.fewest_ranks)
 
-    def plan(self, model: nn.Module) -> Plan:
-        """`model` may be on the meta device, and is not changed."""
+    def plan(self, model: nn.Module, findings: dict[Any, Any] | None = None) -> Plan:
+        """`model` may be on the meta device, and is not changed.
+
+        `findings` keeps what was measured, for later plans of the same model with the same overrides.
+        """
+        once = partial(_once, {} if findings is None else findings)
         _refuse_dropped_blocks(model, self.strategy)
         architecture, blocks = type(stock_model(model)).__name__, tuple(find_blocks(model))
         strategy = resolve_layers(self.strategy, len(blocks), architecture) if self.strategy.pp > 1 else self.strategy
@@ -54,31 +61,38 @@ class ShardingPlanner:
         on_own_tokens: tuple[str, ...] = ()
         stages: Mapping[str, tuple[int, ...]] = {}
         with isolated():
-            found = self._infer(model, asked)
+            found = self._infer(model, asked, once)
             if found:
                 order = {name: index for index, (name, _) in enumerate(model.named_modules())}
                 plan = _with(plan, regions=tuple(sorted(found.regions, key=lambda owned: order[owned[0]])))
             if found and self.strategy.sp:
-                whole_sequence, on_own_tokens = plan_sequence_split(found.flow, plan.regions)
+                whole_sequence, on_own_tokens = once(("sp", strategy.tp), plan_sequence_split, found.flow, plan.regions)
                 plan = _with(plan, whole_sequence=whole_sequence)
             if found and self.strategy.cp > 1:
-                plan = _with_cp_mode(plan, heads_by_attention(found.flow.hollow, self.strategy.cp))
+                plan = _with_cp_mode(plan, once("cp", heads_by_attention, found.flow.hollow, strategy.cp))
             if found and self.strategy.ep > 1:
-                plan = _with(plan, experts=plan_experts(model, found.flow, self.strategy.ep))
+                plan = _with(plan, experts=once(("ep", strategy.ep), plan_experts, model, found.flow, strategy.ep))
             if found and self.strategy.pp > 1:
-                pipeline, stages = plan_pipeline(model, found.flow, strategy)
+                cuts = strategy.pp, strategy.pp_schedule, strategy.pp_layers
+                pipeline, stages = once(cuts, plan_pipeline, model, found.flow, strategy)
                 plan = _with(plan, pipeline=pipeline)
         plan = _with(plan, activations=plan_activations(model, blocks, plan.regions, self.memory))
         plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens, stages))
         if found and self.strategy.tp > 1 and self.derive:
             plan = _with(plan, notes=report_replicated(model, plan, found))
+        if self.memory.budget_gib != "auto" and self.memory.recompute == "auto":
+            plan = _with(plan, notes=(*plan.notes, _BUDGET_NOTE))
         return _with(plan, modules=describe_boundaries(model, plan, asked, self.derive))
 
-    def _infer(self, model: nn.Module, asked: Mapping[str, ModuleShardingSpec]) -> Inference | None:
+    def _infer(
+        self, model: nn.Module, asked: Mapping[str, ModuleShardingSpec], once: Callable[..., Any]
+    ) -> Inference | None:
         """Sharding needs no knowledge of the model's insides, so for that alone this may fail."""
         try:
-            flow = Dataflow(HollowModel(model))
-            return Inference(model, flow, self.strategy.tp, wanted_splits(flow.hollow.model, asked), self.derive).run()
+            flow, tp = once("flow", lambda: Dataflow(HollowModel(model))), self.strategy.tp
+            return once(
+                ("tp", tp), Inference(model, flow, tp, wanted_splits(flow.hollow.model, asked), self.derive).run
+            )
         except ConfigError:
             raise
         except Exception as error:  # the model's own code, run in a way that it was not written for
@@ -90,6 +104,12 @@ class ShardingPlanner:
                 f"without its weights ({type(error).__name__}: {error}). "
                 f"Use {' and '.join(splitting) or 'no parallel.plan_overrides'}."
             ) from error
+
+
+def _once(findings: dict[Any, Any], key: Any, measure: Callable[..., Any], *arguments: Any) -> Any:
+    if key not in findings:
+        findings[key] = measure(*arguments)
+    return findings[key]
 
 
 def _with(plan: Plan, **fields: Any) -> Plan:

@@ -1,6 +1,7 @@
 """Cross-entropy from the head's input, a few tokens at a time, so that the full logits never exist."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +51,15 @@ def linear_cross_entropy(
     targets: Tensor,
     transform: LogitTransform,
     vocabulary: VocabularyRange,
+    chunk_size: int | None = None,
 ) -> Tensor:
-    """The loss summed over `hidden`'s tokens, in fp32."""
+    """The loss summed over `hidden`'s tokens, in fp32. `chunk_size` is by default the device's `chunk_tokens`."""
     device_type = hidden.device.type
-    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
-    with torch.autocast(device_type, enabled=False):
+    autocasts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    dtype, chunks = torch.get_autocast_dtype(device_type) if autocasts else weight.dtype, _chunks(hidden, chunk_size)
+    with torch.autocast(device_type, enabled=False) if autocasts else nullcontext():
         operands = (hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-        return _LinearCrossEntropy.apply(*operands, targets, transform, vocabulary, torch.is_grad_enabled())
+        return _LinearCrossEntropy.apply(*operands, targets, transform, vocabulary, chunks, torch.is_grad_enabled())
 
 
 def recomputed_cross_entropy(
@@ -83,6 +86,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         vocabulary: VocabularyRange,
+        chunks: list[slice],
         with_gradients: bool,
     ) -> Tensor:
         for_hidden, for_weight, for_bias = (with_gradients and needed for needed in ctx.needs_input_grad[:3])
@@ -90,7 +94,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden) if for_hidden else None
         d_weight = None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if for_bias else None
-        for chunk in _chunks(hidden):
+        for chunk in chunks:
             logits = transform(functional.linear(hidden[chunk], weight, bias).float())
             slope = transform.slope_at(logits)
             loss += _into_loss_gradient(logits, targets[chunk], vocabulary)
@@ -109,7 +113,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients = vars(ctx).pop("gradients")  # scaled in place, so a second backward must fail
-        return *(None if each is None else each.mul_(d_loss) for each in gradients), None, None, None, None
+        return *(None if each is None else each.mul_(d_loss) for each in gradients), None, None, None, None, None
 
 
 def _into_loss_gradient(logits: Tensor, targets: Tensor, vocabulary: VocabularyRange) -> Tensor:
@@ -131,7 +135,11 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
 
 
-def _chunks(hidden: Tensor) -> list[slice]:
+def chunk_tokens(device_type: str) -> int:
+    return _CHUNK_TOKENS.get(device_type, _CHUNK_TOKENS_ON_ACCELERATOR)
+
+
+def _chunks(hidden: Tensor, size: int | None = None) -> list[slice]:
     """At least one, so that a rank without a labelled token has the same graph as the others."""
-    size = _CHUNK_TOKENS.get(hidden.device.type, _CHUNK_TOKENS_ON_ACCELERATOR)
+    size = size or chunk_tokens(hidden.device.type)
     return [slice(start, start + size) for start in range(0, max(len(hidden), 1), size)]

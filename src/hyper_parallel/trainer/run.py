@@ -24,6 +24,7 @@ from hyper_parallel.data import (
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError, HyperParallelError, RunStopped
 from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.auto import fit_to_devices
 from hyper_parallel.trainer.folder import RunFolder
 from hyper_parallel.trainer.hangs import name_ranks
 from hyper_parallel.trainer.loop import TrainingLoop
@@ -62,6 +63,7 @@ class _Run:
         check_reporters(config)
         self.folder = RunFolder(config)
         _on_first_rank(self.folder.check)
+        config = self._config = fit_to_devices(config)
         self._blueprint, tokenizer = outside_timeout(
             lambda: (Blueprint.of(config), load_tokenizer(config.model, config.data))
         )

@@ -27,7 +27,7 @@ def ring_attention(
     group: ProcessGroup | None,
 ) -> Tensor:
     """`tiles[step]` are for the keys of the rank that many places back. Without a `group` there is one step."""
-    with torch.autocast(query.device.type, enabled=False):
+    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
         keys_and_values = torch.cat([key.to(value.dtype), value], -1)
         return _RingAttention.apply(query.to(value.dtype), keys_and_values, sinks, kernel, tiles, group)
 

@@ -1,0 +1,169 @@
+"""Steps of our engine on real CPU ranks: the bytes of their live tensors, and their time."""
+
+import gc
+import json
+import statistics
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel import forward_backward, plan_of
+from hyper_parallel.config import load_config
+from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.optimizer.clip import clip_grad_norm_
+from hyper_parallel.core.torch_private import OperatorMode, local_of
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.optimizers import build_optimizers
+from hyper_parallel.trainer.setup import Blueprint, resolve_auto
+
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 1024,
+    "tie_word_embeddings": False,
+}
+MODELS = {
+    "dense": _DECODER | {"model_type": "llama"},
+    "moe": _DECODER
+    | {
+        "model_type": "qwen2_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 4,  # so that the routing is even, as the estimate assumes
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "latent": _DECODER
+    | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 32,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "wide": _DECODER | {"model_type": "llama", "hidden_size": 32, "vocab_size": 32000, "num_hidden_layers": 2},
+    "timed": _DECODER | {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1376, "vocab_size": 8192},
+}
+
+_PIPELINE = "parallel.pp=2 parallel.pp_layers=[2,2] train.global_batch=4"
+MEMORY_CASES = {
+    "zero 3": (2, "dense", "train.global_batch=4"),
+    "zero 3, collectives": (2, "dense", "parallel.transport=process_group train.global_batch=4"),
+    "zero 2, collectives": (2, "dense", "parallel.zero=2 parallel.transport=process_group"),
+    "zero 1": (2, "dense", "parallel.zero=1 train.global_batch=4"),
+    "replicas": (4, "dense", "parallel.dp_replicate=2 train.global_batch=8"),
+    "bf16-mixed": (2, "dense", "train.precision=bf16-mixed parallel.transport=process_group"),
+    "LoRA": (2, "dense", "model.lora.r=4"),
+    "packed rows": (2, "dense", "data.packing=true train.micro_batch=2"),
+    "tp": (2, "dense", "parallel.tp=2"),
+    "tp, sp": (2, "dense", "parallel.tp=2 parallel.sp=true train.micro_batch=2"),
+    "cp, ulysses": (2, "dense", "parallel.cp=2"),
+    "cp, ring": (2, "dense", "parallel.cp=2 parallel.cp_mode=ring"),
+    "ep": (2, "moe", "parallel.ep=2"),
+    "ep, tp": (4, "moe", "parallel.ep=2 parallel.tp=2"),
+    "ep, latent attention": (2, "latent", "parallel.ep=2"),
+    "pp, 1f1b": (2, "dense", _PIPELINE),
+    "pp, gpipe": (2, "dense", f"{_PIPELINE} parallel.pp_schedule=gpipe"),
+    "pp, interleaved": (2, "dense", f"{_PIPELINE} parallel.pp_schedule=interleaved parallel.pp_layers=[1,1,1,1]"),
+    "pp, zbv": (2, "dense", f"{_PIPELINE} parallel.pp_schedule=zbv parallel.pp_layers=[1,1,1,1]"),
+    "pp, zero 3": (4, "dense", f"{_PIPELINE} parallel.transport=process_group"),
+    "full recomputation": (2, "dense", "memory.recompute=full train.micro_batch=4"),
+    "mixed recomputation": (2, "dense", "memory.recompute=[selective,[mlp],[attention,norm],none]"),
+    "large vocabulary": (2, "wide", ""),
+    "large vocabulary, full loss": (2, "wide", "memory.loss=full"),
+    "tied": (2, "wide", "model.overrides.tie_word_embeddings=true data.seq_len=16"),
+}
+
+_SMALL_BYTES = 2048
+
+_folder = tempfile.TemporaryDirectory()
+
+
+def config_of(model, settings):
+    folder = Path(_folder.name, model)
+    if not folder.exists():
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(MODELS[model]))
+    usual = ["model.init=random", "data.seq_len=256", "data.packing=false", "memory.recompute=none"]
+    return load_config(None, [f"model.path={folder}", *usual, *settings.split()])
+
+
+def peak_live_bytes(config):
+    """On this rank, over the second step. Memory that ranks share counts on each."""
+    earlier = _storages()
+    step = _stepper(config)
+    step()
+    with _Watch(storage for storage in _storages() if storage not in earlier) as watch:
+        step()
+    return watch.peak
+
+
+def step_seconds(config, steps=3):
+    step, times = _stepper(config), []
+    for _ in range(2 + steps):
+        dist.barrier()
+        start = time.perf_counter()
+        step()
+        dist.barrier()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:])
+
+
+def _stepper(config):
+    config = resolve_auto(config, get_platform())
+    blueprint = Blueprint.of(config)
+    model, train, length = blueprint.build(), config.train, config.data.seq_len
+    optimizers = build_optimizers(model, config.optimizer)
+    ids = torch.randint(blueprint.text_config.vocab_size, (train.global_batch // plan_of(model).data_ranks, length + 1))
+    batches = [{"input_ids": rows[:, :-1], "shift_labels": rows[:, 1:]} for rows in ids.split(train.micro_batch)]
+    for batch in batches if config.data.packing else ():
+        batch["position_ids"] = torch.arange(length).remainder(length // 2).expand_as(batch["input_ids"])
+
+    def step():
+        forward_backward(model, batches)
+        clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step(1e-5)
+        model.zero_grad()
+
+    return step
+
+
+def _storages():
+    gc.collect()
+    plain = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    return {tensor.untyped_storage() for tensor in plain if tensor.is_cpu and tensor.layout is torch.strided}
+
+
+class _Watch(OperatorMode):
+    """After each operator that makes more than a small storage, it adds up the address ranges of all that are alive."""
+
+    def __init__(self, storages):
+        super().__init__()
+        self.peak, self._alive = 0, weakref.WeakSet(storages)
+
+    def run(self, operator, args, kwargs):
+        output = operator(*args, **kwargs)
+        if new := [s for tensor in tensors_in(output) if (s := local_of(tensor).untyped_storage()) not in self._alive]:
+            self._alive.update(storage for storage in new if storage.device.type == "cpu")
+        if any(storage.nbytes() > _SMALL_BYTES for storage in new):
+            total = reached = 0
+            for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in self._alive):
+                total += max(start + size - max(start, reached), 0)
+                reached = max(reached, start + size)
+            self.peak = max(self.peak, total)
+        return output

@@ -1,0 +1,117 @@
+"""How close the estimator comes to every known figure.
+
+    python -m benchmarks.estimate_accuracy [--rows]
+
+It takes about three minutes on two cores. The last line times real runs, so it needs an idle machine.
+"""
+
+import argparse
+import re
+import statistics
+
+from benchmarks import cpu_runs, known_runs
+from hyper_parallel.auto_parallel import estimate, search
+from hyper_parallel.auto_parallel.local_device import measure_local
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation import model_state_bytes
+from hyper_parallel.auto_parallel.sapp_nd.time import bubble_rate
+from tests.support.ranks import run_on_ranks
+
+
+def against_h100():
+    peaks, times = {}, {}
+    for number, row in enumerate(known_runs.H100, 1):
+        if not (row["compile"] or row["liger"] or row["offload"]):
+            found, name = known_runs.estimate_h100(row), f"line {number}, {row['model']}"
+            peaks[name], times[name] = found.peak_gib / row["peak_allocated_gib"], found.step_s / row["step_s"]
+    yield "H100 peaks", "mean 2%, worst 5%", peaks
+    yield "H100 step times", "", times
+
+
+def against_published():
+    found = [(row, known_runs.estimate_published(row)) for row in known_runs.PUBLISHED if row["precision"]]
+
+    def times(is_wanted):
+        return {row["id"]: each.step_s / known_runs.published_step_s(row) for row, each in found if is_wanted(row)}
+
+    own = [
+        (row, each) for row, each in found if row["mem_kind"] == "allocated" and "memory repeats" not in row["notes"]
+    ]
+    peaks = {row["id"]: each.peak_gib / float(row["peak_mem_gib"]) for row, each in own}
+    yield "published Megatron allocated peaks", "mean 3%, worst 6%", peaks
+    yield "published bf16 step times", "mean 10%", times(lambda row: row["precision"] == "bf16" and row["step_s"])
+    yield "published bf16 token rates (torchtitan)", "", times(lambda row: not row["step_s"])
+    yield "both of these together", "", times(lambda row: row["precision"] == "bf16")
+    yield "published fp16 step times (Korthikanti et al.)", "", times(lambda row: row["precision"] == "fp16")
+
+
+def against_formulas():
+    cells = [
+        abs(model_state_bytes(7.5e9, ranks, zero) / 1e9 - float(figure))
+        <= 0.50001 / 10 ** len(figure.partition(".")[2])
+        for ranks, line in known_runs.ZERO_TABLE.items()
+        for zero, figure in enumerate(line.split(), 1)
+    ]
+    for row in (row for row in known_runs.PUBLISHED if row["bubble_rate"]):
+        times = map(float, re.search(r"comm_ms=(\S+)", row["notes"])[1].split("/"))
+        cells.append(
+            round(bubble_rate(int(row["pp"]), int(row["microbatches"]), *times), 4) == float(row["bubble_rate"])
+        )
+    yield "the ZeRO table and the 1F1B bubble rates", "to the digits given", (len(cells), f"{sum(cells)} equal")
+
+
+def against_live_tensors():
+    ratios = {}
+    for name, (ranks, model, settings) in sorted(cpu_runs.MEMORY_CASES.items(), key=lambda case: case[1][0]):
+        config = cpu_runs.config_of(model, settings)
+        stages = estimate(config, ranks, "cpu").stages
+        measured, each = run_on_ranks(ranks, cpu_runs.peak_live_bytes, config=config), ranks // len(stages)
+        for stage in stages:
+            ratios[f"{name}, stage {stage.stage}"] = stage.peak_gib * 2**30 / max(measured[stage.stage * each :][:each])
+    yield "our engine's live tensor bytes on CPU ranks", "worst 3%", ratios
+
+
+def against_timed_strategies():
+    """The search's best of each way to split the model over two ranks. The first is its top pick."""
+    usual, ways = "train.global_batch=4 data.seq_len=128", {}
+    for candidate in search(cpu_runs.config_of("timed", usual), 2, measure_local(2), top=100).candidates:
+        way = candidate.summary.partition(", ZeRO")[0]
+        ways.setdefault(re.sub(r", \d+ x .*", "", candidate.summary) if way == "dp_shard 2" else way, candidate)
+    picks = list(ways.values())
+    configs = [cpu_runs.config_of("timed", " ".join([usual, *each.overrides])) for each in picks]
+    rounds = [[max(run_on_ranks(2, cpu_runs.step_seconds, config=config)) for config in configs] for _ in range(2)]
+    times = [min(each) for each in zip(*rounds, strict=True)]
+    for pick, seconds in zip(picks, times, strict=True):
+        print(f"    {pick.summary}: {pick.step_s:.3f} s estimated, {seconds:.3f} s measured")
+    result = (
+        f"{times[0] / min(times) - 1:.1%} behind the fastest; the slowest is {max(times) / min(times) - 1:.0%} behind"
+    )
+    yield "strategies really run on 2 CPU ranks", "the top pick within 10%", (len(picks), result)
+
+
+CHECKS = {
+    "h100": against_h100,
+    "published": against_published,
+    "formulas": against_formulas,
+    "live": against_live_tensors,
+    "timed": against_timed_strategies,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", action="store_true", help="also print the error of each row")
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
+    arguments = parser.parse_args()
+    lines = ["| against | rows | target | result |", "|---|--:|---|---|"]
+    for title, target, result in (line for check in arguments.only for line in CHECKS[check]()):
+        if isinstance(result, dict):
+            for name, ratio in result.items() if arguments.rows else ():
+                print(f"    {title}: {name}: {ratio - 1:+.1%}")
+            errors = [abs(ratio - 1) for ratio in result.values()]
+            result = len(errors), f"mean {statistics.mean(errors):.1%}, worst {max(errors):.1%}"
+        lines.append(f"| {title} | {result[0]} | {target} | {result[1]} |")
+    print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""What a device holds and how fast it is, from a data file."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from hyper_parallel.config.section import Section
+from hyper_parallel.config.values import Positive, PositiveInt
+from hyper_parallel.config.yaml_text import parse_yaml
+from hyper_parallel.errors import ConfigError, one_of
+
+_FOLDER = files(__package__) / "devices"
+
+# Those with a measurement reach 0.78 to 0.87 of their peak, apart from the MI300X.
+_USUAL_SHARE_OF_PEAK = 0.8
+_USUAL_SHARE_SUSTAINED = 0.9  # the best is of a short run, at the best shape
+_FP32_SHARE = 1 / 16  # no tensor cores, since torch leaves TF32 off
+_USABLE_MEMORY = 0.98  # the driver, the context and the collectives' own buffers take the rest
+
+
+class _OutsideRunConfig(Section):
+    """Checked like a section, but not offered as a guess for a run config's misspelt key."""
+
+
+class Device(_OutsideRunConfig):
+    """One rank's hardware. Links are for one device and one direction, in decimal GB/s."""
+
+    prefix = "device."
+
+    name: str = Field(default="device", description="For reports.")
+    type: Literal["cuda", "npu", "cpu"] = Field(default="cuda", description="Whose kernels it runs.")
+    memory_gib: Positive = Field(description="Its nominal memory.")
+    bf16_tflops: Positive = Field(description="Its nominal peak, without sparsity.")
+    measured_matmul_tflops: Positive | None = Field(default=None, description="The best that a bf16 product reaches.")
+    sustained_matmul_tflops: Positive | None = Field(default=None, description="What they reach in a long run.")
+    fp32_tflops: Positive | None = Field(default=None, description="The best that an fp32 product reaches.")
+    mem_bw_gb_s: Positive = Field(description="The bandwidth of its memory.")
+    intra_node_gb_s: Positive = Field(description="Its link to the other devices of its node.")
+    inter_node_gb_s: Positive = Field(default=25.0, description="Its link to other nodes.")
+    host_link_gb_s: Positive = Field(default=32.0, description="Its link to host memory.")
+    host_memory_gib: Positive = Field(default=200.0, description="Its share of the host's, for swap and offload.")
+    measured_allreduce_busbw_gb_s: Positive | None = Field(default=None, description="Of an all-reduce in a node.")
+    devices_per_node: PositiveInt = Field(default=8, description="How many share the faster link.")
+    dispatch_us: Positive = Field(default=10.0, description="The host's time for one call of an operator.")
+    latency_us: Positive = Field(default=20.0, description="The time of the smallest collective.")
+    sources: dict[str, list[str]] = Field(default={}, description="Addresses, each with the keys that it gives.")
+    notes: str = Field(default="", description="What is assumed.")
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.type != "cpu"
+
+    @property
+    def usable_gib(self) -> float:
+        return self.memory_gib * _USABLE_MEMORY
+
+    def flops_per_s(self, width: int) -> float:
+        """Of the best product of values that are `width` bytes wide."""
+        narrow = self.measured_matmul_tflops or self.bf16_tflops * _USUAL_SHARE_OF_PEAK
+        return 1e12 * (narrow if width <= 2 else self.fp32_tflops or narrow * _FP32_SHARE / _USUAL_SHARE_OF_PEAK)
+
+    def sustained_flops_per_s(self, width: int) -> float:
+        if width <= 2 and self.sustained_matmul_tflops:
+            return 1e12 * self.sustained_matmul_tflops
+        return self.flops_per_s(width) * _USUAL_SHARE_SUSTAINED
+
+
+def device_names() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
+
+
+def load_device(name: str) -> Device:
+    """A built-in device, or one from a YAML or JSON file."""
+    known = name.lower().removesuffix("-80gb")
+    if known in device_names():
+        name, text = known, (_FOLDER / f"{known}.yaml").read_text()
+    else:
+        try:
+            text = Path(name).expanduser().read_text()
+        except (OSError, UnicodeDecodeError):
+            choices = one_of([*device_names(), "local"])
+            raise ConfigError(f"--device {name} is neither a device nor a file of text. Use {choices}.") from None
+    values = parse_yaml(text, name)
+    if not isinstance(values, dict):
+        raise ConfigError(f"{name} does not describe a device: it should hold keys such as `memory_gib: 80`.")
+    return Device(**{"name": name if name == known else Path(name).stem} | values)

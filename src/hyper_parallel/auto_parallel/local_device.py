@@ -1,0 +1,79 @@
+"""The device of this machine."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from hyper_parallel.auto_parallel.device import Device, device_names, load_device
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
+from hyper_parallel.platform import Platform, get_platform
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_NEAREST = {"cpu": "cpu", "cuda": "a100", "npu": "ascend-910b"}
+_SECONDS_EACH = 0.1
+
+
+def describe_local(ranks_here: int) -> Device:
+    """Its real memory, with the speeds of the nearest built-in device. It measures nothing, so runs repeat."""
+    platform = get_platform()
+    if not platform.is_accelerator:
+        return load_device("cpu").model_copy(update={"memory_gib": _host_bytes() / ranks_here / GIB})
+    properties = torch.get_device_module(platform.device_type).get_device_properties(platform.device)
+    nearest = next((name for name in device_names() if name in properties.name.lower()), _NEAREST[platform.device_type])
+    found = {
+        "name": properties.name,
+        "memory_gib": properties.total_memory / GIB,
+        "host_memory_gib": _host_bytes() / ranks_here / GIB,
+        "devices_per_node": platform.device_count(),
+    }
+    return load_device(nearest).model_copy(update=found)
+
+
+def measure_local(ranks_here: int) -> Device:
+    """With measured products, memory bandwidth and dispatch. CPU ranks share the cores and the memory."""
+    platform, threads = get_platform(), torch.get_num_threads()
+    if not platform.is_accelerator:
+        torch.set_num_threads(max(1, threads // ranks_here if "OMP_NUM_THREADS" not in os.environ else threads))
+    try:
+        size, values = (8192, 2**28) if platform.is_accelerator else (512, 2**24)
+        narrow, wide = (_product_tflops(platform, size, dtype) for dtype in (torch.bfloat16, torch.float32))
+        source, target = torch.ones(2, values, device=platform.device)
+        small = torch.ones(8, device=platform.device, requires_grad=True)
+        measured = {
+            "name": "local",
+            "measured_matmul_tflops": narrow,
+            "sustained_matmul_tflops": None,
+            "fp32_tflops": wide,
+            "mem_bw_gb_s": 2 * source.nbytes / _fastest(platform, lambda: target.copy_(source)) / 1e9,
+            "dispatch_us": _fastest(platform, lambda: sum([small] * 50, small).sum().backward()) / 50 * 1e6,
+        }
+    finally:
+        torch.set_num_threads(threads)
+    return describe_local(ranks_here).model_copy(update=measured)
+
+
+def _product_tflops(platform: Platform, size: int, dtype: torch.dtype) -> float:
+    matrix = torch.randn(size, size, device=platform.device, dtype=dtype)
+    return 2 * size**3 / _fastest(platform, lambda: matrix @ matrix.T) / 1e12
+
+
+def _fastest(platform: Platform, work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _SECONDS_EACH:
+        start = time.perf_counter()
+        work()
+        platform.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _host_bytes() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -1,0 +1,1 @@
+"""Memory, time and search for strategies with any number of axes."""

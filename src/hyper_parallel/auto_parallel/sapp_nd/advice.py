@@ -1,0 +1,120 @@
+"""The smallest change that makes a run fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides
+from hyper_parallel.auto_parallel.sapp_nd.job import Job
+from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
+from hyper_parallel.config import RunConfig
+from hyper_parallel.errors import ConfigError
+
+Change = dict[str, Any]
+
+_MOST_DOUBLINGS = 10
+_ONLY_OURS = {"memory.loss", "memory.swap", "memory.offload", "parallel.zero"}
+
+
+@dataclass(frozen=True)
+class Advice:
+    overrides: list[str]
+    devices: int
+    peak_gib: float
+    step_s: float
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.overrides) or 'the same config'} on {self.devices} devices"
+
+
+def advise(estimator: Estimator, placement: Placement) -> Advice | None:
+    """One key if that will do, else several, else more devices. The global batch stays while the devices do."""
+    job = placement.job
+    settings, same_batch = list(_leaner_settings(job)), {"train.global_batch": job.global_batch}
+    if estimator.model.engine.name != "hyper_parallel":
+        settings = [change for change in settings if not _ONLY_OURS & change.keys()]
+
+    def first_that_fits(changes: list[Change], devices: int = job.devices) -> Advice | None:
+        return next(filter(None, (_tried(estimator, change, devices) for change in changes)), None)
+
+    everything: Change = {}
+    growing = [everything := everything | change for change in settings]
+    splits = [change | same_batch for change in _wider_splits(job)]
+    if _state_fits(placement) and (found := first_that_fits([*settings, *splits, *growing[1:]])):
+        return found
+    more: Change = {"parallel.dp_shard": "auto"} if job.config.parallel.dp_shard != "auto" else {}
+    on_device = {key: value for key, value in everything.items() if key not in ("memory.offload", "memory.swap")}
+    for times in (2**doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
+        changes = [
+            more,
+            *[more | on_device] * bool(on_device),
+            *[more | on_device | each for each in list(_wider_splits(job))[-1:]],
+        ]
+        if _state_fits(placement, times) and (found := first_that_fits(changes, job.devices * times)):
+            return found
+    return None
+
+
+def with_values(config: RunConfig, values: Change) -> RunConfig:
+    for key, value in values.items():
+        name, _, field = key.partition(".")
+        config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: value})})
+    return config
+
+
+def _leaner_settings(job: Job) -> Iterator[Change]:
+    """Those that cost least time first."""
+    memory, strategy, has_host = job.config.memory, job.strategy, job.device.is_accelerator
+    for key, value, applies in (
+        ("memory.loss", "chunked", memory.loss == "full"),
+        ("parallel.sp", True, strategy.tp > 1 and not strategy.sp),
+        ("parallel.pp_schedule", "1f1b", strategy.pp_schedule == "gpipe"),
+        ("parallel.zero", 3, strategy.zero < 3),
+    ):
+        if applies:
+            yield {key: value}
+    if strategy.dp_replicate > 1:
+        yield {"parallel.dp_replicate": 1, "parallel.dp_shard": int(strategy.dp_shard) * strategy.dp_replicate}
+    for rows in (job.rows >> halvings for halvings in range(1, job.rows.bit_length())):
+        yield {"train.micro_batch": rows, "train.global_batch": job.global_batch}
+    for key, value, applies in (
+        ("memory.recompute", "auto", memory.recompute not in ("auto", "full")),
+        (
+            "parallel.pp_regather",
+            True,
+            strategy.pp > 1 and strategy.zero == 3 and job.shards > 1 and not strategy.pp_regather,
+        ),
+        ("memory.swap", "blocks", has_host and memory.swap not in ("auto", "blocks")),
+        ("memory.offload", "optimizer", has_host and memory.offload == "none"),
+    ):
+        if applies:
+            yield {key: value}
+
+
+def _wider_splits(job: Job) -> Iterator[Change]:
+    """Ranks of `dp_shard` go to `tp`."""
+    strategy = job.strategy
+    for times in (2, 4, 8):
+        if int(strategy.dp_shard) % times == 0 and strategy.tp * times <= job.device.devices_per_node:
+            shards = {"parallel.dp_shard": "auto"} if job.config.parallel.dp_shard != "auto" else {}
+            yield {"parallel.tp": strategy.tp * times, "parallel.sp": True, **shards}
+
+
+def _state_fits(placement: Placement, times: int = 1) -> bool:
+    """Whether weights and gradients could, on `times` the devices. More devices should hold the optimizer too."""
+    job = placement.job
+    units = (unit for stage in placement.stages for layer in stage for unit in layer.units)
+    state = sum(unit.weights + unit.gradients + unit.optimizer_state * (times > 1) for unit in units)
+    least = state / job.strategy.pp / job.strategy.dp_replicate / times
+    return least < job.safe_budget or job.config.memory.offload != "none"
+
+
+def _tried(estimator: Estimator, change: Change, devices: int) -> Advice | None:
+    try:
+        placement = estimator.place(Job.of(with_values(estimator.config, change), estimator.device, devices))
+    except ConfigError:
+        return None
+    if not placement.is_safe:
+        return None
+    return Advice(as_overrides(change), devices, placement.peak / GIB, placement.time.step_s)

@@ -1,0 +1,161 @@
+"""What `auto` means for `parallel.pp_layers`, `memory.recompute` and `memory.swap`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
+from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
+from hyper_parallel.auto_parallel.sapp_nd.pricing import Model, Pricing
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
+from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import in_flight
+from hyper_parallel.auto_parallel.sapp_ppb import Block, Option, Room, balance
+from hyper_parallel.config.memory import BlockRecompute
+from hyper_parallel.distributed.pipeline.plan import resolve_layers
+
+LEVELS: tuple[BlockRecompute, ...] = ("none", ("norm",), "selective", ("mlp",), "full")
+_TRIES = 4
+_NEARLY_FULL = 0.99
+
+
+def place(model: Model, job: Job) -> Placement:
+    """The fastest placement that fits with headroom, or else the one that needs least."""
+    first = Chooser(Pricing(model, job)).place()
+    is_untouched = first.is_safe and (job.config.memory.recompute != "auto" or set(first.recompute) == {"none"})
+    if job.config.memory.swap != "auto" or is_untouched or not job.device.is_accelerator:
+        return first
+    others = [
+        Chooser(pricing).place() for pricing in (Pricing(model, replace(job, swap=s)) for s in swaps(first.pricing))
+    ]
+    return min(first, *others, key=_preference)
+
+
+def swaps(pricing: Pricing) -> list[str]:
+    has_attention = any(block.parts["attention"] for block in pricing.plan.activations.blocks.values())
+    return ["attention"] * has_attention + ["blocks"]
+
+
+def _preference(placement: Placement) -> tuple[bool, float]:
+    return (
+        (False, placement.time.step_s)
+        if placement.is_safe
+        else (True, placement.peak if placement.fits_host else math.inf)
+    )
+
+
+class Chooser:
+    """Balances on a linear model of memory, and corrects each rank's room by what the walk then finds."""
+
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing, self._job, self._engine = pricing, pricing.job, pricing.engine
+        job, specimen = pricing.job, pricing.specimen
+        count, memory = len(specimen.blocks), job.config.memory
+        self._settings: list[tuple[BlockRecompute, ...]] = [(setting,) for setting in memory.recompute_by_block(count)]
+        self._is_free = memory.recompute == "auto"
+        self._counts: tuple[int, ...] | None = (count,)
+        if job.strategy.pp > 1:
+            even = tuple(map(int, resolve_layers(job.strategy, count, specimen.architecture).pp_layers))
+            is_ours = self._engine.name == "hyper_parallel"
+            self._counts = None if is_ours and job.strategy.pp_layers == "auto" else even
+        schedule = job.schedule(job.short_rounds)
+        self._ranks, times = schedule.stage_ranks, job.rounds / job.short_rounds
+        held = {stage: n for actions in schedule.actions for stage, n in in_flight(actions).items()}
+        self._in_flight = [
+            max(held[s] * (times if job.strategy.pp_schedule == "gpipe" else 1), 0.01) for s in sorted(held)
+        ]
+
+    def place(self) -> Placement:
+        settings = self._settings
+        if self._is_free:
+            levels = {kind: self._levels(kind) for kind in set(self._pricing.specimen.kinds)}
+            settings = [levels[kind] for kind in self._pricing.specimen.kinds]
+        fastest = self._balanced([each[:1] for each in settings], None)
+        assert fastest is not None
+        if fastest.is_safe or not (self._is_free or self._counts is None):
+            return fastest
+        found = [fastest]
+        for _ in range(_TRIES):
+            placement = self._balanced(settings, self._free_by_rank(found[-1]))
+            if placement is None or any(_is_same(placement, earlier) for earlier in found):
+                break
+            found.append(placement)
+            if placement.is_safe and placement.peak > _NEARLY_FULL * self._job.safe_budget:
+                break
+        if not any(placement.is_safe for placement in found):
+            found += self._tightened(settings)
+        return min(found, key=_preference)
+
+    def _tightened(self, settings: Sequence[Sequence[BlockRecompute]]) -> list[Placement]:
+        """The peak may lie elsewhere once everything is recomputed, so start again from there."""
+        leanest = self._balanced([each[-1:] for each in settings], None)
+        assert leanest is not None
+        found, free = [leanest], self._free_by_rank(leanest)
+        for _ in range(_TRIES):
+            if (placement := self._balanced(settings, free)) is None:
+                break
+            found.append(placement)
+            if placement.is_safe:
+                break
+            free = [min(both) for both in zip(free, self._free_by_rank(placement), strict=True)]
+        return found
+
+    def _levels(self, index: int) -> tuple[BlockRecompute, ...]:
+        """Those whose swapped tensors the host has room for."""
+        specimen = self._pricing.specimen
+        parts = self._pricing.plan.activations.blocks[specimen.blocks[specimen.kinds[index]]].parts
+        levels = [level for level in LEVELS if isinstance(level, str) or parts[level[0]]]
+        held = max(
+            sum(n for n, rank in zip(self._in_flight, self._ranks, strict=True) if rank == r) for r in self._ranks
+        )
+        room = self._job.device.host_memory_gib * GIB / (held * -(-len(specimen.blocks) // len(self._ranks)))
+        sent = (sum(self._pricing.block(index, level).activations.swapped.values()) for level in levels)
+        return tuple(level for level, size in zip(levels, sent, strict=True) if size <= room) or ("full",)
+
+    def _balanced(self, settings: Sequence[Sequence[BlockRecompute]], free: Sequence[float] | None) -> Placement | None:
+        """`free` is what each rank has for its blocks. Without it, memory does not count."""
+        pricing, known = self._pricing, dict[object, Block]()
+        keys = [(kind, tuple(each)) for kind, each in zip(pricing.specimen.kinds, settings, strict=True)]
+        for kind, each in set(keys):
+            layers = [pricing.block(kind, setting) for setting in each]
+            options = tuple(Option(self._seconds(layer), self._kept(layer)) for layer in layers)
+            known[kind, each] = Block(self._engine.resident(layers[0]), options)
+        blocks = [known[key] for key in keys]
+        rooms = [self._room(stage, free, blocks) for stage in range(len(self._ranks))]
+        if (found := balance(blocks, rooms, self._counts)) is None:
+            return None
+        return Placement(pricing, found.counts, [each[n] for each, n in zip(settings, found.options, strict=True)])
+
+    def _room(self, stage: int, free: Sequence[float] | None, blocks: Sequence[Block]) -> Room:
+        """A rank's stages share its memory by what an average block needs in each."""
+        end = {0: [self._pricing.embedding]}.get(stage, []) + {len(self._ranks) - 1: [self._pricing.head]}.get(
+            stage, []
+        )
+        may_be_empty = any(unit.gradients for layer in end for unit in layer.units)
+        may_be_empty |= bool(end) and len(blocks) < len(self._ranks)
+        room = Room(math.inf, self._in_flight[stage], sum(map(self._seconds, end)), int(not may_be_empty))
+        if free is None:
+            return room
+        resident, kept = (
+            sum(b.resident for b in blocks),
+            sum(sum(o.kept for o in b.options) / len(b.options) for b in blocks),
+        )
+        rank = self._ranks[stage]
+        needs = {s: resident + kept * held for s, held in enumerate(self._in_flight) if self._ranks[s] == rank}
+        return room._replace(free=free[rank] * needs[stage] / sum(needs.values()))
+
+    def _free_by_rank(self, placement: Placement) -> list[float]:
+        free = [self._job.safe_budget - books.peak for books in placement.books]
+        for rank, held, stage in zip(self._ranks, self._in_flight, placement.stages, strict=True):
+            free[rank] += sum(self._engine.resident(each) + held * self._kept(each) for each in stage if each.is_block)
+        return free
+
+    def _seconds(self, layer: Layer) -> float:
+        return sum(self._engine.pass_seconds(layer))
+
+    def _kept(self, layer: Layer) -> float:
+        swapped = sum(layer.activations.swapped.values()) * self._job.device.is_accelerator
+        return sum(layer.activations.kept.values()) - swapped
+
+
+def _is_same(one: Placement, other: Placement) -> bool:
+    return (one.counts, one.recompute) == (other.counts, other.recompute)

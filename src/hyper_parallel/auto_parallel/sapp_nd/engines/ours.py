@@ -1,0 +1,234 @@
+"""This library's engine, as `core.fully_shard` and `distributed.pipeline` run it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
+from hyper_parallel.auto_parallel.sapp_nd.job import Layer
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.replay import Style
+from hyper_parallel.auto_parallel.sapp_nd.terms import Term
+from hyper_parallel.auto_parallel.sapp_nd.time.network import memory_s
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
+from hyper_parallel.errors import ConfigError
+
+Key = tuple[str, bool]
+
+
+class HyperParallel(Engine):
+    name = "hyper_parallel"
+    defaults: ClassVar[dict[str, Any]] = {}
+    hooks = 30
+
+    def check(self) -> None:
+        if self.compiles and self.strategy.pp_schedule == "zbv":
+            raise ConfigError("parallel.pp_schedule=zbv cannot run compiled blocks. Use train.compile=false.")
+        if self.strategy.transport == "peer_memory" and self.device.is_accelerator:
+            raise ConfigError("parallel.transport=peer_memory is for CPU ranks. Use parallel.transport=auto.")
+
+    def conditions(self) -> Conditions:
+        usual = super().conditions()
+        is_packed = self.job.config.data.packing and self.strategy.cp == 1 and not usual.needs_no_mask
+        usual = replace(usual, is_packed=is_packed, fuses_all_attention=False)
+        if usual.loss == "chunked" and self.strategy.pp_schedule == "gpipe":
+            usual = replace(usual, loss="chunked_twice")
+        return replace(usual, experts="grouped") if usual.experts == "stock" and self._postpones else usual
+
+    def style(self, is_block: bool) -> Style:
+        return Style(
+            fuses=self.compiles and is_block,
+            weight_gradients="postponed" if self._postpones and is_block else "returned",
+            keeps_attention=self.strategy.cp_mode != "ring",
+        )
+
+    @property
+    def _postpones(self) -> bool:
+        return self.strategy.pp_schedule == "zbv"
+
+    def shares_memory(self, unit: Unit) -> bool:
+        return unit.shards > 1 and not self.device.is_accelerator and self.strategy.transport != "process_group"
+
+    def gathered(self, unit: Unit) -> int:
+        is_in_reach = unit.shards == 1 or (self.shares_memory(unit) and unit.is_end_to_end)
+        return unit.whole_gradients * unit.is_cast if is_in_reach and not self.is_offloaded else unit.gathered
+
+    def over_shards_s(self, work: Work, unit: Unit, size: float) -> float:
+        if not self.shares_memory(unit):
+            return super().over_shards_s(work, unit, size)
+        return 0.0 if work is Work.ALL_GATHER else memory_s(self.device, size) + self.device.latency_us * 1e-6
+
+    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
+        return _Scheduler(self, books, layers, formulas)
+
+
+class _Scheduler(Holder):
+    engine: HyperParallel
+
+    def load(self) -> None:
+        super().load()
+        self._allocated: set[Key] = set()
+        self._arriving: set[Key] = set()
+        self._current: set[Key] = set()
+        self._unreduced: dict[Key, int] = {}
+        self._delivered: set[Key] = set()
+        self._under_way: list[tuple[Layer, Unit]] = []
+        self._last_block = next((layer.name for layer in reversed(self.layers) if layer.is_block), None)
+        self._has_accumulators = self.engine.strategy.zero == 1
+        for layer, unit in _units(self.layers):
+            self.hold(layer, Term.WHOLE_GRADIENTS, unit.accumulated * self._has_accumulators)
+            if self.engine.shares_memory(unit):
+                self.hold(layer, Term.GATHERED_WEIGHTS, unit.weights * (unit.shards - 1))
+        self._map_mailboxes()
+
+    def _map_mailboxes(self) -> None:
+        """Two sets, with a row of the largest bucket from each rank to each other."""
+        largest: dict[bool, tuple[int, Layer]] = {}
+        for layer, unit in (each for each in _units(self.layers) if self.engine.shares_memory(each[1])):
+            bucket = [unit] if layer.is_block else [each for _, each in _units(self.ends)]
+            whole = max(sum(u.reduce_buffer for u in bucket), sum(u.gather_buffer - u.whole_gradients for u in bucket))
+            if (size := 2 * (unit.shards - 1) * whole) > largest.get(unit.is_experts, (0,))[0]:
+                largest[unit.is_experts] = size, layer
+        for size, layer in largest.values():
+            self.hold(layer, Term.REDUCE_BUFFERS, size)
+
+    def begin_forward(self, first: Layer) -> None:
+        self._unshard(self.ends, first)
+
+    def before(self, layer: Layer, following: Layer | None, is_backward: bool) -> None:
+        self._unshard([layer] if self.engine.keeps_weights else [layer, *self.ends], following)
+
+    def after_forward(self, layer: Layer) -> None:
+        if layer.is_block and (layer.name != self._last_block or self.engine.strategy.pp > 1):
+            self._reshard(layer)
+
+    def after_backward(self, layer: Layer) -> None:
+        if layer.is_block:
+            self._reshard(layer)
+
+    def take_gradients(self, layer: Layer, is_last: bool) -> None:
+        self.meet_tied_gradients(layer)
+        self.hold(layer, Term.WHOLE_GRADIENTS, sum(unit.whole_gradients for unit in layer.units))
+        for unit in reversed(layer.units):
+            self._collect(layer, unit)
+            if layer.is_block and (is_last or self.engine.reduces_each_pass(layer, unit)):
+                self._reduce([(layer, unit)])
+
+    def end_backward(self, is_last: bool) -> None:
+        self.drop_tied_gradient()
+        for layer in self.ends:
+            self._reshard(layer)
+        if self.engine.strategy.pp == 1 and (is_last or not self._has_accumulators):
+            self._reduce(list(_units(self.ends)))
+
+    def finish(self) -> None:
+        for layer in self.layers:
+            self._reshard(layer, is_step_over=True)
+        if self.engine.strategy.pp > 1:
+            self._reduce(list(_units(self.ends)))
+        self._deliver()
+        self._current.clear()
+
+    def clear_gradients(self) -> None:
+        for layer, unit in _units(self.layers):
+            if (layer.name, unit.is_experts) in self._delivered:
+                self.hold_state(layer, Term.GRADIENTS, unit.gradients, -1)
+                if not self._leaves_device:
+                    self.hold(layer, Term.REDUCE_BUFFERS, unit.gradients)
+                    self._give_back(layer, unit, Term.REDUCE_BUFFERS, unit.reduce_buffer // unit.shards)
+        self._delivered.clear()
+
+    @property
+    def _leaves_device(self) -> bool:
+        return self.engine.is_offloaded and self.engine.device.is_accelerator
+
+    def _unshard(self, layers: Sequence[Layer], following: Layer | None) -> None:
+        for layer, unit in _units(layers):
+            key = layer.name, unit.is_experts
+            if key not in self._current:
+                self._prefetch(layer, unit)
+                if key not in self._allocated:
+                    self.hold(layer, Term.GATHERED_WEIGHTS, self.engine.gathered(unit))
+                self._give_back(layer, unit, Term.GATHER_BUFFERS, self._gather_buffer(unit))
+                self._arriving.remove(key)
+                self._allocated.add(key)
+                self._current.add(key)
+        if following and following.units:
+            self._prefetch(following, following.units[0])
+
+    def _prefetch(self, layer: Layer, unit: Unit) -> None:
+        key = layer.name, unit.is_experts
+        if key not in self._current and key not in self._arriving:
+            self._arriving.add(key)
+            self._take(layer, unit, Term.GATHER_BUFFERS, self._gather_buffer(unit))
+
+    def _gather_buffer(self, unit: Unit) -> int:
+        travels = (unit.shards > 1 or self.engine.is_offloaded) and not self.engine.shares_memory(unit)
+        return unit.gather_buffer * travels
+
+    def _reshard(self, layer: Layer, is_step_over: bool = False) -> None:
+        if self.engine.strategy.zero < 3 or (self.engine.keeps_weights and not is_step_over):
+            return
+        for unit in layer.units:
+            if (key := (layer.name, unit.is_experts)) in self._allocated:
+                self.hold(layer, Term.GATHERED_WEIGHTS, self.engine.gathered(unit), -1)
+                self._allocated.remove(key)
+                self._current.discard(key)
+
+    def _collect(self, layer: Layer, unit: Unit) -> None:
+        key = layer.name, unit.is_experts
+        if not self._has_accumulators and key not in self._unreduced:
+            self._unreduced[key] = unit.whole_gradients
+            return
+        if not self._has_accumulators:
+            self.hold(layer, Term.WHOLE_GRADIENTS, unit.accumulated - self._unreduced[key])
+            self._unreduced[key] = unit.accumulated
+        self.hold(layer, Term.WHOLE_GRADIENTS, unit.whole_gradients, -1)
+
+    def _reduce(self, bucket: list[tuple[Layer, Unit]]) -> None:
+        """The reduction before this one has had a layer's backward to finish in."""
+        trained = [(layer, unit) for layer, unit in bucket if unit.whole_gradients]
+        if trained:
+            self._deliver()
+        for layer, unit in trained:
+            for size in self._reduce_buffers(unit):
+                self._take(layer, unit, Term.REDUCE_BUFFERS, size)
+        for layer, unit in trained:
+            self.hold(layer, Term.WHOLE_GRADIENTS, self._unreduced.pop((layer.name, unit.is_experts), 0), -1)
+        self._under_way += trained
+
+    def _reduce_buffers(self, unit: Unit) -> list[int]:
+        """The rank's own row first."""
+        row = unit.reduce_buffer // unit.shards
+        if unit.shards == 1 or self.engine.shares_memory(unit):
+            return [row]
+        return [row, unit.reduce_buffer, *[row] * (0 if self.engine.device.is_accelerator else unit.shards - 2)]
+
+    def _deliver(self) -> None:
+        """The step's first row becomes the gradients, and later ones are added to it."""
+        for layer, unit in self._under_way:
+            buffers, key = self._reduce_buffers(unit), (layer.name, unit.is_experts)
+            if key not in self._delivered:
+                self._delivered.add(key)
+                if not self._leaves_device:
+                    self.hold(layer, Term.REDUCE_BUFFERS, unit.gradients, -1)
+                    del buffers[0]
+                self.hold_state(layer, Term.GRADIENTS, unit.gradients)
+            for size in buffers:
+                self._give_back(layer, unit, Term.REDUCE_BUFFERS, size)
+        self._under_way = []
+
+    def _take(self, layer: Layer, unit: Unit, term: Term, size: int) -> None:
+        if size:
+            self.books.take(layer.name, term, self.sized(layer, term, size), unit.is_experts)
+
+    def _give_back(self, layer: Layer, unit: Unit, term: Term, size: int) -> None:
+        if size:
+            self.books.give_back(layer.name, term, self.sized(layer, term, size), unit.is_experts)
+
+
+def _units(layers: Sequence[Layer]) -> Iterator[tuple[Layer, Unit]]:
+    return ((layer, unit) for layer in layers for unit in layer.units)

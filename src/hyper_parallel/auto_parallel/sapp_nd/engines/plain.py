@@ -1,0 +1,60 @@
+"""Stock PyTorch on one device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
+from hyper_parallel.auto_parallel.sapp_nd.job import Layer
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.terms import Term
+from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
+
+
+class Plain(Engine):
+    """`bf16-mixed` is autocast, on a model in fp32."""
+
+    name = "plain"
+
+    def check(self) -> None:
+        if self.job.devices > 1:
+            raise self.refuse(f"{self.job.devices} devices", "--devices 1, or --engine fsdp2")
+        if self.job.config.memory.offload != "none":
+            raise self.refuse(self.job.config.memory.setting("offload"), "memory.offload=none")
+
+    @classmethod
+    def types(cls, precision: str) -> tuple[bool, bool]:
+        return precision == "bf16", False
+
+    def conditions(self) -> Conditions:
+        return replace(super().conditions(), autocasts=self.job.config.train.precision == "bf16-mixed")
+
+    def gathered(self, unit: Unit) -> int:
+        return 0
+
+    def reduces_each_pass(self, layer: Layer, unit: Unit) -> bool:
+        return True
+
+    def reduce_s(self, unit: Unit) -> tuple[float, float]:
+        return self.add_s(unit) * (1 - 1 / self.job.rounds), 0.0
+
+    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
+        return _Autograd(self, books, layers, formulas)
+
+
+class _Autograd(Holder):
+    def load(self) -> None:
+        super().load()
+        self._has_gradients: set[str] = set()
+
+    def take_gradients(self, layer: Layer, is_last: bool) -> None:
+        self.meet_tied_gradients(layer)
+        if layer.name not in self._has_gradients:
+            self._has_gradients.add(layer.name)
+            self.hold(layer, Term.GRADIENTS, sum(unit.gradients for unit in layer.units))
+
+    def clear_gradients(self) -> None:
+        for layer in self.layers:
+            self.hold(layer, Term.GRADIENTS, sum(unit.gradients for unit in layer.units), -1)
+        self._has_gradients.clear()

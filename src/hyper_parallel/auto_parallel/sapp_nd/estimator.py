@@ -1,0 +1,152 @@
+"""Memory and time of a run, from its config and the model's `config.json`."""
+
+import json
+from typing import Any
+
+import torch
+
+from hyper_parallel.auto_parallel.device import Device, load_device
+from hyper_parallel.auto_parallel.sapp_nd.choose import place
+from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
+from hyper_parallel.auto_parallel.sapp_nd.job import Job
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Place, State
+from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
+from hyper_parallel.auto_parallel.sapp_nd.pricing import Memo, Model, Pricing
+from hyper_parallel.auto_parallel.sapp_nd.result import Estimate, stage_memory
+from hyper_parallel.auto_parallel.sapp_nd.specimen import Specimen
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
+from hyper_parallel.config import RunConfig
+from hyper_parallel.errors import ConfigError, one_of
+from hyper_parallel.models.transformers_private import attention_implementation
+
+
+def estimate(
+    config: RunConfig,
+    devices: int | None = None,
+    device: Device | str = "h100",
+    engine: str = "hyper_parallel",
+    formulas: Formulas | None = None,
+) -> Estimate:
+    """For `devices` ranks; by default for as few as the strategy needs."""
+    return Estimator(config, device, engine, formulas).estimate(devices)
+
+
+class Estimator:
+    """It traces the model once, for any number of strategies."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        device: Device | str = "h100",
+        engine: str = "hyper_parallel",
+        formulas: Formulas | None = None,
+    ) -> None:
+        if engine not in ENGINES:
+            raise ConfigError(f"--engine {engine} is unknown. Use {one_of(ENGINES)}.")
+        self.device = load_device(device) if isinstance(device, str) else device
+        self.given, config = config, ENGINES[engine].completed(config)
+        if config.train.precision == "auto":
+            precision = "bf16-mixed" if self.device.is_accelerator else "fp32"
+            config = config.model_copy(update={"train": config.train.model_copy(update={"precision": precision})})
+        self.config = config
+        is_narrow, has_masters = ENGINES[engine].types(config.train.precision)
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        specimen = Specimen(config.model, dtype, config.parallel.plan_overrides)
+        state = State(specimen.model, has_masters, config.optimizer.name)
+        self.model = Model(specimen, state, ENGINES[engine], formulas or Formulas(), Memo())
+
+    def estimate(self, devices: int | None = None) -> Estimate:
+        return self.report(self.place(Job.of(self.config, self.device, devices or self.config.parallel.fewest_ranks)))
+
+    def place(self, job: Job) -> Placement:
+        self.model.engine(job).check()
+        self.model.specimen.check(job.strategy, job.config.memory)
+        return place(self.model, job)
+
+    def state_bytes(self, placement: Placement, rank: int) -> dict[MemType, int]:
+        """The exact weights, gradients and optimizer state that this library's engine gives one rank of the world."""
+        job, pricing = placement.job, placement.pricing
+        stage, within = divmod(rank, job.devices // job.strategy.pp)
+        where = Place(job.shards, within % job.strategy.tp, within // job.strategy.tp % job.shards)
+        numbers = {name: index for index, name in enumerate(pricing.specimen.blocks)}
+        layers = (layer for layers in placement.stages_of(stage).values() for layer in layers)
+        units = [unit for layer in layers for unit in pricing.units(numbers.get(layer.name, layer.name), where)]
+        return {
+            MemType.MODEL_PARAM: sum(unit.weights for unit in units),
+            MemType.ACCU_GRAD: sum(unit.gradients for unit in units),
+            MemType.OPTIM_STATE: sum(unit.optimizer_state for unit in units),
+        }
+
+    def report(self, placement: Placement) -> Estimate:
+        job, specimen, time = placement.job, self.model.specimen, placement.time
+        by_stage = [stage_memory(placement, rank, books) for rank, books in enumerate(placement.books)]
+        flops = sum(layer.flops for stage in placement.stages for layer in stage) * job.rounds * job.pieces
+        width = 4 if job.config.train.precision == "fp32" else 2
+        best = job.device.flops_per_s(width) if width == 4 else job.device.bf16_tflops * 1e12
+        return Estimate(
+            architecture=specimen.architecture,
+            engine=self.model.engine.name,
+            device=job.device.name,
+            devices=job.devices,
+            strategy=placement.summary,
+            parameters=specimen.parameters,
+            trainable_parameters=specimen.trainable,
+            global_batch=job.global_batch,
+            micro_batches=job.rounds,
+            peak_gib=placement.peak / GIB,
+            budget_gib=job.budget / GIB,
+            fits=placement.peak <= job.budget and placement.fits_host,
+            has_headroom=placement.is_safe,
+            step_s=time.step_s,
+            tokens_per_s=job.global_batch * job.config.data.seq_len / time.step_s,
+            mfu=flops / job.strategy.pp / time.step_s / best,
+            bubble_rate=time.bubble_rate,
+            chosen=as_overrides(chosen_values(placement)),
+            notes=_notes(placement.pricing),
+            stages=[stage for stage, _ in by_stage],
+            ledger=[line for _, lines in by_stage for line in lines],
+            placement=placement,
+        )
+
+
+def chosen_values(placement: Placement) -> dict[str, Any]:
+    """The values of the keys that were `auto`."""
+    job, values = placement.job, dict[str, Any]()
+    if job.strategy.pp > 1 and job.strategy.pp_layers == "auto":
+        values["parallel.pp_layers"] = placement.counts
+    if job.config.memory.recompute == "auto":
+        values["memory.recompute"] = (
+            placement.recompute if len(set(placement.recompute)) > 1 else placement.recompute[0]
+        )
+    if job.config.memory.swap == "auto":
+        values["memory.swap"] = job.swap
+    return values
+
+
+def as_overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value, separators=(',', ':')).replace(chr(34), '')}" for key, value in values.items()]
+
+
+def _notes(pricing: Pricing) -> list[str]:
+    job, what_ifs = pricing.job, pricing.job.config.estimate
+    idle = {
+        "token_factor": job.strategy.ep == 1 and "parallel.ep",
+        "seq_chunks": job.pieces == 1 and "a pipeline whose schedule is not zbv",
+        "low_memory_interleave": job.strategy.pp_schedule != "interleaved" and "parallel.pp_schedule=interleaved",
+    }
+    notes = [
+        f"{what_ifs.setting(k)} changes nothing without {need}."
+        for k, need in idle.items()
+        if need and not what_ifs.is_default(k)
+    ]
+    if pricing.engine.conditions().is_packed:
+        notes.append(
+            "Rows are priced as packed, with a mask between documents. With data.packing=false they need none."
+        )
+    is_eager = attention_implementation(pricing.head.shape.config) == "eager" and job.strategy.cp == 1
+    if is_eager and not pricing.engine.conditions().needs_no_mask:
+        notes.append(
+            "Attention is priced as eager, with all its scores, as the installed transformers runs this model."
+        )
+    return [*notes, *pricing.plan.notes]

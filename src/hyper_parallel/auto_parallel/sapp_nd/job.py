@@ -1,0 +1,119 @@
+"""A run with a number for everything that memory and time depend on, and the layers that it is priced by."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import Activations
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import LayerShape
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
+from hyper_parallel.auto_parallel.sapp_nd.time.network import Group
+from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds
+from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import enough_micro_batches, schedule_for
+from hyper_parallel.config import RunConfig, Strategy
+from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.distributed.pipeline.schedule import Schedule
+
+# In the published Megatron runs, the allocator reserves up to 9.3% more than is allocated.
+_HEADROOM = 0.093
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    """For all but the fields below, which a search varies."""
+    device: Device
+    strategy: Strategy
+    global_batch: int
+    micro_batch: int
+    swap: str
+
+    @classmethod
+    def of(cls, config: RunConfig, device: Device, devices: int) -> Self:
+        strategy, train = resolve_degrees(config.parallel, devices), config.train
+        batch = train.global_batch
+        if batch == "auto":
+            batch = train.micro_batch * strategy.dp_replicate * int(strategy.dp_shard)
+        swap = "none" if config.memory.swap == "auto" else config.memory.swap
+        return cls(config, device, strategy, batch, train.micro_batch, swap)
+
+    @property
+    def devices(self) -> int:
+        return self.strategy.fewest_ranks
+
+    @cached_property
+    def shards(self) -> int:
+        return int(self.strategy.dp_shard) * self.strategy.cp
+
+    @cached_property
+    def rows(self) -> int:
+        """In the fullest micro-batch."""
+        return min(self.micro_batch, self._rows_per_rank)
+
+    @cached_property
+    def rounds(self) -> int:
+        """A rank's micro-batches in a step."""
+        return -(-self._rows_per_rank // self.rows)
+
+    @property
+    def _rows_per_rank(self) -> int:
+        return -(-self.global_batch // (self.strategy.dp_replicate * int(self.strategy.dp_shard)))
+
+    @property
+    def pieces(self) -> int:
+        """In how many a row goes through the pipeline."""
+        return self.config.estimate.seq_chunks if self.strategy.pp > 1 and self.strategy.pp_schedule != "zbv" else 1
+
+    @cached_property
+    def groups(self) -> dict[str, Group]:
+        tp, ep = self.strategy.tp, self.strategy.ep
+        return {
+            "tp": Group(tp, 1),
+            "cp": Group(self.strategy.cp, tp),
+            "ep": Group(ep, tp),
+            "shards": Group(self.shards, tp),
+            "expert_shards": Group(self.shards // ep, tp * ep),
+            "replicas": Group(self.strategy.dp_replicate, tp * self.shards),
+            "pp": Group(self.strategy.pp, self.devices // self.strategy.pp),
+        }
+
+    @property
+    def short_rounds(self) -> int:
+        """Enough micro-batches to show every phase of the schedule."""
+        return enough_micro_batches(self.strategy.pp_schedule, self.strategy.pp, self.rounds)
+
+    def schedule(self, rounds: int) -> Schedule:
+        strategy = self.strategy
+        is_lean = self.config.estimate.low_memory_interleave and strategy.pp_schedule == "interleaved"
+        return schedule_for(strategy.pp_schedule, strategy.pp, strategy.chunks, rounds, self.pieces, is_lean)
+
+    @property
+    def budget(self) -> float:
+        """The bytes that a rank may use."""
+        asked = self.config.memory.budget_gib
+        return (self.device.usable_gib if asked == "auto" else asked) * GIB
+
+    @property
+    def safe_budget(self) -> float:
+        """What a rank may allocate, and leave the allocator its headroom."""
+        return self.budget / (1 + _HEADROOM)
+
+
+class Layer(NamedTuple):
+    """The embedding, a block or the head, for one micro-batch on the fullest rank that has it."""
+
+    name: str
+    shape: LayerShape
+    units: tuple[Unit, ...]
+    activations: Activations
+    seconds: Seconds
+    """Of its own operations, without the traffic of its weights."""
+    flops: float
+    borrowed: int = 0
+    """For the head: the bytes of the weights that it shares with this rank's embedding."""
+
+    @property
+    def is_block(self) -> bool:
+        return self.shape.kind not in ("embedding", "head")

@@ -1,0 +1,78 @@
+"""What one micro-batch makes one layer hold."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.auto_parallel.sapp_nd.replay import Replay, Scale
+from hyper_parallel.auto_parallel.sapp_nd.terms import Bytes, Term
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import FOREVER, Buffer
+
+_TERMS = list(Term)
+_LEAST_SWAPPED_BYTES = 2**20  # of attention's tensors
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The peaks include what is kept."""
+
+    kept: Bytes
+    """From forward to backward."""
+    forward_peak: Bytes
+    backward_peak: Bytes
+    postponed: Bytes = field(default_factory=dict)
+    """From backward until the weights' gradients are computed."""
+    swapped: Bytes = field(default_factory=dict)
+    """The part of `kept` that waits on the host."""
+
+
+class Lifetimes:
+    """A replay's buffers as arrays, from which any size of micro-batch follows at once.
+
+    Args:
+        swapping: The modules whose large saved tensors are swapped. The empty name is all of the block's.
+    """
+
+    def __init__(self, replay: Replay, swapping: Collection[str] = ()) -> None:
+        tape, spans = replay.tape, replay.spans()
+        self._turn, self._length = tape.turn, len(tape.operations) + 1
+
+        def is_swapped(buffer: Buffer) -> bool:
+            users = (module for use in buffer.uses for module in ("", *tape.operations[use].modules))
+            return any(module in swapping for module in users)
+
+        def column(values: Any, dtype: type) -> np.ndarray:
+            return np.fromiter(values, dtype, len(spans))
+
+        self._start = column((min(span.start, self._length - 1) for span in spans), int)
+        self._end = column((min(span.end, self._length) for span in spans), int)
+        self._bytes = column((span.buffer.nbytes for span in spans), float)
+        self._class = column((2 * span.buffer.is_fixed + span.buffer.is_routed for span in spans), int)
+        self._term = column((_TERMS.index(span.buffer.term) for span in spans), int)
+        self._is_swapped = column((bool(swapping) and is_swapped(span.buffer) for span in spans), bool)
+        self._is_left = column((s.end == FOREVER and not s.buffer.is_fixed for s in spans), bool)
+        self._least_swapped = 0 if "" in swapping else _LEAST_SWAPPED_BYTES
+
+    def at(self, scale: Scale) -> Activations:
+        factors = np.array([scale.of(is_fixed, is_routed) for is_fixed in (False, True) for is_routed in (False, True)])
+        sizes = self._bytes * factors[self._class]
+        changes = np.bincount(self._start, sizes, self._length + 1) - np.bincount(self._end, sizes, self._length + 1)
+        totals, turn = changes.cumsum()[: self._length], self._turn
+
+        def by_term(chosen: np.ndarray) -> Bytes:
+            sums = np.bincount(self._term[chosen], sizes[chosen]).tolist()
+            return {term: size for term, size in zip(_TERMS, sums, strict=False) if size}
+
+        def live_at(moment: Any) -> Bytes:
+            return by_term((self._start <= moment) & (moment < self._end))
+
+        is_kept = (self._start < turn) & (turn < self._end)
+        return Activations(
+            kept=by_term(is_kept),
+            forward_peak=live_at(totals[:turn].argmax()),
+            backward_peak=live_at(turn + totals[turn:].argmax()),
+            postponed=by_term(self._is_left),
+            swapped=by_term(is_kept & self._is_swapped & (sizes >= self._least_swapped)),
+        )

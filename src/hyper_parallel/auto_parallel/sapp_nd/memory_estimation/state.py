@@ -1,0 +1,106 @@
+"""The exact bytes of weights, gradients and optimizer state on a rank."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from hyper_parallel.core.dtensor.split import chunk_range
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.models.structure import hidden_matrices
+
+
+def model_state_bytes(
+    parameters: float, ranks: int, zero: int, weight: float = 2, gradient: float = 2, optimizer: float = 12
+) -> float:
+    """What each of `ranks` holds at a ZeRO level from 0 to 3, given the bytes for each parameter of the three parts."""
+    parts = (optimizer, gradient, weight)
+    return parameters * sum(width / ranks if level < zero else width for level, width in enumerate(parts))
+
+
+class Place(NamedTuple):
+    """A rank's number among the `tp` ranks, and among the `shards` ranks of `dp_shard` and `cp`."""
+
+    shards: int
+    tp_rank: int = 0
+    shard_rank: int = 0
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Parameters that are gathered and reduced together, in bytes. All but the first three are before sharding."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    gathered: int
+    """In the type that compute uses, as are the next two."""
+    gather_buffer: int
+    """With every shard padded to the largest."""
+    whole_gradients: int
+    accumulated: int
+    """In the type that gradients are summed in, as is the next."""
+    reduce_buffer: int
+    trained_values: int
+    state_width: float
+    """Optimizer tensors for each trained value."""
+    shards: int
+    is_experts: bool
+    is_cast: bool
+    is_end_to_end: bool
+    """Whether all are cut along their first dimension."""
+    matrices: frozenset[tuple[str, int]]
+    """The trained ones, or one of each stack: their names within the layer, and their bytes."""
+
+
+class State:
+    """Args:
+    has_masters: Trained weights and their gradients are in fp32, whatever type the model computes in.
+    """
+
+    def __init__(self, model: nn.Module, has_masters: bool, optimizer: str) -> None:
+        self._widths = {name: param.itemsize for name, param in model.named_parameters()}
+        self._has_masters, self._moments = has_masters, 0 if optimizer == "sgd" else 2
+        self._with_one_moment = hidden_matrices(model) if optimizer == "muon" else set()
+
+    def units(self, plan: Plan, names: Iterable[str], prefix: str, place: Place) -> tuple[Unit, ...]:
+        """Those of a layer's parameters: its own, and then that of the experts which `ep` splits."""
+        kinds: dict[bool, list[str]] = {False: [], True: []}
+        for name in names:
+            kinds[plan.parameters[name].expert_split is not None].append(name)
+        return tuple(self._unit(plan, own, prefix, place, is_experts) for is_experts, own in kinds.items() if own)
+
+    def _unit(self, plan: Plan, names: list[str], prefix: str, place: Place, is_experts: bool) -> Unit:
+        shard_rank, ep_rank = divmod(place.shard_rank, plan.strategy.ep if is_experts else 1)
+        shards = place.shards // (plan.strategy.ep if is_experts else 1)
+        totals, matrices, is_cast, is_end_to_end = [0] * 10, set(), False, True
+        for name in names:
+            planned, width = plan.parameters[name], self._widths[name]
+            shape = list(planned.shape) or [1]
+            for split, rank in ((planned.split, place.tp_rank), (planned.expert_split, ep_rank)):
+                if split:
+                    shape[split.dim] = split.local_length(rank)
+            dim = next((dim for dim, size in enumerate(shape) if size % shards == 0), 0) if is_experts else 0
+            values, each = math.prod(shape), math.prod(shape[:dim] + shape[dim + 1 :])
+            own, largest = (each * chunk_range(shape[dim], shards, rank)[1] for rank in (shard_rank, 0))
+            stored = 4 if self._has_masters and planned.trainable else width
+            moments = 1 if name in self._with_one_moment else self._moments
+            frozen = [own * stored, values * width, largest * shards * width]
+            trained = [own * stored, own * stored * moments, values * width, values * stored, largest * shards * stored]
+            sizes = [*frozen, *(size * planned.trainable for size in (*trained, values, values * moments))]
+            totals = [total + size for total, size in zip(totals, sizes, strict=True)]
+            is_cast, is_end_to_end = is_cast or stored != width, is_end_to_end and not dim
+            if planned.trainable and len(shape) > 1:
+                matrices.add((name.removeprefix(prefix), math.prod(shape[-2:]) * width))
+        weights, gathered, gather_buffer, gradients, state, whole, accumulated, reduce_buffer, values, moments = totals
+        return Unit(
+            *(weights, gradients, state, gathered, gather_buffer, whole, accumulated, reduce_buffer, values),
+            state_width=moments / max(values, 1),
+            shards=shards,
+            is_experts=is_experts,
+            is_cast=is_cast,
+            is_end_to_end=is_end_to_end,
+            matrices=frozenset(matrices),
+        )

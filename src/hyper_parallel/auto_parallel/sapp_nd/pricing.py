@@ -1,0 +1,144 @@
+"""From a specimen's tapes to the layers of any job. All that is traced or derived is kept for the next one."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
+from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import Activations, Lifetimes
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas, LayerShape
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Place, State, Unit
+from hyper_parallel.auto_parallel.sapp_nd.replay import Replay, Scale
+from hyper_parallel.auto_parallel.sapp_nd.specimen import Specimen
+from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds, Workload
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape
+from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions, Ends, Tracer
+from hyper_parallel.config.memory import BlockRecompute
+from hyper_parallel.distributed.activations.plan import BlockActivations
+from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.models.structure import stock_model
+
+Value = TypeVar("Value")
+
+
+class Memo(dict[Hashable, Any]):
+    def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        if key not in self:
+            self[key] = compute()
+        return self[key]
+
+
+class Model(NamedTuple):
+    """What the jobs of one config and device share."""
+
+    specimen: Specimen
+    state: State
+    engine: type[Engine]
+    formulas: Formulas
+    memo: Memo
+
+
+class Pricing:
+    """The layers of one job."""
+
+    def __init__(self, model: Model, job: Job) -> None:
+        self.model, self.specimen, self._once = model, model.specimen, model.memo.once
+        self.plan: Plan = self.specimen.plan(job.strategy)
+        if (cp_mode := self.specimen.cp_mode(job.strategy)) != job.strategy.cp_mode:
+            job = replace(job, strategy=job.strategy.model_copy(update={"cp_mode": cp_mode}))
+        self.job, self.engine = job, model.engine(job)
+        self._tracer = self._find_tracer()
+        self._blocks: dict[tuple[int, BlockRecompute], Layer] = {}
+        self.ends = self._find_ends()
+        self.embedding, self.head = self._end("embedding", self.ends.embedding), self._end("head", self.ends.head)
+
+    def block(self, index: int, recompute: BlockRecompute) -> Layer:
+        kind = self.specimen.kinds[index]
+        if (kind, recompute) not in self._blocks:
+            self._blocks[kind, recompute] = self._block(kind, recompute)
+        return self._blocks[kind, recompute]._replace(name=self.specimen.blocks[index])
+
+    def units(self, layer: int | str, place: Place) -> tuple[Unit, ...]:
+        """Of a block by its number, or of `embedding` or `head`."""
+        if isinstance(layer, str):
+            return self._units(self._end_parameters()[layer], "", place)
+        prefix = f"{self.specimen.blocks[self.specimen.kinds[layer]]}."
+        names = self._once(prefix, lambda: tuple(name for name in self.plan.parameters if name.startswith(prefix)))
+        return self._units(names, prefix, place)
+
+    def _units(self, names: tuple[str, ...], prefix: str, place: Place) -> tuple[Unit, ...]:
+        key = names, self.job.strategy.tp, self.job.strategy.ep, place
+        return self._once(key, lambda: self.model.state.units(self.plan, names, prefix, place))
+
+    def _find_tracer(self) -> Tracer:
+        strategy, specimen = self.job.strategy, self.specimen
+
+        def tracer(conditions: Conditions) -> Tracer:
+            key = strategy.tp, strategy.sp, conditions
+            return self._once(key, lambda: Tracer(specimen.model, self.plan, specimen.kinds, conditions))
+
+        conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
+        found = tracer(conditions)
+        if conditions.cp_mode != "ulysses":
+            return found
+        copies = strategy.cp // math.gcd(max(tape.key_heads for tape in found.blocks.values()), strategy.cp)
+        return tracer(replace(conditions, key_copies=copies))
+
+    def _find_ends(self) -> Ends:
+        job = self.job
+        size = job.rows, -(-job.config.data.seq_len // (job.strategy.cp * job.pieces))
+        size = (1, math.prod(size)) if job.strategy.cp > 1 else size  # there, rows run end to end
+        conditions = self.engine.conditions()
+        key = "ends", job.strategy.tp, job.strategy.cp > 1, conditions.loss, conditions.is_packed, size
+        return self._once(key, lambda: self._tracer.ends(*size))
+
+    def _block(self, kind: int, recompute: BlockRecompute) -> Layer:
+        job = self.job
+        planned = BlockActivations(parts=self.plan.activations.blocks[self.specimen.blocks[kind]].parts)
+        swapping: tuple[str, ...] = ("",) * (job.swap == "blocks")
+        if job.swap == "attention" and planned.parts["attention"]:
+            swapping = ("",) if recompute in ("selective", "full") else planned.parts["attention"]
+        modules = tuple(planned.modules_of(*recompute)) if isinstance(recompute, tuple) else recompute
+        token_factor = job.config.estimate.token_factor
+        scale = Scale(job.rows / job.strategy.cp / job.pieces, token_factor, job.strategy.ep)
+        shape = self._shape("moe" if self.specimen.experts[kind] else "dense", recompute)
+        costs = self._costs(self._tracer.blocks[kind], shape, scale, modules, swapping)
+        return Layer("", shape, self.units(kind, Place(job.shards)), *costs)
+
+    def _end(self, name: str, tape: Tape) -> Layer:
+        shape, place = self._shape(name, "none"), Place(self.job.shards)
+        borrowed = self.units("borrowed", place) if name == "head" else ()
+        costs = self._costs(tape, shape, Scale(), "none", ())
+        return Layer(name, shape, self.units(name, place), *costs, sum(unit.whole_gradients for unit in borrowed))
+
+    def _costs(
+        self, tape: Tape, shape: LayerShape, scale: Scale, recompute: Any, swapping: tuple[str, ...]
+    ) -> tuple[Activations, Seconds, float]:
+        job, is_block = self.job, shape.kind not in ("embedding", "head")
+        style = self.engine.style(is_block)
+        replay = self._once((tape, style, recompute), lambda: Replay(tape, style, recompute))
+        lifetimes = self._once((replay, swapping), lambda: Lifetimes(replay, swapping))
+        workload = self._once(replay, lambda: Workload(replay))
+        activations = self._once((lifetimes, scale), lambda: lifetimes.at(scale))
+        key = workload, scale, job.strategy.cp
+        seconds = self._once(key, lambda: workload.at(scale, job.device, job.groups, self.engine.hooks))
+        return self.model.formulas.activations(shape, activations), seconds, workload.flops * scale.tokens
+
+    def _shape(self, kind: str, recompute: BlockRecompute) -> LayerShape:
+        config = self._once("config", lambda: stock_model(self.specimen.model).config.get_text_config(decoder=True))
+        return LayerShape(kind, config, self.job.strategy, self.job.rows, self.job.config.data.seq_len, recompute)
+
+    def _end_parameters(self) -> dict[str, tuple[str, ...]]:
+        """A rank with both ends holds a tied table once, and its head borrows it."""
+        strategy = self.job.strategy
+        is_one_rank = ranks_of_stages(strategy.pp_schedule, strategy.pp, strategy.chunks)[-1] == 0
+
+        def divide() -> dict[str, tuple[str, ...]]:
+            first, last = self.specimen.needed_at_ends(strategy)
+            tied = tuple(name for name in last if name in first and is_one_rank)
+            return {"embedding": first, "head": tuple(name for name in last if name not in tied), "borrowed": tied}
+
+        return self._once(("end parameters", strategy.pp > 1, is_one_rank), divide)

@@ -1,0 +1,111 @@
+"""An estimate, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
+from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType, Term
+
+
+@dataclass(frozen=True)
+class LedgerLine:
+    stage: int
+    """The rank within a pipeline."""
+    chunk: int
+    """Which of that rank's runs of layers."""
+    layer: str
+    type: MemType
+    term: Term
+    gib: float
+    """The most that it reaches."""
+    at_peak_gib: float
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Of the fullest rank among those at one place in the pipeline."""
+
+    stage: int
+    blocks: int
+    peak_gib: float
+    peak_moment: str
+    by_type_gib: dict[MemType, float]
+    """The most that each type reaches. These come at different moments, so they add up to more than the peak."""
+    at_peak_gib: dict[MemType, float]
+    host_gib: float
+    """What it offloads and swaps."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    architecture: str
+    engine: str
+    device: str
+    devices: int
+    strategy: str
+    parameters: int
+    trainable_parameters: int
+    global_batch: int
+    micro_batches: int
+    peak_gib: float
+    """Allocated, on the fullest rank."""
+    budget_gib: float
+    fits: bool
+    has_headroom: bool
+    """Whether it also leaves the allocator what that may reserve on top."""
+    step_s: float
+    tokens_per_s: float
+    mfu: float
+    bubble_rate: float
+    chosen: list[str]
+    """What the `auto` settings came to, as overrides."""
+    notes: list[str]
+    stages: list[StageMemory]
+    ledger: list[LedgerLine]
+    placement: Placement = field(repr=False, compare=False)
+
+    @property
+    def fullest(self) -> StageMemory:
+        return max(self.stages, key=lambda stage: stage.peak_gib)
+
+    @property
+    def verdict(self) -> str:
+        needs = f"The peak is {self.peak_gib:,.2f} GiB of {self.budget_gib:,.2f}, in the {self.fullest.peak_moment}"
+        if host := max(stage.host_gib for stage in self.stages):
+            needs += f", with {host:,.1f} GiB of {self.placement.job.device.host_memory_gib:,.0f} on the host"
+        if self.has_headroom or not self.fits:
+            return f"{needs}: it {'fits' if self.fits else 'does not fit'}."
+        return f"{needs}: it fits, but leaves the allocator so little that it may run out."
+
+    def by_term_gib(self) -> dict[Term, tuple[float, float]]:
+        """On the fullest rank: what each term is at the peak, and the most that it reaches."""
+        stage = self.fullest.stage
+        most = self.placement.books[stage].ledger()[1]
+        own = [line for line in self.ledger if line.stage == stage]
+        return {term: (sum(line.at_peak_gib for line in own if line.term is term), most[term] / GIB) for term in Term}
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = {name: [asdict(row) for row in getattr(self, name)] for name in ("stages", "ledger")}
+        return {name: value for name, value in vars(self).items() if name != "placement"} | rows
+
+
+def stage_memory(placement: Placement, rank: int, books: Books) -> tuple[StageMemory, list[LedgerLine]]:
+    stages = list(placement.stages_of(rank).values())
+    places = {layer.name: (chunk, n) for chunk, stage in enumerate(stages) for n, layer in enumerate(stage)}
+    entries, most = books.ledger()
+    entries.sort(key=lambda entry: (places.get(entry.layer, (len(stages), 0)), list(Term).index(entry.term)))
+    lines = [
+        LedgerLine(rank, places.get(layer, (0,))[0], layer or "pool", term.type, term, size / GIB, at_peak / GIB)
+        for layer, term, size, at_peak in entries
+    ]
+    memory = StageMemory(
+        stage=rank,
+        blocks=sum(layer.is_block for stage in stages for layer in stage),
+        peak_gib=books.peak / GIB,
+        peak_moment=books.peak_moment,
+        by_type_gib={kind: most[kind] / GIB for kind in MemType},
+        at_peak_gib={kind: sum(line.at_peak_gib for line in lines if line.type is kind) for kind in MemType},
+        host_gib=books.host_peak / GIB,
+    )
+    return memory, lines

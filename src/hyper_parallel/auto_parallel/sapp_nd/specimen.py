@@ -1,0 +1,131 @@
+"""A model on the meta device, cut short after its last new kind of block."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyper_parallel.config import MemoryConfig, ModelConfig, Strategy
+from hyper_parallel.distributed.activations.plan import plan_activations
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.errors import ConfigError, ModelError
+from hyper_parallel.models.build import build_on_meta, load_model_config
+from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.structure import find_blocks, stock_model
+
+_COUNTS_BLOCKS = re.compile("idx|index|_id$|layer_num")
+
+
+class Specimen:
+    """Planning and tracing it takes as long for 126 blocks as for 2, and gives what the whole model would.
+
+    Args:
+        overrides: The strategy's `plan_overrides`. They may name any block, so with them all blocks stay.
+    """
+
+    def __init__(self, settings: ModelConfig, dtype: torch.dtype, overrides: Mapping[str, Any]) -> None:
+        if has_special_attention(settings):  # its library need not be installed here
+            others = {key: value for key, value in settings.overrides.items() if key != "attn_implementation"}
+            settings = settings.model_copy(update={"overrides": others})
+        model = build_on_meta(load_model_config(settings), settings, dtype)
+        self.model: nn.Module = add_adapters(model, settings.lora) if settings.lora else model
+        self.architecture, blocks = type(model).__name__, find_blocks(self.model)
+        if not blocks:
+            raise ModelError(f"{self.architecture} cannot be estimated, because it has no repeated blocks.")
+        self.parameters = sum(param.numel() for param in self.model.parameters())
+        self.trainable = sum(param.numel() for param in self.model.parameters() if param.requires_grad)
+        self.blocks = tuple(blocks)
+        self.kinds = _kinds(self.model, list(blocks.values()))
+        """For each block, the first that is like it."""
+        self.experts = {kind: _count_experts(blocks[self.blocks[kind]]) for kind in set(self.kinds)}
+        self._overrides = overrides
+        if not overrides:
+            self._shorten(max(*self.kinds, 1) + 1)
+        self._findings: dict[Any, Any] = {}
+        self._plans: dict[Any, Plan | ConfigError] = {}
+
+    def plan(self, strategy: Strategy) -> Plan:
+        """The real plan for what splits the blocks' weights. The other axes do not change that part of it."""
+        return self._plan(tp=strategy.tp, sp=strategy.sp, ep=strategy.ep)
+
+    def cp_mode(self, strategy: Strategy) -> str:
+        if strategy.cp == 1:
+            return "auto"
+        return self._plan(tp=strategy.tp, cp=strategy.cp, cp_mode=strategy.cp_mode).strategy.cp_mode
+
+    def needed_at_ends(self, strategy: Strategy) -> tuple[tuple[str, ...], ...]:
+        """The parameters that the embedding needs, and those that the head needs."""
+        staged = self._plan(pp=2).parameters if strategy.pp > 1 else None
+        in_blocks, end = tuple(f"{name}." for name in self.blocks), 0
+        names = {param: name for name, param in self.model.named_parameters()}
+        ends: tuple[list[str], list[str]] = ([], [])
+        for alias, param in self.model.named_parameters(remove_duplicate=False):
+            end = 1 if alias.startswith(in_blocks) else end
+            for stage in () if alias.startswith(in_blocks) else staged[names[param]].stages if staged else (end,):
+                ends[stage].append(names[param])
+        return tuple(tuple(dict.fromkeys(each)) for each in ends)
+
+    def _plan(self, **degrees: Any) -> Plan:
+        key = tuple(degrees.items())
+        if key not in self._plans:
+            try:
+                planner = ShardingPlanner(Strategy(**degrees), plan_overrides=self._overrides)
+                self._plans[key] = planner.plan(self.model, self._findings)
+            except ConfigError as refusal:
+                self._plans[key] = refusal
+        if isinstance(plan := self._plans[key], ConfigError):
+            raise plan.with_traceback(None)
+        return plan
+
+    def check(self, strategy: Strategy, memory: MemoryConfig) -> None:
+        """Refuse the memory settings that training would."""
+        plan, settings = self.plan(strategy), memory.recompute_by_block(len(self.blocks))
+        if memory.swap == "attention" or any(isinstance(setting, tuple) for setting in settings):
+            recompute = settings[0] if len(set(settings)) == 1 else tuple(settings[: len(plan.blocks)])
+            short = memory.model_copy(update={"recompute": recompute})
+            plan_activations(self.model, plan.blocks, plan.regions, short)
+
+    def _shorten(self, length: int) -> None:
+        holders = {name.rpartition(".")[0] for name in self.blocks}
+        holder = self.model.get_submodule(holders.pop())
+        if not holders and isinstance(holder, nn.ModuleList) and len(holder) == len(self.blocks):
+            del holder[length:]
+
+
+def has_special_attention(settings: ModelConfig) -> bool:
+    """Whether it asks for a kernel such as flash attention's, which needs no mask."""
+    return settings.overrides.get("attn_implementation") not in (None, "eager", "sdpa")
+
+
+def _count_experts(block: Any) -> int:
+    return max((len(module.down_proj) for module in block.modules() if is_fused_experts(module)), default=0)
+
+
+def _kinds(model: nn.Module, blocks: list[nn.Module]) -> tuple[int, ...]:
+    stock = stock_model(model)
+    types = getattr(stock.config.get_text_config(decoder=True), "layer_types", None) or ()
+    is_entry_frozen = not any(param.requires_grad for param in stock.get_input_embeddings().parameters())
+    firsts: dict[Any, int] = {}
+    return tuple(
+        firsts.setdefault((_signature(block), tuple(types[index : index + 1]), is_entry_frozen and not index), index)
+        for index, block in enumerate(blocks)
+    )
+
+
+def _signature(block: nn.Module) -> Any:
+    """Equal for blocks that differ only in their weights and their number."""
+    return (
+        tuple((name, param.shape, param.requires_grad) for name, param in block.named_parameters()),
+        tuple(
+            (type(module), *((k, v) for k, v in vars(module).items() if _is_setting(k, v)))
+            for module in block.modules()
+        ),
+    )
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return isinstance(value, int | str | None) and not _COUNTS_BLOCKS.search(name)

@@ -1,0 +1,46 @@
+"""The time of transfers between ranks, within and between nodes."""
+
+import math
+from typing import NamedTuple
+
+from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+
+_LINK_EFFICIENCY = 0.75  # NCCL's rings reach 0.76 to 0.81 of NVLink's nominal rate, on the largest messages
+
+
+class Group(NamedTuple):
+    """`size` ranks, each `stride` after the one before."""
+
+    size: int
+    stride: int
+
+
+def transfer_s(device: Device, work: Work, group: Group, size: float, count: float = 1) -> float:
+    """Of `count` transfers with `size` bytes in all: the whole tensor, or what a rank sends round a ring."""
+    if group.size == 1 or not size:
+        return 0.0
+    near = min(group.size, max(device.devices_per_node // group.stride, 1))
+    inside, between = (rate * 1e9 * _LINK_EFFICIENCY for rate in (device.intra_node_gb_s, device.inter_node_gb_s))
+    latency = count * device.latency_us * 1e-6 * (1 + math.log2(group.size / near))
+    if work is Work.ALL_TO_ALL:
+        return latency + size / group.size * max((near - 1) / inside, (group.size - near) / between)
+    if work is Work.RING:
+        return (latency + size / (inside if near == group.size else between)) * (group.size - 1)
+    # Rings leave a node through the adapters of all the group's ranks there.
+    rate = inside if near == group.size else between if near == 1 else min(inside, between * near)
+    return latency + size * (group.size - 1) / group.size * (2 if work is Work.ALL_REDUCE else 1) / rate
+
+
+def memory_s(device: Device, size: float) -> float:
+    """Of kernels that read and write `size` bytes."""
+    return size / (device.mem_bw_gb_s * 1e9 * (0.8 if device.is_accelerator else 1))
+
+
+def host_link_s(device: Device, size: float) -> float:
+    return size / (device.host_link_gb_s * 1e9 * 0.7)  # an H100's link of 64 moves 49 out and 43 in
+
+
+def overlapped_s(device: Device, compute: float, transfers: float) -> float:
+    """Transfers beside compute take some of its cores and bandwidth, and on the CPU all that they need."""
+    return max(compute, transfers) + min(compute, transfers) * (0.1 if device.is_accelerator else 1)

@@ -1,0 +1,80 @@
+"""The time of one layer's operations."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.sapp_nd.replay import Replay, Scale
+from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, memory_s, overlapped_s, transfer_s
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Operation, Work
+
+_ATTENTION_SHARE = 0.8  # of a product's sustained rate, as on an H100 over 16,384 tokens
+_KERNEL_S = 3e-6  # an accelerator's gap between kernels, and their ramps
+
+
+class Seconds(NamedTuple):
+    forward: float
+    backward: float
+    """With the recomputation, and without the weights' gradients."""
+    weights: float
+
+
+class _Sum:
+    """Operations added up by how they scale."""
+
+    def __init__(self, replay: Replay, operations: Iterable[Operation]) -> None:
+        self.kernels = self.operations = 0
+        self._flops = defaultdict[tuple[Work, int, bool], float](float)
+        self._traffic = defaultdict[tuple[bool, bool], float](float)
+        self._transfers = defaultdict[tuple[Work, str], list[float]](list)
+        for operation in (each for each in operations if each.work is not Work.BOUNDARY):
+            self.operations += 1
+            self.kernels += any(replay.exists(buffer) for buffer, _ in operation.writes)
+            if operation.axis:
+                size = max(size for _, size in (*operation.reads, *operation.writes))
+                self._transfers[operation.work, operation.axis].append(size)
+                continue
+            self._flops[operation.work, operation.width, operation.is_routed] += operation.flops
+            for buffer, size in (*operation.reads, *operation.writes):
+                if replay.exists(buffer) or operation.is_weight_gradient:
+                    self._traffic[buffer.is_fixed, operation.is_routed] += size
+
+    def seconds(self, scale: Scale, device: Device, groups: Mapping[str, Group]) -> float:
+        computing = dict.fromkeys(Work, 0.0)
+        for (work, width, is_routed), flops in self._flops.items():
+            share = _ATTENTION_SHARE if work is Work.ATTENTION else 1
+            computing[work] += flops * scale.of(False, is_routed) / (device.sustained_flops_per_s(width) * share)
+        total = memory_s(device, sum(size * scale.of(*kind) for kind, size in self._traffic.items()))
+        ring = 0.0
+        for (work, axis), sizes in self._transfers.items():
+            seconds = transfer_s(device, work, groups[axis], sum(sizes) * scale.of(False, axis == "ep"), len(sizes))
+            ring, total = (ring + seconds, total) if work is Work.RING else (ring, total + seconds)
+        total += overlapped_s(device, computing.pop(Work.ATTENTION), ring) + sum(computing.values())
+        return total + self.kernels * _KERNEL_S * device.is_accelerator
+
+
+class Workload:
+    def __init__(self, replay: Replay) -> None:
+        tape = replay.tape
+        forward, backward = tape.operations[: tape.turn], tape.operations[tape.turn :]
+        self._sums = (
+            _Sum(replay, forward),
+            _Sum(replay, [*replay.repeated, *(each for each in backward if not each.is_weight_gradient)]),
+            _Sum(replay, (each for each in backward if each.is_weight_gradient)),
+        )
+        views = tape.calls / len(tape.operations)
+        self._calls = [each.kernels if replay.style.fuses else each.operations * views for each in self._sums]
+        self.flops = sum(operation.flops for operation in tape.operations)
+        """Without the recomputation."""
+
+    def at(self, scale: Scale, device: Device, groups: Mapping[str, Group], hooks: int) -> Seconds:
+        """An accelerator waits for the host only when that is slower. `hooks` counts the engine's calls in a pass."""
+        own = [each.seconds(scale, device, groups) for each in self._sums]
+        host = [
+            (calls + more) * device.dispatch_us * 1e-6
+            for calls, more in zip(self._calls, (hooks, hooks, 0), strict=True)
+        ]
+        if not device.is_accelerator:
+            return Seconds(*(one + other for one, other in zip(own, host, strict=True)))
+        return Seconds(max(own[0], host[0]), max(own[1], host[1] + host[2] - own[2]), own[2])

@@ -1,0 +1,159 @@
+"""Making a meta model run as one rank of a plan does, with no other ranks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.auto_parallel.sapp_nd.terms import Term
+from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import attention_backward, attention_forward
+from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.products import Groups, WeightGradients
+from hyper_parallel.distributed.context_parallel.interface import Attention
+from hyper_parallel.distributed.context_parallel.ring import ring_attention
+from hyper_parallel.distributed.context_parallel.tiles import Kernel, Tile
+from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.tensor_parallel import transfers
+from hyper_parallel.distributed.tensor_parallel.layers import after_forward, before_forward, connect_region
+from hyper_parallel.models.projections import find_projections
+
+_COLLECTIVES = {"allreduce": Work.ALL_REDUCE, "gather": Work.ALL_GATHER, "scatter": Work.REDUCE_SCATTER}
+_BUFFERS = {"tp": Term.TENSOR_BUFFERS, "cp": Term.CONTEXT_BUFFERS, "ep": Term.EXPERT_BUFFERS}
+_UNFUSED_PASSES = 10  # over the fp32 scores, by `Kernel.forward`; its backward makes twice as many
+
+
+class TensorGroup:
+    """Stands in for the `tp` ranks' process group, on the first of them."""
+
+    def __init__(self, size: int, recorder: Recorder) -> None:
+        self._size, self._recorder = size, recorder
+
+    def size(self) -> int:
+        return self._size
+
+    def rank(self) -> int:
+        return 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        work = next((work for word, work in _COLLECTIVES.items() if word in name), None)
+        if work is None:
+            raise AttributeError(name)
+
+        def transfer(*arguments: Any) -> Any:
+            tensors = tensors_in(arguments)
+            _note_transfer(self._recorder.tape, work, "tp", tensors[-1], tensors[0])
+            return SimpleNamespace(wait=lambda: None)
+
+        return transfer
+
+
+def split_tensors(model: nn.Module, plan: Plan, group: ProcessGroup, length: int) -> None:
+    """The engine's own hooks, for rows of `length` tokens. With `sp`, blocks take and give a rank's tokens."""
+    parts = {whole: whole for whole in model.parameters()}
+    for name, whole in model.named_parameters():
+        if split := plan.parameters[name].split:
+            own = torch.empty_like(whole.narrow(split.dim, 0, split.local_length(0)))
+            parts[whole] = nn.Parameter(own.contiguous(), whole.requires_grad)
+    for module in model.modules():
+        for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, parts[whole])
+    for _, projection in find_projections(model):
+        projection.follow_weight()
+
+    fused = {owner for owner, region in plan.regions if plan.fuses_token_split(owner, region)}
+    gather = partial(transfers.gather_into_region, dim=1, length=length, group=group)
+    scatter = partial(transfers.sum_and_split, dim=1, group=group)
+    for owner, region in plan.regions:
+        connect_region(model.get_submodule(owner), region, group, *((gather, scatter) if owner in fused else ()))
+    for name in set(plan.whole_sequence) - fused:
+        before_forward(model.get_submodule(name), partial(transfers.gather_along, dim=1, length=length, group=group))
+        after_forward(model.get_submodule(name), partial(transfers.split_along, dim=1, group=group))
+
+
+class EvenlyRouted(RoutedExperts):
+    """The engine's experts, on a rank that is sent as many rows as it sends. With `travels`, they are exchanged."""
+
+    def __init__(self, experts: Any, recorder: Recorder, travels: bool) -> None:
+        super().__init__(experts, len(experts.down_proj), None, _GroupedProducts())
+        self._recorder, self._travels = recorder, travels
+
+    def _own_experts(self, rows: Tensor, expert_of_row: Tensor, groups: Groups) -> Tensor:
+        if not self._travels:
+            return super()._own_experts(rows, expert_of_row, groups)
+        tape = self._recorder.tape
+
+        def exchange(arrives: bool, tensor: Tensor) -> Tensor:
+            tensor = tensor if arrives else tensor.index_select(0, expert_of_row)
+            tape.is_routed = arrives
+            moved = _moved(tape, Work.ALL_TO_ALL, "ep", tensor)
+            return moved.index_select(0, expert_of_row) if arrives else moved
+
+        there, back = partial(exchange, True), partial(exchange, False)
+        results = super()._own_experts(transfers.paired(rows, there, back), expert_of_row, groups)
+        return transfers.paired(results, back, there)
+
+
+class _GroupedProducts(WeightGradients):
+    def grouped(self, rows: Tensor, weights: Tensor, groups: Groups, is_transposed: bool = False) -> Tensor:
+        matrices = weights if is_transposed else weights.mT
+        return torch.nn.functional.grouped_mm(rows.to(weights.dtype), matrices, offs=groups.ends)
+
+
+def split_attention(recorder: Recorder, mode: str, key_copies: int, always_fuses: bool, call: Attention) -> Tensor:
+    """The work of all `cp` ranks on a whole row. Each has an equal share of its bytes and operations."""
+    tape, length = recorder.tape, call.query.size(2)
+    query, key, value, tape.key_heads = call.query, call.key, call.value, call.key.size(1)
+    trade = partial(_moved, tape, Work.ALL_TO_ALL, "cp")
+    if mode == "ulysses":
+        key, value = (each.repeat_interleave(key_copies, 1) if key_copies > 1 else each for each in (key, value))
+        query, key, value = (transfers.paired(each, trade, trade) for each in (query, key, value))
+    is_plain = call.kernel.softcap is None and not call.kernel.dropout and query.size(-1) == value.size(-1)
+    spans = [slice(length // 2), slice(length // 2, length)] if mode == "ring" else [slice(length)]
+    kernel = _TileKernel(tape, length**2 / 2 / len(spans), mode == "ring", is_plain or always_fuses)
+    tiles = [[Tile(span, span) for span in spans]]
+    output = ring_attention(query, key, value, call.sinks, cast(Kernel, kernel), tiles, None)
+    tape.term = tape.buffer_of(output).term = Term.ATTENTION_OUTPUT
+    return transfers.paired(output, trade, trade) if mode == "ulysses" else output
+
+
+class _TileKernel:
+    def __init__(self, tape: Tape, pairs: float, is_ring: bool, is_fused: bool) -> None:
+        self._tape, self._pairs, self._is_ring, self._is_fused = tape, pairs, is_ring, is_fused
+
+    def forward(self, _tile: Tile, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        _visitors = self._circulate(operands[1:])
+        results = attention_forward(self._tape, operands, self._pairs)
+        self._add_scores(operands[0], _UNFUSED_PASSES)
+        return results
+
+    def backward(self, _tile: Tile, operands: Sequence[Tensor], _saved: Any) -> list[Tensor]:
+        _visitors = self._circulate([*operands[2:4], *(each.float() for each in operands[2:4] if self._is_ring)])
+        gradients = attention_backward(self._tape, operands[1:4], [operands[0], *operands[4:]], self._pairs)
+        self._add_scores(operands[0], 2 * _UNFUSED_PASSES)
+        return gradients
+
+    def _circulate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [_moved(self._tape, Work.RING, "cp", each) for each in tensors if self._is_ring]
+
+    def _add_scores(self, query: Tensor, passes: int) -> None:
+        if not self._is_fused:
+            traffic = int(self._pairs * query.size(1) * 4 * passes)
+            self._tape.note("scores", Work.LOOKUP, [], []).reads.append((self._tape.buffer_of(query), traffic))
+
+
+def _moved(tape: Tape, work: Work, axis: str, sent: Tensor) -> Tensor:
+    received = sent.new_empty(sent.shape)
+    _note_transfer(tape, work, axis, sent, received)
+    return received
+
+
+def _note_transfer(tape: Tape, work: Work, axis: str, sent: Tensor, received: Tensor) -> None:
+    tape.note("transfer", work, [sent], [received], axis=axis)
+    tape.buffer_of(received).term = _BUFFERS[axis]

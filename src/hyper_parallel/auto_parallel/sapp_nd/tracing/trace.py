@@ -1,0 +1,272 @@
+"""Tapes of a model's embedding, of its head with the loss, and of one block of each kind."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import AttentionInterface
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from hyper_parallel.auto_parallel.sapp_nd.terms import Term
+from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import InPlaceCrossEntropy, Kernels, unmasked_attention
+from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
+from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.distributed.activations.parts import Parts
+from hyper_parallel.distributed.context_parallel.interface import attention_replaced
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.errors import ModelError
+from hyper_parallel.models.chunked_loss import LogitTransform, VocabularyRange, chunk_tokens, linear_cross_entropy
+from hyper_parallel.models.forward import forward_replaced, run_model
+from hyper_parallel.models.hollow import configs_of, with_first_tensor
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.transformers_private import set_attention_implementation
+
+_UNMASKED = "hyper_parallel_unmasked"
+_PART_TERMS = {"attention": Term.ATTENTION_PROJECTIONS, "mlp": Term.FEED_FORWARD, "norm": Term.NORMS}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What decides the operations of a pass, apart from the tensor split."""
+
+    length: int
+    device_type: str
+    loss: Literal["chunked", "chunked_twice", "full", "in_place"]
+    autocasts: bool = False
+    is_packed: bool = False
+    needs_no_mask: bool = False
+    cp_mode: str | None = None
+    key_copies: int = 1
+    fuses_all_attention: bool = False
+    experts: Literal["stock", "grouped", "travelling"] = "stock"
+
+
+@dataclass(frozen=True)
+class Ends:
+    embedding: Tape
+    head: Tape
+    hidden_bytes: int
+    """Of what passes between stages."""
+    shared_bytes: int
+    """Of what all blocks are given besides, such as rotary tables and a mask."""
+
+
+class Tracer:
+    """For one rank of `plan`. `kinds[index]` is the first block that is like block `index`."""
+
+    def __init__(self, model: nn.Module, plan: Plan, kinds: Sequence[int], conditions: Conditions) -> None:
+        self._model, self._plan, self._kinds, self._conditions = copy.deepcopy(model), plan, kinds, conditions
+        self._recorder = Recorder(conditions.length, conditions.is_packed)
+        self._weights: list[Tensor] = []
+        self._results: dict[int, Any] = {}
+        self._ends: dict[tuple[int, int], Ends] = {}
+        self._adapt()
+        self.blocks: dict[int, Tape] = {}
+        """By kind, for one whole row."""
+        self.ends(1, conditions.length)
+
+    def ends(self, rows: int, length: int) -> Ends:
+        """Traced at their real size, since the loss works in chunks."""
+        if (rows, length) not in self._ends:
+            try:
+                with self._running():
+                    self._ends[rows, length] = self._trace(rows, length)
+            except Exception as error:  # the model's own code, run in a way that it was not written for
+                reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                raise ModelError(
+                    f"{self._plan.architecture} cannot be estimated, because it does not run without weights and data "
+                    f"({reason}). Measure a few steps with model.overrides.num_hidden_layers=2 instead."
+                ) from error
+        return self._ends[rows, length]
+
+    def _adapt(self) -> None:
+        model, plan, conditions = self._model, self._plan, self._conditions
+        for config in configs_of(model) if conditions.needs_no_mask else ():
+            AttentionInterface.register(_UNMASKED, unmasked_attention)
+            set_attention_implementation(config, _UNMASKED)
+        if plan.strategy.tp > 1:
+            group = cast(ProcessGroup, TensorGroup(plan.strategy.tp, self._recorder))
+            split_tensors(model, plan, group, conditions.length)
+        for name in plan.blocks:
+            block = model.get_submodule(name)
+            for module in filter(is_fused_experts, block.modules()):
+                vars(module)["forward"] = (
+                    partial(ALL_EXPERTS_FUNCTIONS["grouped_mm"], module)  # a loop over experts depends on the data
+                    if conditions.experts == "stock"
+                    else EvenlyRouted(module, self._recorder, conditions.experts == "travelling")
+                )
+            for part, term in _terms_by_module(block, plan.activations.blocks[name].parts).items():
+                module = block.get_submodule(part)
+                vars(module)["forward"] = partial(self._within, part, term, module.forward)
+        self._weights = [*model.parameters(), *model.buffers()]
+
+    def _within(self, name: str, term: Term, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._recorder.tape.within(name, term):
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        conditions, recorder = self._conditions, self._recorder
+        with ExitStack() as modes:
+            if conditions.cp_mode:
+                options = conditions.cp_mode, conditions.key_copies, conditions.fuses_all_attention
+                modes.enter_context(attention_replaced(self._model, partial(split_attention, recorder, *options)))
+            kernels = Kernels(recorder, conditions.device_type != "cpu", conditions.autocasts)
+            for mode in (torch.inference_mode(False), torch.enable_grad(), recorder, kernels):
+                modes.enter_context(mode)
+            yield
+
+    def _trace(self, rows: int, length: int) -> Ends:
+        recorder, last = self._recorder, len(self._plan.blocks) - 1
+        embedding, head = Tape(self._weights), Tape(self._weights, Term.NORMS)
+        entry: list[tuple[Tensor, int, int]] = []
+
+        def stand_in(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            hidden, kind = tensors_in((args, kwargs))[0], self._kinds[index]
+            if not index:
+                shared = {embedding.buffer_of(tensor) for tensor in tensors_in((args, kwargs))[1:]}
+                entry.append((_End.apply(embedding, hidden), hidden.nbytes, sum(each.nbytes for each in shared)))
+                embedding.begin_backward()
+            with recorder.writing_to(Tape(())):
+                if kind not in self.blocks:
+                    self._trace_block(kind, forward, with_first_tensor(_like, (args, kwargs)), hidden.requires_grad)
+                result = map_tensors(lambda traced: _resized(traced, hidden), self._results[kind])
+            recorder.tape = head if index == last else Tape(())
+            return with_first_tensor(partial(_begin, recorder.tape, True), result)
+
+        with ExitStack() as undo, recorder.writing_to(embedding):
+            for index, block in enumerate(map(self._model.get_submodule, self._plan.blocks)):
+                undo.enter_context(forward_replaced(block, partial(stand_in, index, block.forward)))
+            loss = self._loss(torch.empty(rows, length, dtype=torch.long, device="meta"))
+            head.begin_backward(Term.LOGITS)
+            if callable(loss):
+                loss = loss()
+            self._backward(head, loss)
+        with recorder.writing_to(embedding):
+            self._backward(embedding, entry[0][0])
+        return Ends(embedding, head, *entry[0][1:])
+
+    def _trace_block(self, kind: int, forward: Callable[..., Any], arguments: Any, needs_gradient: bool) -> None:
+        tp, tape = self._plan.strategy.tp if self._plan.strategy.sp else 1, Tape(self._weights)
+
+        def own_tokens(hidden: Tensor) -> Tensor:
+            return _begin(tape, needs_gradient, hidden[:, : -(-hidden.size(1) // tp)] if tp > 1 else hidden)
+
+        def run() -> Tensor:
+            args, kwargs = with_first_tensor(own_tokens, map_tensors(Tensor.detach, arguments))
+            result = forward(*args, **kwargs)
+            with self._recorder.writing_to(Tape(())):
+                self._results[kind] = map_tensors(_like, result)
+            return _End.apply(tape, tensors_in(result)[0])
+
+        with self._recorder.writing_to(tape):
+            self._backward(tape, run())
+        self.blocks[kind] = tape
+
+    def _loss(self, ids: Tensor) -> Tensor | Callable[[], Tensor]:
+        """The loss, or the function with which backward computes it again."""
+        model, conditions, recorder = self._model, self._conditions, self._recorder
+        head, taken = stock_model(model).get_output_embeddings(), []
+        inputs = {"input_ids": ids, **({"position_ids": torch.empty_like(ids)} if conditions.is_packed else {})}
+        if getattr(stock_model(model).config, "output_router_logits", False):
+            inputs["output_router_logits"] = cast(Tensor, False)  # a few values for each token, which routers keep
+        if conditions.loss == "full" or head is None:
+            with ExitStack() as hooks:
+                if head is not None:
+                    hooks.enter_context(head.register_forward_pre_hook(self._enter_head))
+                return run_model(model, **inputs, labels=ids).loss
+
+        def take_over(hidden: Tensor) -> Tensor:
+            taken.extend([hidden, hidden.new_empty(1, 1, len(head.weight))])
+            self._enter_head()
+            return taken[1]
+
+        with forward_replaced(head, take_over):
+            logits = run_model(model, **inputs).logits
+        if conditions.loss == "in_place":
+            return InPlaceCrossEntropy.apply(torch.nn.functional.linear(taken.pop(0), head.weight))
+        is_capped = any(operation.name == "tanh" for operation in recorder.tape.operations[-4:])
+        transform = LogitTransform(1.0 if logits is taken[1] else 0.5, 1.0 if is_capped else None)
+        chosen, chunk = taken[0].flatten(0, 1).clone(), chunk_tokens(conditions.device_type)
+        operands = chosen, head.weight, head.bias, ids.flatten(), transform, VocabularyRange(), chunk
+        with torch.set_grad_enabled(conditions.loss == "chunked"):
+            loss = linear_cross_entropy(*operands)
+        return loss if conditions.loss == "chunked" else partial(linear_cross_entropy, *operands)
+
+    def _enter_head(self, *_: Any) -> None:
+        self._recorder.tape.term = Term.LOGITS
+
+    def _backward(self, tape: Tape, end: Tensor) -> None:
+        if not tape.is_in_backward:
+            tape.begin_backward()
+        if end.requires_grad:
+            end.backward()
+        gradients = [tape.buffer_of(weight.grad) for weight in self._weights if weight.grad is not None]
+        for buffer in gradients:
+            buffer.term, buffer.is_fixed = Term.WHOLE_GRADIENTS, True
+        tape.close()
+        self._model.zero_grad()
+
+
+def _terms_by_module(block: nn.Module, parts: Parts) -> dict[str, Term]:
+    terms = {name: _PART_TERMS[part] for part, names in parts.items() for name in names}
+    for name in (name for name, module in block.named_modules() if is_fused_experts(module)):
+        parent = name.rpartition(".")[0]
+        for sibling, module in block.get_submodule(parent).named_children() if parent else ():
+            is_network = len(list(find_projections(module))) > 1
+            terms[f"{parent}.{sibling}"] = Term.SHARED_EXPERTS if is_network else Term.ROUTER
+        terms[name] = Term.ROUTED_EXPERTS
+    return {name: term for name, term in terms.items() if not isinstance(block.get_submodule(name), nn.ModuleList)}
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(1).expand(tensor.shape)
+
+
+def _resized(traced: Tensor, hidden: Tensor) -> Tensor:
+    """A block's result for as many tokens as `hidden` has."""
+    is_alike = traced.ndim == hidden.ndim and traced.size(-1) == hidden.size(-1)
+    return traced.new_empty(1).expand(hidden.shape) if is_alike else traced
+
+
+def _begin(tape: Tape, needs_gradient: bool, like: Tensor) -> Tensor:
+    """Not a leaf, which the graph would keep alive whether or not backward needs it."""
+    return _Begin.apply(torch.empty((), requires_grad=needs_gradient, device="cpu"), tape, like.shape, like.dtype)
+
+
+class _Begin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: Tensor, tape: Tape, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        ctx.tape, hidden = tape, torch.empty(shape, dtype=dtype, device="meta")
+        tape.note("begin", Work.BOUNDARY, [], [hidden]).writes[0][0].term = Term.HIDDEN
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ctx.tape.note("end", Work.BOUNDARY, [gradient], [])
+        return None, None, None, None
+
+
+class _End(torch.autograd.Function):
+    """A scalar, whose backward makes the gradient of `hidden` arrive."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, hidden: Tensor) -> Tensor:
+        ctx.tape, ctx.form = tape, (hidden.shape, hidden.dtype)
+        tape.note("end", Work.BOUNDARY, [hidden], [])
+        return torch.empty((), device="meta")
+
+    @staticmethod
+    def backward(ctx: Any, _one: Tensor) -> tuple[None, Tensor]:
+        gradient = torch.empty(ctx.form[0], dtype=ctx.form[1], device="meta")
+        ctx.tape.note("begin", Work.BOUNDARY, [], [gradient])
+        return None, gradient

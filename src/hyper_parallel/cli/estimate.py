@@ -1,0 +1,133 @@
+"""Say whether a run fits, why, and how fast it is. It needs only the model's config.json, and no device."""
+
+import argparse
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from hyper_parallel.auto_parallel.device import Device, device_names, load_device
+from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
+from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+from hyper_parallel.errors import ConfigError
+
+if TYPE_CHECKING:
+    from hyper_parallel.auto_parallel import Estimate
+
+_ENGINES = ("hyper_parallel", "fsdp2", "megatron", "plain")
+_MOST_STAGES_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_cluster_arguments(parser)
+    parser.add_argument("--engine", choices=_ENGINES, default=_ENGINES[0], help="whose run to price (default: ours)")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+
+
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--devices", type=positive_integer, metavar="N", help="ranks (default: as few as the strategy needs)"
+    )
+    parser.add_argument(
+        "--device",
+        default="h100",
+        metavar="NAME",
+        help=f"{', '.join(device_names())}, a file, or local to measure this machine (default: h100)",
+    )
+    add_json_argument(parser)
+
+
+def find_device(name: str, devices: int) -> Device:
+    if name != "local":
+        return load_device(name)
+    from hyper_parallel.auto_parallel.local_device import measure_local
+
+    return measure_local(devices)
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Importing torch and walking schedules make millions of objects, which Python would scan again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    if path and (
+        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise ConfigError(f"{option} {path} cannot be written. Name a file in a folder that exists and is yours.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = read_config(arguments)
+    devices = arguments.devices or config.parallel.fewest_ranks
+    check_writable("--html", arguments.html)
+    with stdout_kept_for_json(arguments.json), without_collector():
+        device = find_device(arguments.device, devices)
+        from hyper_parallel.auto_parallel import Estimator
+        from hyper_parallel.auto_parallel.page import render_page
+        from hyper_parallel.auto_parallel.sapp_nd.advice import advise
+
+        estimator = Estimator(config, device, arguments.engine)
+        estimate = estimator.estimate(devices)
+        advice = None if estimate.fits else advise(estimator, estimate.placement)
+    if arguments.html:
+        arguments.html.write_text(render_page(estimate), encoding="utf-8")
+    if arguments.json:
+        print_json(estimate.to_dict() | {"advice": advice and asdict(advice)})
+        return 0
+    _show(estimate)
+    if advice:
+        print(f"It would fit with {advice}: {advice.peak_gib:,.1f} GiB, and {advice.step_s:,.3f} s a step.")
+    elif not estimate.fits:
+        print("No small change makes it fit. Try `hyper-parallel search`, or a shorter data.seq_len.")
+    if arguments.html:
+        print(f"The charts are in {arguments.html}.")
+    return 0
+
+
+def _show(estimate: "Estimate") -> None:
+    engine = f", by {estimate.engine}" * (estimate.engine != _ENGINES[0])
+    cluster = f"{estimate.devices} x {estimate.device}{engine}"
+    print(f"{estimate.architecture}, {estimate.parameters:,} parameters, on {cluster}")
+    print(f"{estimate.strategy}; {estimate.global_batch} rows a step\n")
+    console, fullest = Console(width=120, highlight=False, markup=False), estimate.fullest
+    whose = f"stage {fullest.stage}" if len(estimate.stages) > 1 else "a rank"
+    table = figures(f"GiB on {whose}", "type", "at the peak", "at most", texts=2)
+    for term, (at_peak, most) in estimate.by_term_gib().items():
+        if most >= estimate.peak_gib / 2000:
+            table.add_row(term, term.type, f"{at_peak:,.2f}", f"{most:,.2f}")
+    console.print(table)
+    if len(estimate.stages) > 1:
+        table = figures("stage", "its peak is in the", "blocks", "GiB", texts=2)
+        shown = {*range(_MOST_STAGES_SHOWN - 2), fullest.stage, len(estimate.stages) - 2, len(estimate.stages) - 1}
+        for stage in (stage for stage in estimate.stages if stage.stage in shown):
+            table.add_row(str(stage.stage), stage.peak_moment, str(stage.blocks), f"{stage.peak_gib:,.2f}")
+        console.print("", table)
+    print()
+    for line in (*(f"auto chose {choice}" for choice in estimate.chosen), *estimate.notes):
+        print(line)
+    idle = f", with the pipeline idle for {estimate.bubble_rate:.1%}" * (len(estimate.stages) > 1)
+    rates = f"{estimate.tokens_per_s:,.0f} tokens a second, {estimate.mfu:.0%} MFU"
+    print(f"A step takes {estimate.step_s:,.3f} s: {rates}{idle}.")
+    print(estimate.verdict)
+
+
+def figures(*headings: str, texts: int) -> Table:
+    """The first `texts` columns hold words, and the others numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if number < texts else "right")
+    return table

@@ -1,0 +1,56 @@
+"""The estimator against what was measured or published. `benchmarks/estimate_accuracy.py` checks every row."""
+
+import re
+
+import pytest
+
+from benchmarks import known_runs
+from benchmarks.cpu_runs import MEMORY_CASES, config_of, peak_live_bytes
+from hyper_parallel.auto_parallel import estimate
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation import model_state_bytes
+from hyper_parallel.auto_parallel.sapp_nd.time import bubble_rate
+from tests.support.ranks import run_on_ranks
+
+EAGER_ROWS = [row for row in known_runs.H100 if not (row["compile"] or row["liger"] or row["offload"])]
+MEGATRON_ROWS = [row for row in known_runs.PUBLISHED if row["id"].endswith("mbc4")]
+
+
+def test_peaks_are_those_measured_on_an_h100():
+    errors = [abs(known_runs.estimate_h100(row).peak_gib / row["peak_allocated_gib"] - 1) for row in EAGER_ROWS]
+    assert len(errors) == 33
+    assert sum(errors) / len(errors) < 0.02
+    assert max(errors) < 0.05
+
+
+def test_peaks_and_step_times_are_those_published_for_megatron():
+    found = [(known_runs.estimate_published(row), row) for row in MEGATRON_ROWS]
+    memory = [abs(each.peak_gib / float(row["peak_mem_gib"]) - 1) for each, row in found]
+    time = [abs(each.step_s / float(row["step_s"]) - 1) for each, row in found]
+    assert len(found) == 12
+    assert sum(memory) / len(found) < 0.03
+    assert max(memory) < 0.06
+    assert sum(time) / len(found) < 0.1
+
+
+@pytest.mark.parametrize(("ranks", "printed"), known_runs.ZERO_TABLE.items())
+def test_model_state_is_that_of_the_zero_paper(ranks, printed):
+    for zero, figure in enumerate(printed.split(), 1):
+        half_a_digit = 0.50001 * 10 ** -len(figure.partition(".")[2])
+        assert model_state_bytes(7.5e9, ranks, zero) / 1e9 == pytest.approx(float(figure), abs=half_a_digit)
+    assert model_state_bytes(7.5e9, ranks, 0) == 120e9
+
+
+@pytest.mark.parametrize("row", [row for row in known_runs.PUBLISHED if row["bubble_rate"]], ids=lambda row: row["id"])
+def test_bubble_rates_are_those_of_the_zero_bubble_paper(row):
+    times = map(float, re.search(r"comm_ms=(\S+)", row["notes"])[1].split("/"))
+    assert round(bubble_rate(int(row["pp"]), int(row["microbatches"]), *times), 4) == float(row["bubble_rate"])
+
+
+@pytest.mark.parametrize("case", sorted(MEMORY_CASES, key=lambda case: MEMORY_CASES[case][0]))
+def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
+    ranks, model, settings = MEMORY_CASES[case]
+    config = config_of(model, settings)
+    stages, measured = estimate(config, ranks, "cpu").stages, run_on_ranks(ranks, peak_live_bytes, config=config)
+    each = ranks // len(stages)
+    for stage in stages:
+        assert stage.peak_gib * 2**30 == pytest.approx(max(measured[stage.stage * each :][:each]), rel=0.03)

@@ -1,0 +1,128 @@
+"""`estimate`, `search`, and what `train` does with an estimate."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from benchmarks.known_runs import model_folder
+from hyper_parallel.cli import main
+from hyper_parallel.config import load_config
+from hyper_parallel.trainer import auto
+from hyper_parallel.trainer.run import train
+from tests.support.ranks import run_on_ranks
+from tests.support.runs import metrics_of, outcome_of, settings, train_with, write_records
+
+LLAMA = f"model.path={model_folder('llama-3.1-8b')}"
+
+
+def answer(capfd, *arguments, code=0):
+    assert main([*map(str, arguments), "--json"]) == code
+    return json.loads(capfd.readouterr().out)
+
+
+def test_estimate_answers_in_json(capfd):
+    found = answer(capfd, "estimate", LLAMA, "parallel.pp=2", "train.global_batch=32", "--devices", 8)
+    assert (found["parameters"], found["fits"], found["advice"]) == (8_030_261_248, True, None)
+    assert found["peak_gib"] == max(stage["peak_gib"] for stage in found["stages"])
+    assert sum(stage["by_type_gib"]["MODEL_PARAM"] for stage in found["stages"]) == 8_030_261_248 / 2**30
+    assert 0 < found["bubble_rate"] < 0.2
+    assert {"stage": 1, "chunk": 0, "layer": "head", "type": "LOGITS"} in [
+        {key: line[key] for key in ("stage", "chunk", "layer", "type")} for line in found["ledger"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "devices", "advised"),
+    [
+        ("data.seq_len=16384 memory.recompute=none", 8, ["memory.recompute=auto"]),
+        ("train.micro_batch=8 memory.recompute=none", 8, ["train.micro_batch=2", "train.global_batch=64"]),
+        ("memory.budget_gib=30", 1, []),
+    ],
+)
+def test_a_run_that_does_not_fit_is_told_a_change_that_does(capfd, asked, devices, advised):
+    usual = ["estimate", LLAMA, "data.packing=false", *asked.split()]
+    found = answer(capfd, *usual, "--devices", devices)
+    assert not found["fits"]
+    assert found["advice"]["overrides"] == advised
+    assert answer(capfd, *usual, *advised, "--devices", found["advice"]["devices"])["has_headroom"]
+    assert main([*usual, "--devices", str(devices)]) == 0
+    assert "does not fit.\nIt would fit with " in capfd.readouterr().out
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    folder = shutil.copytree(model_folder("llama-3.2-1b"), tmp_path / '<img src=x onerror="alert(1)">$title')
+    page = tmp_path / "page.html"
+    assert main(["estimate", f"model.path='{folder}'", "parallel.pp=2", "--html", str(page)]) == 0
+    tags, attributes, texts, parser = [], set(), [], HTMLParser()
+    parser.handle_starttag = lambda tag, given: (tags.append(tag), attributes.update(dict(given)))
+    parser.handle_data = texts.append
+    parser.feed(page.read_text())
+    assert tags.count("svg") == 3
+    assert not {"img", "script", "link"} & set(tags)
+    assert not {"src", "href"} & attributes
+    assert any(folder.name in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["estimate", "--device", "h1000"], "h100"),
+        (["estimate", "--html", "missing/page.html"], "cannot be written"),
+        (["search", "--write", "."], "cannot be written"),
+        (["estimate", "parallel.tp=2", "--devices", "3"], "multiple of 2"),
+    ],
+)
+def test_bad_input_is_refused(capfd, arguments, said):
+    assert main([*arguments, LLAMA]) == 2
+    assert said in capfd.readouterr().err
+
+
+@pytest.fixture
+def overrides(saved_models, tmp_path):
+    write_records(tmp_path / "train.jsonl")
+    return settings(saved_models / "llama", tmp_path, "data.seq_len=256", "train.steps=2")
+
+
+def test_train_runs_what_search_writes(capfd, overrides, tmp_path):
+    best = tmp_path / "best.yaml"
+    found = answer(capfd, "search", *overrides, "parallel.pp=2", "--devices", 2, "--device", "local", "--write", best)
+    assert load_config(best) == load_config(None, [*overrides, *found["candidates"][0]["overrides"]])
+    run_on_ranks(2, train_from, path=best)
+    assert len(metrics_of(tmp_path)) == 2
+
+
+def train_from(path):
+
+    train(load_config(path))
+
+
+def test_train_recomputes_to_fit_its_budget_and_keeps_its_losses(capfd, overrides, tmp_path):
+    peak = answer(capfd, "estimate", *overrides, "--device", "cpu")["peak_gib"]
+    run_on_ranks(1, train_with, overrides=overrides)
+    assert load_config(tmp_path / "run/config.yaml").memory.recompute == "none"
+    losses = [line["loss"] for line in metrics_of(tmp_path)]
+    shutil.rmtree(tmp_path / "run")
+    assert run_on_ranks(1, outcome_of, overrides=[*overrides, f"memory.budget_gib={peak:.9f}"]) == [(None, [])]
+    assert load_config(tmp_path / "run/config.yaml").memory.recompute not in ("none", "auto")
+    assert [line["loss"] for line in metrics_of(tmp_path)] == pytest.approx(losses)
+
+
+def test_train_warns_of_a_run_that_will_not_fit(overrides):
+    ((error, warnings),) = run_on_ranks(1, outcome_of, overrides=[*overrides, "memory.budget_gib=0.0001"])
+    assert error is None
+    assert "does not fit" in warnings[0]
+
+
+def outcome_without_estimator(overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "Estimator", lambda *_: 1 / 0)
+        return outcome_of(overrides)[0]
+
+
+def test_a_failed_estimate_stops_only_a_run_that_has_a_budget(overrides, tmp_path):
+    errors = run_on_ranks(2, outcome_without_estimator, overrides=[*overrides, "memory.budget_gib=1"])
+    assert all("needs an estimate" in str(error) for error in errors)
+    assert run_on_ranks(2, outcome_without_estimator, overrides=overrides) == [None, None]
+    assert len(metrics_of(tmp_path)) == 2
