@@ -1,5 +1,6 @@
 """A job's layers in their stages, and what a step of them takes."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -78,7 +79,7 @@ class Placement:
         ranks, is_split = job.strategy.pp, job.strategy.pp_schedule == "zbv"
         durations, each_round, once = [], [0.0] * ranks, [0.0] * ranks
         for rank, stage in zip(self.stage_ranks, self.stages, strict=True):
-            forward, backward, weights = map(sum, zip(*map(engine.pass_seconds, stage), strict=True))
+            forward, backward, weights = map(math.fsum, zip(*map(engine.pass_seconds, stage), strict=True))
             # A stage waits for its last block's tensors to leave, and for them to return.
             swapped = next((layer.activations.swapped for layer in reversed(stage) if layer.is_block), {})
             forward, backward = (each + host_link_s(job.device, sum(swapped.values())) for each in (forward, backward))
