@@ -9,7 +9,7 @@ LLAMAFACTORY := .venv-llamafactory
 PRINT_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 
-.PHONY: demo test check benchmark models llamafactory llamafactory-benchmark
+.PHONY: demo test test-all check benchmark models llamafactory llamafactory-benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/python_reference.py runs/python-reference.jsonl
@@ -18,6 +18,9 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-all: .venv/ready
+	$(BIN)/pytest -q -n 2 --dist worksteal --all-cases
 
 check: .venv/ready
 	$(BIN)/ruff check

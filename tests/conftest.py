@@ -1,4 +1,6 @@
 import os
+from collections import defaultdict
+from itertools import count
 
 import pytest
 
@@ -12,6 +14,20 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 def _private_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run the cases that one_case_in leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    counters, left_out = defaultdict(count), []
+    for item in () if config.getoption("--all-cases") else items:
+        marker = item.get_closest_marker("one_case_in")
+        if marker and next(counters[item.function]) % marker.args[0]:
+            left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

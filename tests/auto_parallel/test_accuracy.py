@@ -47,6 +47,7 @@ def test_bubble_rates_are_those_of_the_zero_bubble_paper(row):
 
 
 @pytest.mark.parametrize("case", sorted(MEMORY_CASES, key=lambda case: MEMORY_CASES[case][0]))
+@pytest.mark.one_case_in(3)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
     ranks, model, settings = MEMORY_CASES[case]
     config = config_of(model, settings)

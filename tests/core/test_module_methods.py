@@ -29,6 +29,7 @@ def accumulate(model, stock, setter, micro_batches):
 @pytest.mark.parametrize("level", [1, 2, 3])
 @pytest.mark.parametrize("setter", SETTERS)
 @on_ranks(2, 4)
+@pytest.mark.one_case_in(5)
 def test_accumulation_with_and_without_skipping_the_sync(setter, level, transport):
     mesh = mesh_of(dist.get_world_size() // 2, 2)
     model, stock = sharded_and_stock(mesh=mesh, level=level, transport=transport)

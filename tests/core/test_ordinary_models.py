@@ -130,6 +130,7 @@ MODELS = {
 @every_level
 @pytest.mark.parametrize("kind", MODELS)
 @on_ranks(1, 3)
+@pytest.mark.one_case_in(5)
 def test_trains_like_one_process(kind, level, transport):
     assert_trains_alike(*sharded_and_stock(MODELS[kind](), level=level, transport=transport), loss_of)
 
@@ -138,6 +139,7 @@ def test_trains_like_one_process(kind, level, transport):
 @every_level
 @pytest.mark.parametrize("shape", [(4,), (2, 2), (4, 1), (1, 4)])
 @on_ranks(4)
+@pytest.mark.one_case_in(5)
 def test_every_mesh(shape, level, transport):
     model, stock = sharded_and_stock(Stack(OddShapes), mesh=mesh_of(*shape), level=level, transport=transport)
     assert_trains_alike(model, stock, loss_of)
@@ -214,6 +216,7 @@ def checkpointed(how):
 @every_level
 @pytest.mark.parametrize("how", ["none", "inside", (1, False), (2, False), (1, True), (2, True)], ids=str)
 @on_ranks(2)
+@pytest.mark.one_case_in(5)
 def test_several_forwards_before_one_backward(how, level, transport):
     model, stock = sharded_and_stock(checkpointed(how), level=level, transport=transport)
     seen = []

@@ -113,6 +113,7 @@ def test_lengths_and_micro_batch_counts_may_change_around_an_evaluation():
     ids=str,
 )
 @pytest.mark.parametrize("recomputes", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.one_case_in(3)
 def test_other_axes_match_beside_a_pipeline(strategy, recomputes):
     stock = deep("qwen2_moe", tie_word_embeddings=True)
     model = parallel_copy(stock, pp=2, **strategy)

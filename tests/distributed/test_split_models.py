@@ -29,6 +29,7 @@ def test_tensor_parallel(family, saved_models):
 
 @pytest.mark.parametrize("family", [family for family in TRANSFORMERS if family not in ("opt", "bloom")])
 @on_ranks(4)
+@pytest.mark.one_case_in(3)
 def test_sequence_parallel_with_shared_kv_heads(family, saved_models):
     assert_matches(blueprint_of(saved_models / family, "parallel={tp: 4, sp: true}").build(), tiny_model(family))
 
@@ -36,8 +37,10 @@ def test_sequence_parallel_with_shared_kv_heads(family, saved_models):
 @pytest.mark.parametrize("mode", ["ulysses", "ring"])
 @pytest.mark.parametrize("family", WITH_CONTEXT)
 @on_ranks(2)
+@pytest.mark.one_case_in(3)
 def test_context_parallel(family, mode):
-    stock = tiny_model(family)
+    # The gradient of OPT's key bias is zero but for rounding, which `cp` changes. GPT-2 has biases too.
+    stock = tiny_model(family, **{"enable_bias": False} if family == "opt" else {})
     assert_matches(parallel_copy(stock, cp=2, cp_mode=mode), stock)
 
 
@@ -55,6 +58,7 @@ COMBINATIONS = [
 @pytest.mark.parametrize(("zero", "transport"), [(1, "peer_memory"), (2, "process_group"), (3, "process_group")])
 @pytest.mark.parametrize("strategy", COMBINATIONS, ids=str)
 @on_ranks(4)
+@pytest.mark.one_case_in(2)
 def test_with_each_other_and_with_sharding(strategy, zero, transport):
     stock = tiny_model("qwen3", tie_word_embeddings=True, attention_bias=True)
     assert_matches(parallel_copy(stock, zero=zero, transport=transport, **strategy), stock, steps=2)
@@ -64,6 +68,7 @@ def test_with_each_other_and_with_sharding(strategy, zero, transport):
 @pytest.mark.parametrize("strategy", [{"tp": 2}, {"tp": 4, "sp": True}, {"cp": 2, "tp": 2}], ids=str)
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
 @on_ranks(4)
+@pytest.mark.one_case_in(5)
 def test_with_lora(family, strategy, fields):
     stock = with_lora(tiny_model(family), **fields)
     if fields.get("use_dora"):  # on row layers it cannot be split
@@ -210,6 +215,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("strategy", [{"cp": 4}, {"cp": 4, "cp_mode": "ring"}], ids=str)
 @on_ranks(4)
+@pytest.mark.one_case_in(2)
 def test_activations_shrink_with_the_degree_and_no_mask_is_square(strategy):
     def saved_and_largest(model):
         batch, sizes = micro_batch([[document(4096, 2, seed=0)]]), []

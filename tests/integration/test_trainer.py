@@ -87,6 +87,7 @@ def assert_like_stock(folder, ranks, strategy=None, run=train, **settings):
     ],
     ids=str,
 )
+@pytest.mark.one_case_in(2)
 def test_losses_gradients_token_counts_and_weights_equal_the_stock_trainer(tmp_path, ranks, strategy, settings):
     assert_like_stock(tmp_path, ranks, strategy, **settings)
 

@@ -114,6 +114,7 @@ def jobs(saved_models, tmp_path):
         ),
     ],
 )
+@pytest.mark.one_case_in(2)
 def test_on_the_same_layout_every_bit_is_the_same(family, overrides, jobs):
     unbroken, broken = jobs("data.shuffle=true", "train={global_batch: 4, epochs: 2}", *overrides, model=family)
     unbroken.run(2)
