@@ -1,11 +1,13 @@
 import copy
 import gc
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, OlmoConfig, OlmoeConfig, OlmoForCausalLM
 
 from hyper_parallel import MixedPrecisionPolicy, Strategy, forward_backward, parallelize
@@ -239,9 +241,10 @@ def test_zero_bubble_leaves_weight_gradients_to_their_own_action():
     model = parallel_copy(stock, pp=2, pp_schedule="zbv")
 
     def counted(executor, action, message):
-        with torch.profiler.profile() as profile:
+        # Not torch's profiler: the heap was corrupted when sends outlived a profile.
+        with mock.patch.object(functional, "grouped_mm", wraps=functional.grouped_mm) as product:
             perform(executor, action, message)
-        counts[action.kind] += sum(event.name == "aten::_grouped_mm" for event in profile.events())
+        counts[action.kind] += product.call_count
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Executor, "perform", counted)
