@@ -69,11 +69,8 @@ def parallelize(
     sharding = sharding or Sharding()
     check_ignored(model, plan, sharding.ignored_params)
     platform.join_world(plan.strategy.timeout_s)
-    meshes, mp_policy, products = (
-        build_meshes(plan.strategy, platform, sharding.expert_shards),
-        mp_policy or MixedPrecisionPolicy(),
-        WeightGradients(),
-    )
+    meshes = build_meshes(plan.strategy, platform, sharding.expert_shards)
+    mp_policy, products = mp_policy or MixedPrecisionPolicy(), WeightGradients()
     agree_on_weights(model, groups_of(meshes.named))
     pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
     split_tensors(model, plan, meshes)

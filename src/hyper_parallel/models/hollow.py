@@ -7,7 +7,7 @@ depend on which, so a planner can measure how a model may be split and need not 
 import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,6 +77,11 @@ def isolated() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+
+
+def keeping_no_tensors() -> AbstractContextManager[None]:
+    """For a run where only the graph's shape matters."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
 
 
 def configs_of(model: nn.Module) -> list[Any]:

@@ -15,7 +15,15 @@ from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blan
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import HollowModel, configs_of, is_same, leaves_among, recorded, upstream
+from hyper_parallel.models.hollow import (
+    HollowModel,
+    configs_of,
+    is_same,
+    keeping_no_tensors,
+    leaves_among,
+    recorded,
+    upstream,
+)
 from hyper_parallel.models.probe import Traits, probe
 from hyper_parallel.models.transformers_private import attention_implementation
 from hyper_parallel.platform import get_platform
@@ -127,12 +135,11 @@ def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
 
 def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
     hollow = flow.hollow
-    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
     copies = [
         None if each is None else each.detach().requires_grad_(each.is_floating_point()).clone() for each in received
     ]
     try:
-        with cuts.only(number, hollow.model, list(hollow.blocks), copies), forgetful:
+        with cuts.only(number, hollow.model, list(hollow.blocks), copies), keeping_no_tensors():
             output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
     except Exception as error:  # the model's own code, run in a way that it was not written for
         raise _MismatchError(

@@ -4,12 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import HollowModel, leaves_among, recorded, upstream
+from hyper_parallel.models.hollow import HollowModel, keeping_no_tensors, leaves_among, recorded, upstream
 
 TRACED_TOKENS = 6
 _MODEL_OUTPUT = ""
@@ -30,10 +28,8 @@ class Candidate:
 class Dataflow:
     def __init__(self, hollow: HollowModel) -> None:
         self.hollow, self.input_ids = hollow, hollow.tokens(TRACED_TOKENS)
-        # Only the graph's shape matters, so it keeps no tensors.
-        forgetful = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
         modules = dict(hollow.model.named_modules())
-        with recorded(modules.items()) as self.calls, forgetful:
+        with recorded(modules.items()) as self.calls, keeping_no_tensors():
             self.output = run_model(hollow.model, input_ids=self.input_ids)
         if modules != dict(hollow.model.named_modules()):
             raise ModelError("it replaces its own layers as it runs")
