@@ -5,11 +5,12 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two ranks, unless the machine has exactly one accelerator.
 DEMO_RANKS = $(shell $(BIN)/python -c "import torch; print(1 if torch.accelerator.device_count() == 1 else 2)")
 
+OLDEST := .venv-oldest
 LLAMAFACTORY := .venv-llamafactory
 PRINT_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 
-.PHONY: demo test test-all check benchmark models llamafactory llamafactory-benchmark
+.PHONY: demo test test-all test-oldest check benchmark config-reference models llamafactory llamafactory-benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/python_reference.py runs/python-reference.jsonl
@@ -21,6 +22,9 @@ test: .venv/ready
 
 test-all: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal --all-cases
+
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal
 
 check: .venv/ready
 	$(BIN)/ruff check
@@ -35,6 +39,9 @@ benchmark: .venv/ready
 	$(BIN)/python benchmarks/activation_memory.py
 	$(BIN)/python benchmarks/prepare_data.py
 	$(BIN)/python benchmarks/save_stall.py
+
+config-reference: .venv/ready
+	$(BIN)/python -m tests.config_reference
 
 models: .venv/ready
 	$(BIN)/python -m tests.model_table
@@ -54,6 +61,11 @@ $(LLAMAFACTORY)/ready: .venv/ready tests/llamafactory/requirements.txt
 		> "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/venv.pth"
 	touch "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/torchaudio.py"
 	$(LLAMAFACTORY)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement tests/llamafactory/requirements.txt
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml tests/oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint tests/oldest.txt --editable '.[dev]'
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

@@ -8,6 +8,7 @@ import pytest
 from hyper_parallel.config import RunConfig, Source, Strategy, dump_config, load_config
 from hyper_parallel.config.section import Section
 from hyper_parallel.errors import ConfigError
+from tests import config_reference
 
 
 def load(*overrides):
@@ -172,9 +173,12 @@ def test_strategy_raises_config_errors_and_is_frozen():
         Strategy().tp = 2
 
 
-def test_every_key_is_described_and_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs").joinpath
-    text = manual("config.md").read_text() + manual("data.md").read_text()
+def test_the_reference_is_up_to_date():
+    assert config_reference.PAGE.read_text() == config_reference.page(), "run `make config-reference`"
+
+
+def test_every_key_is_described_and_in_the_reference():
+    text = config_reference.PAGE.read_text()
     assert RunConfig in Section.__subclasses__()
     for section in Section.__subclasses__():
         for key, field in section.model_fields.items():

@@ -18,37 +18,42 @@ _MOST_WEIGHT_RATIO = 1e7
 
 
 class Source(Section):
-    """Where records come from."""
+    """An entry of `data.train` or `data.eval`. Its `path` alone will do in place of the mapping."""
 
     prefix = "data.<source>."
 
     path: Location = Field(description="A file, a folder, a glob or a data set on the Hugging Face Hub.")
     name: str | None = Field(default=None, description="The subset of a Hub data set.")
-    split: str | None = Field(default=None, description="The split of a data set, such as train or test[:100].")
+    split: str | None = Field(default=None, description="The split of a data set, such as `train` or `test[:100]`.")
     revision: str | None = Field(default=None, description="The branch, tag or commit of a Hub data set.")
     columns: dict[RecordField, str] = Field(
-        default={}, description="Record fields to the columns that hold them, such as {prompt: question}."
+        default={}, description="Record fields to the columns that hold them, such as `{prompt: question}`."
     )
     weight: Positive | None = Field(default=None, description="This source's share of the tokens in a mix.")
 
 
 class DataConfig(Section):
-    """The records, and how they become rows of tokens."""
+    """The records, and how they become rows of tokens. See docs/data.md."""
 
     prefix = "data."
 
-    train: tuple[Source, ...] = Field(default=(), description="A source to train on, or a list of them.")
+    train: tuple[Source, ...] = Field(
+        default=(),
+        description="A source, or a list of them, which is concatenated or mixed by `weight`. Training needs it.",
+    )
     eval: tuple[Source, ...] | float | None = Field(
         default=None, description="Sources to evaluate on, or the share of the training records to hold out."
     )
     seq_len: Annotated[int, Field(ge=2), NotBoolean] = Field(default=2048, description="The longest row, in tokens.")
     overlong: Literal["auto", "split", "truncate", "drop", "error"] = Field(
-        default="auto", description="What to do with a longer record. auto splits plain text and truncates the rest."
+        default="auto", description="What to do with a longer record. `auto` splits plain text and truncates the rest."
     )
     packing: bool = Field(default=True, description="Fill each row with several documents, which stay apart.")
     shuffle: bool = Field(default=True, description="Visit the rows in a new seeded order each epoch.")
-    streaming: bool = Field(default=False, description="Read records while training, with no token cache.")
-    cache_dir: Location = Field(default="auto", description="The token cache. auto is in the user's cache folder.")
+    streaming: bool = Field(
+        default=False, description="Read records while training, with no token cache. It needs `train.steps`."
+    )
+    cache_dir: Location = Field(default="auto", description="The token cache. `auto` is in the user's cache folder.")
     chat_template: Location | None = Field(
         default=None, description="A Jinja file, or a model to borrow the template from. It is saved with the export."
     )

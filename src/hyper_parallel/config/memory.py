@@ -15,27 +15,31 @@ _PARTS: tuple[BlockPart, ...] = get_args(BlockPart)
 
 
 class MemoryConfig(Section):
-    """Ways to trade time for memory."""
+    """Ways to trade time for memory. See docs/memory.md."""
 
     prefix = "memory."
 
     recompute: Auto | BlockRecompute | tuple[BlockRecompute, ...] = Field(
         default="auto",
-        description="Activations to compute again in the backward pass: none, selective, full, a list of attention, "
-        "mlp and norm, or a list with one of these for each block. auto is the least that fits.",
+        description="Activations to compute again in the backward pass: `none`, `selective`, `full`, a list of "
+        "`attention`, `mlp` and `norm`, or one of these for each block. `auto` is the least that fits.",
     )
     swap: Literal["none", "attention", "blocks", "auto"] = Field(
         default="none",
-        description="Activations to park in host memory: attention's, or all that blocks keep. auto is whichever "
+        description="Activations to park in host memory: attention's, or all that blocks keep. `auto` is whichever "
         "fits fastest.",
     )
     offload: Literal["none", "optimizer", "all"] = Field(
         default="none", description="What to keep in host memory: the optimizer's state, or weights and gradients too."
     )
     loss: Literal["chunked", "full"] = Field(
-        default="chunked", description="chunked never builds the full logits. full is the model's own loss."
+        default="chunked", description="`chunked` never builds the full logits. `full` is the model's own loss."
     )
-    budget_gib: Positive | Auto = Field(default="auto", description="What `auto` settings may use on a device.")
+    budget_gib: Positive | Auto = Field(
+        default="auto",
+        description="What `auto` settings and `search` may use on a device. `auto` is 98% of its memory. See "
+        "docs/estimate.md.",
+    )
 
     def recompute_by_block(self, blocks: int) -> list[BlockRecompute]:
         """For each block: none, selective, full, or a tuple of parts."""

@@ -9,16 +9,16 @@ from hyper_parallel.config.values import Location, Positive, PositiveInt, RatioB
 
 
 class LoraSettings(Section):
-    """Low-rank adapters. Further keys are fields of peft's `LoraConfig`, such as `modules_to_save`."""
+    """Low-rank adapters. Most other fields of peft's `LoraConfig` work too. See docs/training.md#the-model."""
 
     model_config = ConfigDict(extra="allow")
     prefix = "model.lora."
 
     r: PositiveInt = Field(default=16, description="The adapters' rank.")
-    alpha: PositiveInt | Positive = Field(default=32, description="An adapter's output is scaled by alpha / r.")
+    alpha: PositiveInt | Positive = Field(default=32, description="An adapter's output is scaled by `alpha / r`.")
     dropout: RatioBelowOne = Field(default=0.0, description="Dropout on an adapter's input.")
     target_modules: str | list[str] = Field(
-        default="all-linear", description="The modules to adapt: all-linear, a list of names or a regular expression."
+        default="all-linear", description="The modules to adapt: `all-linear`, a list of names or a regular expression."
     )
 
 
@@ -29,9 +29,11 @@ class ModelConfig(Section):
 
     path: Location = Field(description="The model's name on the Hugging Face Hub, or its folder.")
     init: Literal["pretrained", "random"] = Field(
-        default="pretrained", description="random needs only config.json, and gives the same weights on any layout."
+        default="pretrained", description="`random` needs only `config.json`, and gives the same weights on any layout."
     )
-    overrides: dict[str, Any] = Field(default={}, description="Fields of the model's config.json to replace.")
-    trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
+    overrides: dict[str, Any] = Field(default={}, description="Fields of the model's `config.json` to replace.")
+    trust_remote_code: bool = Field(
+        default=False, description="Run Python code that comes with the model or its tokenizer."
+    )
     lora: LoraSettings | None = Field(default=None, description="Train low-rank adapters on frozen weights.")
-    generated: Location | None = Field(default=None, description="A bundle of generated code to train with.")
+    generated: Location | None = Field(default=None, description="A codegen bundle to train with. See docs/codegen.md.")

@@ -13,12 +13,14 @@ _CHUNKS = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zbv": 2}
 
 
 class Strategy(Section):
-    """How a model is spread over ranks. ranks = dp_replicate * dp_shard * tp * cp * pp."""
+    """How a model is spread over `dp_replicate * dp_shard * tp * cp * pp` ranks. See docs/parallelism.md."""
 
     prefix = "parallel."
 
     dp_replicate: PositiveInt = Field(default=1, description="Copies of the sharded model.")
-    dp_shard: PositiveInt | Auto = Field(default="auto", description="Ranks that share a copy. auto is all those left.")
+    dp_shard: PositiveInt | Auto = Field(
+        default="auto", description="Ranks that share a copy. `auto` is all those left."
+    )
     zero: Annotated[Literal[1, 2, 3], NotBoolean] = Field(
         default=3, description="What is sharded: 1 the optimizer's state, 2 also gradients, 3 also parameters."
     )
@@ -26,7 +28,7 @@ class Strategy(Section):
     sp: bool = Field(default=False, description="Also split the sequence between tensor-parallel layers.")
     cp: PositiveInt = Field(default=1, description="Ranks that split each row's tokens.")
     cp_mode: Literal["auto", "ulysses", "ring"] = Field(default="auto", description="How attention spans those ranks.")
-    ep: PositiveInt = Field(default=1, description="Ranks that split the experts, out of the dp_shard * cp ranks.")
+    ep: PositiveInt = Field(default=1, description="Ranks that split the experts, out of the `dp_shard * cp` ranks.")
     pp: PositiveInt = Field(default=1, description="Ranks in a pipeline.")
     pp_schedule: Literal["1f1b", "gpipe", "interleaved", "zbv"] = Field(
         default="1f1b", description="The order of a pipeline's forward and backward passes."
@@ -34,15 +36,17 @@ class Strategy(Section):
     pp_chunks: PositiveInt | Auto = Field(default="auto", description="Pipeline stages on each rank.")
     pp_layers: tuple[NonNegativeInt, ...] | Auto = Field(default="auto", description="Blocks in each stage, as a list.")
     pp_regather: bool = Field(
-        default=False, description="With zero 3, free a stage's weights after each pass: less memory, more transfers."
+        default=False, description="With `zero` 3, free a stage's weights after each pass: less memory, more transfers."
     )
     transport: Literal["auto", "process_group", "peer_memory"] = Field(
         default="auto", description="How shards travel: by collectives, or through memory shared on one host."
     )
     plan_overrides: dict[str, Any] = Field(
-        default={}, description="Module names or globs to their sharding specs. An exact name beats a glob."
+        default={}, description="Module names or globs, and how to split their parameters. An exact name beats a glob."
     )
-    timeout_s: Positive = Field(default=600.0, description="Seconds that a rank waits for the others.")
+    timeout_s: Positive = Field(
+        default=600.0, description="Seconds that a rank waits for the others. Downloads and tokenizing do not count."
+    )
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:

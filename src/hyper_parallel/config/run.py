@@ -29,23 +29,29 @@ class TrainConfig(Section):
 
     prefix = "train."
 
-    steps: PositiveInt | None = Field(default=None, description="Optimizer steps. It wins over epochs.")
+    steps: PositiveInt | None = Field(default=None, description="Optimizer steps. It wins over `epochs`.")
     epochs: PositiveInt = Field(default=1, description="Passes over the training rows.")
-    max_minutes: Positive | None = Field(default=None, description="Save and stop after this long.")
+    max_minutes: Positive | None = Field(default=None, description="Save a checkpoint and stop after this long.")
     global_batch: PositiveInt | Auto = Field(
-        default="auto", description="Rows a step over all ranks. auto is micro_batch * dp_replicate * dp_shard."
+        default="auto",
+        description="Rows a step over all ranks, any number. `auto` is `micro_batch * dp_replicate * dp_shard`, and a "
+        "resume keeps it.",
     )
     micro_batch: PositiveInt = Field(default=1, description="Rows that a rank runs at once.")
     precision: Literal["auto", "fp32", "bf16", "bf16-mixed"] = Field(
         default="auto",
-        description="bf16-mixed keeps fp32 master weights. auto is bf16-mixed on an accelerator and fp32 on CPU.",
+        description="`bf16-mixed` keeps fp32 master weights. `auto` is `bf16-mixed` on an accelerator and `fp32` on "
+        "CPU.",
     )
-    compile: bool | Auto = Field(default="auto", description="Compile the model's blocks.")
+    compile: bool | Auto = Field(
+        default="auto",
+        description="Compile the model's blocks. `auto` does so where it pays within the run. See docs/memory.md.",
+    )
     clip_norm: NonNegative = Field(default=1.0, description="The largest gradient norm. 0 turns clipping off.")
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = Field(
         default=0, description="Seeds the order of rows, the held-out records, random weights and dropout."
     )
-    eval_every: PositiveInt | None = Field(default=None, description="Steps between evaluations.")
+    eval_every: PositiveInt | None = Field(default=None, description="Steps between evaluations. It needs `data.eval`.")
 
 
 class OptimizerConfig(Section):
@@ -53,18 +59,24 @@ class OptimizerConfig(Section):
 
     prefix = "optimizer."
 
-    name: Literal["adamw", "muon", "sgd"] = Field(default="adamw", description="The optimizer. sgd has no momentum.")
+    name: Literal["adamw", "muon", "sgd"] = Field(default="adamw", description="The optimizer. `sgd` has no momentum.")
     lr: NonNegative = Field(default=2e-5, description="The peak learning rate.")
-    betas: tuple[RatioBelowOne, RatioBelowOne] = Field(default=(0.9, 0.999), description="AdamW's two decay rates.")
-    eps: Positive = Field(default=1e-8, description="What AdamW adds to its denominator.")
+    betas: tuple[RatioBelowOne, RatioBelowOne] = Field(
+        default=(0.9, 0.999), description="AdamW's two decay rates. Not for `sgd`."
+    )
+    eps: Positive = Field(default=1e-8, description="What AdamW adds to its denominator. Not for `sgd`.")
     weight_decay: NonNegative = Field(default=0.0, description="Weight decay. It skips norms and biases.")
     schedule: Literal["cosine", "constant", "linear", "wsd"] = Field(
-        default="cosine", description="The learning rate after the warmup. wsd holds it, then decays."
+        default="cosine", description="The learning rate after the warmup. `wsd` holds it, then decays."
     )
     warmup_steps: NonNegativeInt = Field(default=0, description="Steps over which the learning rate rises.")
-    warmup_ratio: Ratio | None = Field(default=None, description="The warmup as a share of the run instead.")
-    min_lr_ratio: Ratio = Field(default=0.0, description="Where the decay ends, as a share of lr.")
-    decay_ratio: Ratio = Field(default=0.1, description="The last share of a wsd run, over which it decays.")
+    warmup_ratio: Ratio | None = Field(
+        default=None, description="The warmup as a share of the run, in place of `warmup_steps`."
+    )
+    min_lr_ratio: Ratio = Field(
+        default=0.0, description="Where the decay ends, as a share of `lr`. Not for `constant`."
+    )
+    decay_ratio: Ratio = Field(default=0.1, description="The last share of a `wsd` run, over which it decays.")
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
@@ -81,23 +93,32 @@ class OptimizerConfig(Section):
 
 
 class OutputConfig(Section):
-    """What a run writes."""
+    """What a run writes, and where it resumes. See docs/checkpoints.md."""
 
     prefix = "output."
 
-    dir: Location = Field(default="auto", description="The run's folder. auto is runs/<the config file's stem>.")
+    dir: Location = Field(
+        default="auto",
+        description="The run's folder. `auto` is `runs/<the config file's stem>`, or `runs/run` with no file.",
+    )
     save_every: PositiveInt | None = Field(
         default=None, description="Steps between checkpoints. When set, the last step is saved too."
     )
-    save_minutes: Positive | None = Field(default=30.0, description="Minutes between checkpoints. null is off.")
+    save_minutes: Positive | None = Field(default=30.0, description="Minutes between checkpoints. `null` is off.")
     keep: PositiveInt = Field(default=2, description="How many of the newest checkpoints to keep.")
     keep_every: PositiveInt | None = Field(default=None, description="Multiples of this step are never deleted.")
-    resume: Location = Field(default="auto", description="auto, never or a checkpoint's path.")
+    resume: Location = Field(
+        default="auto",
+        description="`auto` goes on from the folder's newest whole checkpoint, `never` starts anew, and a path names "
+        "a checkpoint.",
+    )
     export: bool = Field(default=True, description="Write the trained model as a Hugging Face folder.")
     export_dtype: Literal["source", "fp32", "bf16", "fp16"] = Field(
-        default="source", description="The exported weights' type. source is the type that they were loaded from."
+        default="source", description="The exported weights' type. `source` is the type that they were loaded from."
     )
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = Field(default=(), description="Where else metrics go.")
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = Field(
+        default=(), description="Where else metrics go: `tensorboard`, `wandb` or both."
+    )
 
     @field_validator("export_dtype", mode="before")
     @classmethod
@@ -113,7 +134,7 @@ class OutputConfig(Section):
 
 
 class EstimateConfig(Section):
-    """What-ifs for estimates. Training does not read them."""
+    """What-ifs for estimates. Training does not read them. See docs/estimate.md."""
 
     prefix = "estimate."
 
