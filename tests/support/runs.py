@@ -1,8 +1,10 @@
 """Whole runs on tiny models."""
 
 import json
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -64,6 +66,15 @@ def names_in(folder):
 
 def saved_steps(folder):
     return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("run/checkpoints/step-*"))
+
+
+@contextmanager
+def launchers_store():
+    """The variables for joining it. It is on loopback, unlike the one that torch would start."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    _store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    yield {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
 
 
 def command(*arguments):

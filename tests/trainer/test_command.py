@@ -19,6 +19,7 @@ from tests.support.ranks import run_on_ranks
 from tests.support.runs import (
     RECORDS,
     command,
+    launchers_store,
     metrics_of,
     results_of,
     run_command,
@@ -67,13 +68,6 @@ def test_a_terminal_gets_a_bar(overrides):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
 def test_it_joins_ranks_that_a_launcher_started(launcher, overrides, tmp_path):
-    from torch.distributed import TCPStore
-
-    # The launcher's store, on loopback. The one that torch would start listens on every interface.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    _store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    shared = {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     own = {
         "torchrun": lambda rank: {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"},
         "srun": lambda rank: {
@@ -83,12 +77,13 @@ def test_it_joins_ranks_that_a_launcher_started(launcher, overrides, tmp_path):
             "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
         },
     }[launcher]
-    ranks = [subprocess.Popen(command("train", *overrides), env=os.environ | shared | own(rank)) for rank in "01"]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with launchers_store() as shared:
+        ranks = [subprocess.Popen(command("train", *overrides), env=os.environ | shared | own(rank)) for rank in "01"]
+        try:
+            assert [rank.wait(200) for rank in ranks] == [0, 0]
+        finally:
+            for rank in ranks:
+                rank.kill()
     assert_first_step_took_two_records(tmp_path)
 
 

@@ -1,0 +1,80 @@
+"""What `examples/` holds. A config is tested by the commands in its first lines."""
+
+import json
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.known_runs import model_folder
+from hyper_parallel.cli import main
+from hyper_parallel.config import load_config
+from hyper_parallel.trainer.verify import verify_shrunk
+from tests.support.ranks import run_on_ranks
+from tests.support.runs import launchers_store, write_records
+
+ROOT = Path(__file__).parents[1]
+CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.name != "demo.yaml")
+
+
+def answer_of(example, command, capfd, *overrides):
+    """With the model's shapes in place of its name on the Hub."""
+    path = ROOT / "examples" / example
+    (line,) = (line for line in path.read_text().splitlines() if f" hyper-parallel {command} " in line)
+    _, _, _, named, *arguments = shlex.split(line)
+    assert ROOT / named == path
+    shapes = model_folder(Path(load_config(path).model.path).name.removesuffix("-Instruct").lower())
+    assert main([command, str(path), *arguments, f"model.path={shapes}", *overrides, "--json"]) == 0
+    return json.loads(capfd.readouterr().out)
+
+
+@pytest.mark.parametrize("example", CONFIGS)
+def test_it_fits_the_devices_that_it_names(example, capfd):
+    found = answer_of(example, "estimate", capfd)
+    assert found["has_headroom"], found["peak_gib"]
+
+
+@pytest.mark.parametrize("example", CONFIGS)
+def test_its_strategy_equals_one_process(example, capfd, tmp_path):
+    def on_running_ranks(_entry_point, config, nproc):
+        return run_on_ranks(nproc, verify_shrunk, config=config)[0]
+
+    with mock.patch("hyper_parallel.trainer.launch.launch", on_running_ranks):
+        verdict = answer_of(example, "verify", capfd, f"data.train={write_records(tmp_path / 'train.jsonl')}")
+    assert verdict["ok"]
+    assert verdict["parameters"] > 0
+
+
+def test_the_plain_loop_has_the_losses_of_one_process():
+    script = ROOT / "examples/fully_shard_loop.py"
+    with launchers_store() as shared:
+        shared |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
+        environments = [os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+        ranks = [subprocess.Popen([sys.executable, script], env=each, stdout=subprocess.PIPE) for each in environments]
+        try:
+            printed, _ = (rank.communicate(timeout=100)[0].decode() for rank in ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+
+    example, expected = runpy.run_path(str(script)), []
+    torch.manual_seed(0)
+    model = example["Model"]()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step in range(1, example["STEPS"] + 1):
+        loss = model(example["rows_of"](step))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step ")]
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert losses[-1] < losses[0] - 1
