@@ -7,6 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 from benchmarks.known_runs import model_folder
+from hyper_parallel.auto_parallel import estimate, load_device
+from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, transfer_s
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
 from hyper_parallel.trainer import auto
@@ -85,6 +88,15 @@ def overrides(saved_models, tmp_path):
     return settings(saved_models / "llama", tmp_path, "data.seq_len=256", "train.steps=2")
 
 
+def test_the_local_device_is_there_from_python_too(overrides):
+    assert estimate(load_config(None, overrides), 2, "local").device == "local"
+
+
+def test_a_devices_measured_all_reduce_is_used():
+    device = load_device("h100").model_copy(update={"measured_allreduce_busbw_gb_s": 100, "latency_us": 0})
+    assert transfer_s(device, Work.ALL_REDUCE, Group(8, 1), 1e9) == pytest.approx(2 * 7 / 8 / 100)
+
+
 def test_train_runs_what_search_writes(capfd, overrides, tmp_path):
     best = tmp_path / "best.yaml"
     found = answer(capfd, "search", *overrides, "parallel.pp=2", "--devices", 2, "--device", "local", "--write", best)
@@ -94,7 +106,6 @@ def test_train_runs_what_search_writes(capfd, overrides, tmp_path):
 
 
 def train_from(path):
-
     train(load_config(path))
 
 

@@ -15,10 +15,11 @@ from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.cli import main
 from hyper_parallel.errors import CheckpointError, ConfigError
+from hyper_parallel.integration.checkpoints import save_checkpoint
 from tests.support.memory import live_tensor_bytes
 from tests.support.models import tiny_model
 from tests.support.parity import assert_near
-from tests.support.ranks import run_on_ranks
+from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import settings, train_with, write_records
 from tests.support.steps import blueprint_of
 
@@ -161,3 +162,10 @@ def test_end_tokens_join_the_generation_config(has_file, saved_models, tmp_path)
     files = Description(blueprint_of(tmp_path).source, end_token_ids=[7, 2]).files
     (tmp_path / "generation_config.json").write_bytes(files["generation_config.json"])
     assert AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id == [2, 7]
+
+
+@on_ranks(1)
+def test_a_trainers_checkpoint_points_to_the_model_beside_it(tmp_path):
+    save_checkpoint(tiny_model("llama"), None, tmp_path / "checkpoint-1")
+    with pytest.raises(ConfigError, match=r"saved by a Trainer.*checkpoint-1\.$"):
+        export_checkpoint(tmp_path / "checkpoint-1/hyper_parallel", tmp_path / "out")

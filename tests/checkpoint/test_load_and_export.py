@@ -249,6 +249,22 @@ def test_missing_and_damaged_files_are_named(saved_models, tmp_path):
     (tmp_path / "model.safetensors").write_bytes((saved_models / "llama/model.safetensors").read_bytes()[:-10])
     with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
         blueprint_of(tmp_path)
+    save_file({"packed": torch.zeros(2, dtype=torch.uint32)}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match="stores packed as U32"):
+        blueprint_of(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    for index in ('{"weight_map": {"a"', "{}", "[]", '{"weight_map": []}'):
+        (tmp_path / "model.safetensors.index.json").write_text(index)
+        with pytest.raises(ModelError, match=r"index\.json is damaged"):
+            blueprint_of(tmp_path)
+
+
+def test_a_download_to_a_full_disk_is_not_taken_for_a_missing_file():
+    with (
+        mock.patch.object(safetensors_files, "cached_file", side_effect=OSError(28, "No space left on device")),
+        pytest.raises(ModelError, match=r"Cannot download model\.safetensors of some/model: No space left"),
+    ):
+        safetensors_files.open_stored_tensors("some/model")
 
 
 @on_ranks(2)

@@ -213,6 +213,15 @@ def test_folders_globs_and_lists_are_read_in_order(folder, prepare, texts):
     assert texts(training_rows(prepare(train=[folder / "more", folder / "*.txt"]))) == [c, a, b]
 
 
+@pytest.mark.parametrize(("split", "expected"), [("train_sft", "train_sft-0"), ("Fold2", "fold2")])
+def test_a_split_may_have_several_words_and_digits(split, expected, folder, prepare, texts):
+    for name in ("train_sft-0", "train_gen-0", "test_sft-0", "fold2", "fold21"):
+        (folder / f"{name}.txt").write_text(name)
+    assert texts(training_rows(prepare(train={"path": folder, "split": split}))) == [f"<s>{expected}</s>"]
+    with pytest.raises(DataError, match="no data files"):
+        prepare(train={"path": folder, "split": "train_sft[:0]"})
+
+
 def test_a_folder_never_mixes_its_test_split_into_training(folder, prepare, texts):
     for name in ("train-0.txt", "test-0.txt"):
         (folder / name).write_text(name)

@@ -1,6 +1,7 @@
 """`integration.transformers.Trainer` against the stock Trainer in one process."""
 
 import functools
+import inspect
 import random
 
 import numpy as np
@@ -16,6 +17,7 @@ from hyper_parallel import Strategy
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.errors import CheckpointError, ConfigError
 from hyper_parallel.integration import transformers as ours
+from hyper_parallel.integration.transformers.trainer_private import TrainerInternals
 from tests.support.models import VOCABULARY, micro_batch, perturbed, tiny_config
 from tests.support.parity import assert_near
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -317,3 +319,11 @@ def test_what_cannot_be_honoured_is_refused_before_the_model_changes(tmp_path, s
     with launched(), pytest.raises(ConfigError, match=message):
         ours.Trainer(model, arguments(tmp_path, **settings), strategy=strategy)
     assert {type(param.data) for param in model.parameters()} == {torch.Tensor}
+
+
+def test_the_private_methods_that_we_override_still_exist():
+    """A renamed one would silently run in its stock form."""
+    overrides = {name for name, member in vars(TrainerInternals).items() if inspect.isfunction(member)}
+    overrides -= {"_of_first_peer", "_on_device", "_generate_with"}
+    in_later_releases = {"_has_mixed_mesh_grads"}
+    assert overrides - in_later_releases - set(vars(transformers.Trainer)) == set()

@@ -100,6 +100,12 @@ def test_slurm_tasks_are_told_from_batch_scripts():
     assert torchrun_variables(job) == torchrun_variables(job | step | {"SLURM_STEP_NUM_TASKS": "1"}) == {}
 
 
+def test_a_slurm_task_knows_how_many_share_its_host():
+    step = {"SLURM_PROCID": "9", "SLURM_NTASKS": "20", "SLURM_STEP_ID": "0", "SLURM_STEP_TASKS_PER_NODE": "8(x2),4"}
+    found = [torchrun_variables(step | {"SLURM_NODEID": node})["LOCAL_WORLD_SIZE"] for node in "012"]
+    assert found == ["8", "8", "4"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "expected"),
     [

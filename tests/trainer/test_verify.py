@@ -1,6 +1,7 @@
 """`verify` and `plan`, and split runs of a real model."""
 
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -113,6 +114,14 @@ def test_a_mismatch_exits_with_1(capsys):
     with mock.patch("hyper_parallel.trainer.launch.launch", return_value=wrong):
         assert main(["verify", "model.path=any", "--json"]) == 1
     assert json.loads(capsys.readouterr().out) == wrong | {"gradient_error": None}
+
+
+def test_it_takes_the_ranks_that_srun_started(monkeypatch):
+    for name, value in {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with mock.patch.dict(os.environ), mock.patch("hyper_parallel.trainer.launch.run_rank", return_value=None) as rank:
+        assert main(["verify", "model.path=any"]) == 0
+    rank.assert_called_once()
 
 
 def test_the_plan_folds_blocks_and_needs_only_the_config(tmp_path, capsys):

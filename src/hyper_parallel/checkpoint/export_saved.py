@@ -46,6 +46,11 @@ def export_checkpoint(
         raise ConfigError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
     checkpoint = open_named(path, only_model=True)
     record = checkpoint.manifest.model
+    if not record.keys:
+        raise ConfigError(
+            f"{checkpoint.folder} was saved by a Trainer, which exports as it saves. "
+            f"Load the model from {checkpoint.folder.resolve().parent}."
+        )
     if (merge and not record.lora) or (base and not record.base):
         raise ConfigError(f"{checkpoint.folder} holds a whole model. Leave out {'--base' if base else '--merge'}.")
     dtype = dtype or DTYPES.get(record.export_dtype or "")

@@ -93,7 +93,7 @@ class Manifest(BaseModel):
             if (version := json.loads(text)["format_version"]) != FORMAT_VERSION:
                 raise CheckpointError(
                     f"{folder} has checkpoint format {version}, and this version of hyper-parallel reads up to "
-                    f"{FORMAT_VERSION}. Run: pip install --upgrade hyper-parallel"
+                    f"{FORMAT_VERSION}. To open it, upgrade to the version that wrote it."
                 )
             return cls.model_validate_json(text)
         except OSError as error:

@@ -1,5 +1,6 @@
 """Reading slices of a model's safetensors files, and writing such files one tensor at a time."""
 
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -42,6 +43,11 @@ def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     stored = file.get_slice(key)
+                    if stored.get_dtype() not in DTYPES:
+                        raise ModelError(
+                            f"{path} stores {key} as {stored.get_dtype()}, which cannot be trained. "
+                            "Use a copy of the model that is not quantized."
+                        )
                     tensors[key] = LazyTensor(stored.get_shape(), DTYPES[stored.get_dtype()], partial(_read, path, key))
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
@@ -132,10 +138,11 @@ def _weight_files(model_path: str) -> list[str]:
             f"model.path={model_path} has no {SAFE_WEIGHTS_NAME}. Convert other formats with from_pretrained "
             "and save_pretrained, or set model.init=random to train from scratch."
         )
-    files = {
-        name: find_model_file(model_path, name)
-        for name in set(json.loads(Path(index).read_text())["weight_map"].values())
-    }
+    try:
+        names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ModelError(f"{index} is damaged or incomplete. Download or copy it again.") from None
+    files = {name: find_model_file(model_path, name) for name in names}
     if missing := sorted(name for name, path in files.items() if path is None):
         raise ModelError(f"model.path={model_path} lacks {', '.join(missing)}. Download or copy it again.")
     return sorted(filter(None, files.values()))
@@ -144,5 +151,9 @@ def _weight_files(model_path: str) -> list[str]:
 def find_model_file(model_path: str, name: str) -> str | None:
     try:
         return cached_file(model_path, name)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise ModelError(
+                f"Cannot download {name} of {model_path}: {error.strerror}. Make room, or set HF_HOME elsewhere."
+            ) from None
         return None

@@ -1,9 +1,12 @@
 """Arguments that the commands share."""
 
 import argparse
+import os
 from pathlib import Path
 
+from hyper_parallel.auto_parallel.device import device_names
 from hyper_parallel.config import RunConfig, load_config, refuse_unbuilt
+from hyper_parallel.errors import ConfigError
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +22,24 @@ def add_nproc_argument(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--nproc", type=positive_integer, metavar="N", help=f"ranks to start here (default: {default})")
 
 
+def add_devices_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices", type=positive_integer, metavar="N", help="ranks (default: as few as the strategy needs)"
+    )
+
+
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_devices_argument(parser)
+    parser.add_argument(
+        "--device",
+        default="h100",
+        metavar="NAME",
+        help=f"{', '.join(device_names())}, a file, or local to measure this machine (default: h100)",
+    )
+    add_json_argument(parser)
+
+
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
@@ -29,6 +50,13 @@ def read_config(arguments: argparse.Namespace) -> RunConfig:
     config = load_config(settings.pop(0) if has_file else None, settings)
     refuse_unbuilt(config)
     return config
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    if path and (
+        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise ConfigError(f"{option} {path} cannot be written. Name a file in a folder that exists and is yours.")
 
 
 def positive_integer(text: str) -> int:

@@ -1,22 +1,16 @@
 """Say whether a run fits, why, and how fast it is. It needs only the model's config.json, and no device."""
 
 import argparse
-import gc
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
-from hyper_parallel.auto_parallel.device import Device, device_names, load_device
-from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
-from hyper_parallel.cli.output import print_json, stdout_kept_for_json
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.auto_parallel.device import find_device
+from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, read_config
+from hyper_parallel.cli.collector import without_collector
+from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 
 if TYPE_CHECKING:
     from hyper_parallel.auto_parallel import Estimate
@@ -29,45 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cluster_arguments(parser)
     parser.add_argument("--engine", choices=_ENGINES, default=_ENGINES[0], help="whose run to price (default: ours)")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
-
-
-def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
-    parser.add_argument(
-        "--devices", type=positive_integer, metavar="N", help="ranks (default: as few as the strategy needs)"
-    )
-    parser.add_argument(
-        "--device",
-        default="h100",
-        metavar="NAME",
-        help=f"{', '.join(device_names())}, a file, or local to measure this machine (default: h100)",
-    )
-    add_json_argument(parser)
-
-
-def find_device(name: str, devices: int) -> Device:
-    if name != "local":
-        return load_device(name)
-    from hyper_parallel.auto_parallel.local_device import measure_local
-
-    return measure_local(devices)
-
-
-@contextmanager
-def without_collector() -> Iterator[None]:
-    """Importing torch and walking schedules make millions of objects, which Python would scan again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def check_writable(option: str, path: Path | None) -> None:
-    if path and (
-        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
-        raise ConfigError(f"{option} {path} cannot be written. Name a file in a folder that exists and is yours.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -123,11 +78,3 @@ def _show(estimate: "Estimate") -> None:
     rates = f"{estimate.tokens_per_s:,.0f} tokens a second, {estimate.mfu:.0%} MFU"
     print(f"A step takes {estimate.step_s:,.3f} s: {rates}{idle}.")
     print(estimate.verdict)
-
-
-def figures(*headings: str, texts: int) -> Table:
-    """The first `texts` columns hold words, and the others numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if number < texts else "right")
-    return table

@@ -1,4 +1,4 @@
-"""Answers for programs."""
+"""What the commands print: tables for people, and JSON for programs."""
 
 import json
 import math
@@ -7,6 +7,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from rich import box
+from rich.table import Table
+
+
+def figures(*headings: str, texts: int) -> Table:
+    """The first `texts` columns hold words, and the others numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if number < texts else "right")
+    return table
 
 
 def print_json(answer: Mapping[str, Any]) -> None:

@@ -4,23 +4,17 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
-from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+from hyper_parallel.cli.arguments import add_config_arguments, add_devices_argument, add_json_argument, read_config
+from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--devices",
-        type=positive_integer,
-        metavar="N",
-        help="ranks to plan for (default: as few as the strategy needs)",
-    )
+    add_devices_argument(parser)
     add_json_argument(parser)
 
 
@@ -96,7 +90,7 @@ def _table(headings: tuple[str, ...], rows: Mapping[str, tuple[str, ...]]) -> Ta
         place = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
         found = numbers.setdefault((".".join(parts[:place]), ".".join(parts[place + 1 :]), row), [])
         found += map(int, parts[place : place + 1])
-    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = figures(*headings, texts=len(headings))
     for (before, after, row), blocks in numbers.items():
         table.add_row(*map(Text, (".".join(filter(None, (before, _ranges(blocks), after))), *row)))
     return table

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from hyper_parallel.cli.arguments import positive_integer, read_config
-from hyper_parallel.cli.estimate import add_cluster_arguments, check_writable, figures, find_device, without_collector
-from hyper_parallel.cli.output import print_json, stdout_kept_for_json
+from hyper_parallel.auto_parallel.device import find_device
+from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, positive_integer, read_config
+from hyper_parallel.cli.collector import without_collector
+from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 from hyper_parallel.config.yaml_text import format_yaml
 
 if TYPE_CHECKING:
     from hyper_parallel.auto_parallel import Ranking
+
+_NO_NUMBER = "More devices do not help. Leave more keys unset, or shorten data.seq_len."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
         more = f"{ranking.devices_needed} devices would do." if ranking.devices_needed else _NO_NUMBER
         print(f"Nothing fits in {ranking.budget_gib:,.4g} GiB on {devices} x {device.name}. {more}")
     return 0 if ranking.candidates else 1
-
-
-_NO_NUMBER = "More devices do not help. Leave more keys unset, or shorten data.seq_len."
 
 
 def _show(ranking: "Ranking") -> None:

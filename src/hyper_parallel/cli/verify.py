@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, add_nproc_argument, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
@@ -25,11 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     strategy = config.parallel
     nproc = arguments.nproc or max(strategy.fewest_ranks, 2 if strategy.dp_shard == "auto" else 1)
     with stdout_kept_for_json(arguments.json):
-        from hyper_parallel.trainer.launch import launch, use_cpu_unless_devices_for
+        from hyper_parallel.trainer.launch import has_launcher, launch, use_cpu_unless_devices_for
 
         use_cpu_unless_devices_for(nproc)
         entry_point = "hyper_parallel.trainer.verify:" + ("verify_shrunk" if arguments.shrink else "verify")
-        verdict = launch(entry_point, config, None if "RANK" in os.environ else nproc)
+        verdict = launch(entry_point, config, None if has_launcher() else nproc)
     if verdict is None:  # not the first of the ranks that a launcher started
         return 0
     if arguments.json:
@@ -54,5 +53,4 @@ def _with_fewer_data_ranks(config: RunConfig, nproc: int | None) -> RunConfig:
     shards = nproc // (replicas * model_ranks) if nproc else max(2, least_ep)
     ep = max(least_ep, math.gcd(strategy.ep, shards * strategy.cp))
     dp_shard = "auto" if nproc or strategy.dp_shard == "auto" else min(strategy.dp_shard, shards)
-    strategy = strategy.model_copy(update={"dp_replicate": replicas, "dp_shard": dp_shard, "ep": ep})
-    return config.model_copy(update={"parallel": strategy})
+    return config.with_values({"parallel.dp_replicate": replicas, "parallel.dp_shard": dp_shard, "parallel.ep": ep})

@@ -22,8 +22,7 @@ def load_config(path: str | Path | None, overrides: Sequence[str] = ()) -> RunCo
     config = RunConfig(**values)
     if config.output.dir != "auto":
         return config
-    folder = f"runs/{'run' if path is None else Path(path).stem}"
-    return config.model_copy(update={"output": config.output.model_copy(update={"dir": folder})})
+    return config.with_values({"output.dir": f"runs/{'run' if path is None else Path(path).stem}"})
 
 
 def dump_config(config: RunConfig) -> str:

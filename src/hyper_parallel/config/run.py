@@ -1,5 +1,6 @@
 """The sections that steer a run, and the config that holds every section."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -168,3 +169,11 @@ class RunConfig(Section):
                 "Set data.eval to a source or to a share such as 0.02, or remove train.eval_every."
             )
         return self
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values for keys such as `train.steps`. They are not checked."""
+        config = self
+        for key, value in values.items():
+            name, _, field = key.partition(".")
+            config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: value})})
+        return config

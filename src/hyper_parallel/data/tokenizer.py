@@ -54,7 +54,9 @@ def tokenizer_identity(tokenizer: Tokenizer) -> str:
 def _load(name: str, trust_remote_code: bool) -> Tokenizer | None:
     from transformers import AutoTokenizer  # it takes seconds to import
 
-    if not any(_has_file(name, file) for file in _TOKENIZER_FILES):
+    from hyper_parallel.checkpoint.safetensors_files import find_model_file
+
+    if not any(find_model_file(name, file) for file in _TOKENIZER_FILES):
         return None
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -66,15 +68,6 @@ def _load(name: str, trust_remote_code: bool) -> Tokenizer | None:
         raise DataError(f"Cannot load the tokenizer of {name}: {error}") from error
     # With no vocabulary file, some classes invent a tokenizer that knows only their special tokens.
     return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) else None
-
-
-def _has_file(name: str, file: str) -> bool:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(name, file) is not None
-    except OSError:
-        return False
 
 
 def _read_template(name: str, trust_remote_code: bool) -> str | dict[str, str]:

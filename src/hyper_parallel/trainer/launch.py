@@ -34,6 +34,11 @@ def launch(entry_point: str, config: RunConfig, nproc: int | None, max_restarts:
     return start_local_ranks(entry_point, config, nproc, max_restarts)
 
 
+def has_launcher() -> bool:
+    """Whether torchrun or `srun` started this process as a rank."""
+    return "RANK" in os.environ or bool(torchrun_variables(os.environ))
+
+
 def use_cpu_unless_devices_for(nproc: int) -> None:
     """For checks, which are as good on CPU ranks."""
     if get_platform().is_accelerator and get_platform().device_count() < nproc:

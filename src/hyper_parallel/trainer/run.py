@@ -83,8 +83,7 @@ class _Run:
         return finder.find(self._launch_time)
 
     def go_on_from(self, start: Start) -> None:
-        settings = self._config.train.model_copy(update={"global_batch": start.global_batch})
-        config = self._config = self._config.model_copy(update={"train": settings})
+        config = self._config = self._config.with_values({"train.global_batch": start.global_batch})
         model = self._blueprint.build(start.checkpoint)
         loop = TrainingLoop(config, model, self._data, start)
         saver = Saver(model, self._description, config.parallel.timeout_s)

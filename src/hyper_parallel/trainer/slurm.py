@@ -22,7 +22,15 @@ def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
         "LOCAL_RANK": environment.get("SLURM_LOCALID", "0"),
         "MASTER_ADDR": environment.get("MASTER_ADDR") or _first_host(nodes),
         "MASTER_PORT": environment.get("MASTER_PORT") or str(20000 + job_and_step % 10000),
-    }
+    } | _tasks_on_this_node(environment)
+
+
+def _tasks_on_this_node(environment: Mapping[str, str]) -> dict[str, str]:
+    """Slurm writes two nodes of 8 tasks and one of 4 as `8(x2),4`."""
+    listed = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
+    tasks = [count for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))]
+    node = int(environment.get("SLURM_NODEID", 0))
+    return {"LOCAL_WORLD_SIZE": tasks[node]} if node < len(tasks) else {}
 
 
 def _first_host(nodes: str) -> str:

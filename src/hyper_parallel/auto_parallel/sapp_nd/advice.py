@@ -12,6 +12,7 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
 
 Change = dict[str, Any]
+with_values = RunConfig.with_values
 
 _MOST_DOUBLINGS = 10
 _ONLY_OURS = {"memory.loss", "memory.swap", "memory.offload", "parallel.zero"}
@@ -54,13 +55,6 @@ def advise(estimator: Estimator, placement: Placement) -> Advice | None:
         if _state_fits(placement, times) and (found := first_that_fits(changes, job.devices * times)):
             return found
     return None
-
-
-def with_values(config: RunConfig, values: Change) -> RunConfig:
-    for key, value in values.items():
-        name, _, field = key.partition(".")
-        config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: value})})
-    return config
 
 
 def _leaner_settings(job: Job) -> Iterator[Change]:
@@ -112,7 +106,7 @@ def _state_fits(placement: Placement, times: int = 1) -> bool:
 
 def _tried(estimator: Estimator, change: Change, devices: int) -> Advice | None:
     try:
-        placement = estimator.place(Job.of(with_values(estimator.config, change), estimator.device, devices))
+        placement = estimator.place(Job.of(estimator.config.with_values(change), estimator.device, devices))
     except ConfigError:
         return None
     if not placement.is_safe:

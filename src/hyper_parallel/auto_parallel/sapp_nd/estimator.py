@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.auto_parallel.device import Device, load_device
+from hyper_parallel.auto_parallel.device import Device, find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import place
 from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
@@ -29,7 +29,9 @@ def estimate(
     formulas: Formulas | None = None,
 ) -> Estimate:
     """For `devices` ranks; by default for as few as the strategy needs."""
-    return Estimator(config, device, engine, formulas).estimate(devices)
+    devices = devices or config.parallel.fewest_ranks
+    found = find_device(device, devices) if isinstance(device, str) else device
+    return Estimator(config, found, engine, formulas).estimate(devices)
 
 
 class Estimator:
@@ -44,11 +46,10 @@ class Estimator:
     ) -> None:
         if engine not in ENGINES:
             raise ConfigError(f"--engine {engine} is unknown. Use {one_of(ENGINES)}.")
-        self.device = load_device(device) if isinstance(device, str) else device
+        self.device = find_device(device, config.parallel.fewest_ranks) if isinstance(device, str) else device
         self.given, config = config, ENGINES[engine].completed(config)
         if config.train.precision == "auto":
-            precision = "bf16-mixed" if self.device.is_accelerator else "fp32"
-            config = config.model_copy(update={"train": config.train.model_copy(update={"precision": precision})})
+            config = config.with_values({"train.precision": "bf16-mixed" if self.device.is_accelerator else "fp32"})
         self.config = config
         is_narrow, has_masters = ENGINES[engine].types(config.train.precision)
         dtype = torch.bfloat16 if is_narrow else torch.float32

@@ -43,9 +43,10 @@ class Placement:
     def summary(self) -> str:
         job, strategy = self.job, self.job.strategy
         parts = [self.pricing.plan.model_copy(update={"strategy": strategy}).summary]
-        parts += [f"{strategy.chunks} chunks"] * (strategy.pp_schedule == "interleaved") + [
-            "regather"
-        ] * strategy.pp_regather
+        if strategy.pp_schedule == "interleaved":
+            parts.append(f"{strategy.chunks} chunks")
+        if strategy.pp_regather:
+            parts.append("regather")
         parts.append(f"{job.rounds} x {job.rows} rows")
         for setting, blocks in Counter(each for each in self.recompute if each != "none").items():
             parts.append(f"recompute {setting if isinstance(setting, str) else '+'.join(setting)} in {blocks}")

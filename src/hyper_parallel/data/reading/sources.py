@@ -107,7 +107,7 @@ def _files_matching(pattern: str) -> list[Path]:
 
 def _files_in_folder(folder: Path, split: str | None) -> list[Path]:
     words_by_file = {
-        file: set(re.findall(r"[a-z]+", str(file.relative_to(folder)).lower()))
+        file: _words(str(file.relative_to(folder)))
         for file in _visible_files(folder)
         if not _NOT_DATA.fullmatch(file.name)
     }
@@ -117,9 +117,19 @@ def _files_in_folder(folder: Path, split: str | None) -> list[Path]:
             f"{folder} holds the splits {', '.join(splits)}. Choose one with {{path: {folder}, split: train}}, "
             f"or take every file with the glob '{folder}/**'."
         )
-    if files := [file for file, words in words_by_file.items() if split is None or split.lower() in words]:
+    if files := [file for file, words in words_by_file.items() if split is None or _names(words, split)]:
         return files
     raise DataError(f"{folder} holds no data files{f' with {split!r} in their path' if split else ''}.")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z]+|[0-9]+", text.lower())
+
+
+def _names(words: list[str], split: str) -> bool:
+    """Whether the words of a split such as `train_sft` stand side by side among them. A slice is no name."""
+    is_name = re.fullmatch(r"\w[\w.-]*", split) and _words(split)
+    return bool(is_name) and f" {' '.join(_words(split))} " in f" {' '.join(words)} "
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

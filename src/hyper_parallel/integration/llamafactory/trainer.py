@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import SequentialSampler
 
 from hyper_parallel.config import Strategy
 from hyper_parallel.errors import ConfigError
@@ -33,6 +32,7 @@ class HyperParallelTrainer(Seq2SeqTrainer):
         **kwargs: Any,
     ) -> None:
         self.hp_args, self.finetuning_args, self.ref_model = hp_args, finetuning_args, ref_model
+        self._shuffles = not self._option("disable_shuffling")
         if asked := list(filter(self._option, _NEED_WHOLE_TENSORS)):
             raise ConfigError(f"{asked[0]} needs whole tensors, and use_hyper_parallel shards them. Turn one off.")
         if getattr(kwargs.get("args"), "fp8", False):
@@ -43,7 +43,7 @@ class HyperParallelTrainer(Seq2SeqTrainer):
         if processor is not None:  # such models may take the number of labels and not use it
             self.model_accepts_loss_kwargs = False
         if gen_kwargs is not None:
-            self._gen_kwargs = gen_kwargs
+            self._generate_with(gen_kwargs)
         if ref_model is not None:
             self._make_parallel(ref_model.requires_grad_(False).eval())
 
@@ -64,11 +64,6 @@ class HyperParallelTrainer(Seq2SeqTrainer):
         if self.args.lr_scheduler_type == "warmup_stable_decay":  # LlamaFactory has defaults for its phases
             import_module(_HELPERS).create_custom_scheduler(self.args, num_training_steps, optimizer)
         return super().create_scheduler(num_training_steps, optimizer)
-
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        if self._option("disable_shuffling"):
-            return SequentialSampler(self.train_dataset)
-        return super()._get_train_sampler(*args, **kwargs)
 
     @property
     def _has_own_loss(self) -> bool:
@@ -100,7 +95,7 @@ class HyperParallelTrainer(Seq2SeqTrainer):
         loss, tokens, _ = super().prediction_step(model, prompts, prediction_loss_only, *args, **kwargs)
         if tokens is not None:
             tokens[:, : inputs["input_ids"].size(-1)] = self.processing_class.pad_token_id
-        return loss, None if tokens is None else tokens.contiguous(), self._prepare_input(inputs.get("labels"))
+        return loss, None if tokens is None else tokens.contiguous(), self._on_device(inputs.get("labels"))
 
     def save_predictions(self, dataset: Any, predict_results: Any, skip_special_tokens: bool = True) -> None:
         """Write `generated_predictions.jsonl`: each example's prompt, prediction and label as text."""

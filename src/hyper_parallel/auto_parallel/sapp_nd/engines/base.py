@@ -41,9 +41,8 @@ class Engine(ABC):
     def completed(cls, config: RunConfig) -> RunConfig:
         for key, value in cls.defaults.items():
             name, _, field = key.partition(".")
-            section = getattr(config, name)
-            if field not in section.model_fields_set:
-                config = config.model_copy(update={name: section.model_copy(update={field: value})})
+            if field not in getattr(config, name).model_fields_set:
+                config = config.with_values({key: value})
         return config
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """The exact bytes of weights, gradients and optimizer state on a rank."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -56,8 +57,10 @@ class Unit:
 
 
 class State:
-    """Args:
-    has_masters: Trained weights and their gradients are in fp32, whatever type the model computes in.
+    """Counts the units of one model.
+
+    Args:
+        has_masters: Trained weights and their gradients are in fp32, whatever type the model computes in.
     """
 
     def __init__(self, model: nn.Module, has_masters: bool, optimizer: str) -> None:
@@ -75,7 +78,7 @@ class State:
     def _unit(self, plan: Plan, names: list[str], prefix: str, place: Place, is_experts: bool) -> Unit:
         shard_rank, ep_rank = divmod(place.shard_rank, plan.strategy.ep if is_experts else 1)
         shards = place.shards // (plan.strategy.ep if is_experts else 1)
-        totals, matrices, is_cast, is_end_to_end = [0] * 10, set(), False, True
+        totals, matrices, is_cast, is_end_to_end = Counter[str](), set(), False, True
         for name in names:
             planned, width = plan.parameters[name], self._widths[name]
             shape = list(planned.shape) or [1]
@@ -87,17 +90,25 @@ class State:
             own, largest = (each * chunk_range(shape[dim], shards, rank)[1] for rank in (shard_rank, 0))
             stored = 4 if self._has_masters and planned.trainable else width
             moments = 1 if name in self._with_one_moment else self._moments
-            frozen = [own * stored, values * width, largest * shards * width]
-            trained = [own * stored, own * stored * moments, values * width, values * stored, largest * shards * stored]
-            sizes = [*frozen, *(size * planned.trainable for size in (*trained, values, values * moments))]
-            totals = [total + size for total, size in zip(totals, sizes, strict=True)]
+            totals.update(weights=own * stored, gathered=values * width, gather_buffer=largest * shards * width)
+            if planned.trainable:
+                totals.update(gradients=own * stored, optimizer_state=own * stored * moments, trained_values=values)
+                totals.update(whole_gradients=values * width, accumulated=values * stored)
+                totals.update(reduce_buffer=largest * shards * stored, moments=values * moments)
             is_cast, is_end_to_end = is_cast or stored != width, is_end_to_end and not dim
             if planned.trainable and len(shape) > 1:
                 matrices.add((name.removeprefix(prefix), math.prod(shape[-2:]) * width))
-        weights, gathered, gather_buffer, gradients, state, whole, accumulated, reduce_buffer, values, moments = totals
         return Unit(
-            *(weights, gradients, state, gathered, gather_buffer, whole, accumulated, reduce_buffer, values),
-            state_width=moments / max(values, 1),
+            weights=totals["weights"],
+            gradients=totals["gradients"],
+            optimizer_state=totals["optimizer_state"],
+            gathered=totals["gathered"],
+            gather_buffer=totals["gather_buffer"],
+            whole_gradients=totals["whole_gradients"],
+            accumulated=totals["accumulated"],
+            reduce_buffer=totals["reduce_buffer"],
+            trained_values=totals["trained_values"],
+            state_width=totals["moments"] / max(totals["trained_values"], 1),
             shards=shards,
             is_experts=is_experts,
             is_cast=is_cast,

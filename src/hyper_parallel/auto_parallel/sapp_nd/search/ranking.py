@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.device import Device, find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import Chooser, swaps
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides, chosen_values
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
@@ -49,7 +49,7 @@ class Ranking:
 
 def search(config: RunConfig, devices: int, device: Device | str = "h100", top: int = 10) -> Ranking:
     """The `top` fastest strategies that fit with headroom. Keys that `config` sets stay as they are."""
-    estimator = Estimator(config, device)
+    estimator = Estimator(config, find_device(device, devices) if isinstance(device, str) else device)
     estimator.model.specimen.check(config.parallel, config.memory)
     run = _Search(estimator, devices, top)
     candidates, start = run.best(), run.space.start
@@ -73,14 +73,7 @@ class _Search:
         self._misfits = self._groups = 0
         self._too_much: dict[Any, list[tuple[int, int]]] = {}
         """Replicas and rows that did not fit. More of either will not."""
-        config, specimen = estimator.config, estimator.model.specimen
-        weight = 4 if config.train.precision == "fp32" else 2
-        master = 2 if config.train.precision == "bf16" else 4
-        copies = 2 + (config.optimizer.name != "sgd") * (config.memory.offload == "none") * (
-            1 + (config.optimizer.name == "adamw")
-        )
-        whole = (specimen.parameters - specimen.trainable) * weight + specimen.trainable * master * copies
-        self._state = whole / devices * (config.memory.offload != "all")
+        self._state = _least_state_bytes(estimator) / devices
 
     def best(self) -> list[Candidate]:
         if self._state > self.space.start.safe_budget:
@@ -173,6 +166,18 @@ class _Search:
         else:
             self._misfits += 1
             too_much.append((strategy.dp_replicate, job.rows))
+
+
+def _least_state_bytes(estimator: Estimator) -> int:
+    """The weights, gradients and optimizer state on all devices together, under any strategy."""
+    config, specimen = estimator.config, estimator.model.specimen
+    if config.memory.offload == "all":
+        return 0
+    frozen_width = 4 if config.train.precision == "fp32" else 2
+    trained_width = 2 if config.train.precision == "bf16" else 4
+    moments = {"sgd": 0, "muon": 1, "adamw": 2}[config.optimizer.name] if config.memory.offload == "none" else 0
+    frozen = specimen.parameters - specimen.trainable
+    return frozen * frozen_width + specimen.trainable * trained_width * (2 + moments)
 
 
 def _candidate(placement: Placement) -> Candidate:

@@ -29,6 +29,8 @@ def transfer_s(device: Device, work: Work, group: Group, size: float, count: flo
         return (latency + size / (inside if near == group.size else between)) * (group.size - 1)
     # Rings leave a node through the adapters of all the group's ranks there.
     rate = inside if near == group.size else between if near == 1 else min(inside, between * near)
+    if work is Work.ALL_REDUCE and near == group.size and device.measured_allreduce_busbw_gb_s:
+        rate = device.measured_allreduce_busbw_gb_s * 1e9
     return latency + size * (group.size - 1) / group.size * (2 if work is Work.ALL_REDUCE else 1) / rate
 
 
