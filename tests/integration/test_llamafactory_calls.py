@@ -69,7 +69,8 @@ class Client(InOrder):
 
     def get_train_dataloader(self):
         batches = BatchSampler(self._get_train_sampler(), self._train_batch_size, drop_last=False)
-        repeated = [batch for batch in batches for _ in range(self.hp_args.cp_size)]
+        order = [index for batch in batches for index in batch * self.hp_args.cp_size]
+        repeated = BatchSampler(order, self._train_batch_size, drop_last=False)
         return self.accelerator.prepare(
             DataLoader(self.train_dataset, batch_sampler=repeated, collate_fn=self.data_collator)
         )

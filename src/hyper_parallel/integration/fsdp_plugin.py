@@ -44,6 +44,8 @@ def precision_of(
         policy = MixedPrecisionPolicy(half, torch.float32, output_dtype=torch.float32)
     else:
         policy = MixedPrecisionPolicy()
+    if param_dtype and policy.output_dtype and policy.output_dtype == policy.param_dtype:
+        policy.output_dtype = param_dtype  # or the type that it replaces would still round each unit's results
     policy.param_dtype, policy.reduce_dtype = param_dtype or policy.param_dtype, reduce_dtype or policy.reduce_dtype
     if policy.param_dtype is torch.float16 and getattr(accelerator, "scaler", None) is None:
         warnings.warn("fp16 without a loss scaler loses small gradients. Set fp16: true, or use bf16.", stacklevel=2)

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.errors import ConfigError, ModelError
@@ -42,7 +48,7 @@ def build_on_meta(config: PreTrainedConfig, settings: ModelConfig, dtype: torch.
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config),
+                copy.deepcopy(_config_to_build(config)),
                 dtype=dtype,
                 trust_remote_code=settings.trust_remote_code,
                 **kernel_choices(settings),
@@ -66,6 +72,14 @@ def give_fp32_masters(model: nn.Module) -> None:
     for param in model.parameters():
         if param.requires_grad:
             param.data = param.data.float()
+
+
+def _config_to_build(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The text part, if the causal model is only that. Older releases choose it only in `from_pretrained`."""
+    text, classes = getattr(config, "text_config", None), MODEL_FOR_CAUSAL_LM_MAPPING
+    if hasattr(config, "auto_map") or type(config) not in classes or type(text) not in classes:
+        return config
+    return text if classes[type(config)].config_class is type(text) else config
 
 
 def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mapping[str, Any], where: str) -> None:

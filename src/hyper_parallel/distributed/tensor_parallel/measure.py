@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.nested import map_tensors, tensors_in
@@ -34,6 +36,16 @@ class NotUnderstoodError(Exception):
 class Run(NamedTuple):
     row_input: Tensor
     output: Tensor
+
+
+class _RefusingEmptyAttention(TorchFunctionMode):
+    """A wrong size can leave no key heads. torch 2.11 divides by their number, which kills the process."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = function is functional.scaled_dot_product_attention
+        if is_attention and not all(tensor.numel() for tensor in tensors_in((args, kwargs))):
+            raise ValueError("attention has no heads")
+        return function(*args, **kwargs or {})
 
 
 class Measurement:
@@ -164,7 +176,7 @@ class Measurement:
             own = {
                 name: columns[name].take(whole, rank) if name in columns else whole for name, whole in outputs.items()
             }
-            with self._parameters_split(params, rank):
+            with self._parameters_split(params, rank), _RefusingEmptyAttention():
                 try:
                     actual = self._run(own, unchanged)
                 except Exception:  # a size that is still the whole model's
