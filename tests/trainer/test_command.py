@@ -113,7 +113,7 @@ def test_a_slurm_task_knows_how_many_share_its_host():
         (["train", "--help"], 0, "--nproc"),
         (["train", "model.path=x", "optimizer.lr=abc"], 2, "optimizer.lr"),
         (["train", "model.path=x", "train.stpes=3"], 2, "train.steps"),
-        (["train", "model.path=x", "model.generated=bundle"], 2, "not supported yet"),
+        (["codegen", "generate", "model.path=x"], 2, "--out"),
         (["train", "missing.yaml"], 2, "missing.yaml"),
         (["train", "model.path=x", "--nproc", "0"], 2, "above 0"),
     ],

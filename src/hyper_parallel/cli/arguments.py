@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from hyper_parallel.auto_parallel.device import device_names
-from hyper_parallel.config import RunConfig, load_config, refuse_unbuilt
+from hyper_parallel.config import RunConfig, load_config
 from hyper_parallel.errors import ConfigError
 
 
@@ -47,9 +47,7 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
 def read_config(arguments: argparse.Namespace) -> RunConfig:
     settings = list(arguments.settings)
     has_file = bool(settings) and ("=" not in settings[0] or Path(settings[0]).is_file())
-    config = load_config(settings.pop(0) if has_file else None, settings)
-    refuse_unbuilt(config)
-    return config
+    return load_config(settings.pop(0) if has_file else None, settings)
 
 
 def check_writable(option: str, path: Path | None) -> None:

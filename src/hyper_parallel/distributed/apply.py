@@ -1,6 +1,7 @@
 """`parallelize`: plan a stock model and apply the plan to it, in place."""
 
 import logging
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.activations.apply import Activations, manage_activations
+from hyper_parallel.distributed.connect import Connect, Peers, connect_with_hooks
 from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
 from hyper_parallel.distributed.expert_parallel.apply import ExpertLoads, split_experts
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
@@ -27,6 +29,10 @@ logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)
 
 _ATTRIBUTE = "_hyper_parallel"
+_PLAN_ATTRIBUTE = "_hyper_parallel_plan"
+
+planning_only: ContextVar[type[ShardingPlanner] | None] = ContextVar("planning_only", default=None)
+"""While it holds a planner, `parallelize` plans with that one, and does no more than attach the plan."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ def parallelize(
     mp_policy: MixedPrecisionPolicy | None = None,
     compile: bool = False,
     sharding: Sharding | None = None,
+    world_size: int | None = None,
+    connect: Connect = connect_with_hooks,
 ) -> Model:
     """Spread a transformers model, or a peft model around one, over all ranks, and return it.
 
@@ -56,11 +64,23 @@ def parallelize(
     weights keeps those of rank 0; one on the meta device needs `to_empty` and weights afterwards. Build the optimizer
     after this call.
     In place of a strategy, it takes a plan that a `ShardingPlanner` made for this model.
+
+    Args:
+        world_size: The ranks to plan for inside `use_codegen_planner_overlay`. Elsewhere it must be their number.
+        connect: What makes the split modules communicate. A model of generated code comes with its own.
     """
     if has_plan(model):
         raise ConfigError(f"This {type(model).__name__} is parallel already. Call parallelize on a model once.")
+    if planner := planning_only.get():
+        vars(model)[_PLAN_ATTRIBUTE] = _plan_for(model, strategy, memory, world_size, planner)
+        return model
     platform = get_platform()
-    plan = _plan_for(model, strategy, memory, platform.get_world_size())
+    if world_size not in (None, platform.get_world_size()):
+        raise ConfigError(
+            f"parallelize was given world_size={world_size}, but there are {platform.get_world_size()} ranks. "
+            "Leave it out, or only plan, inside use_codegen_planner_overlay()."
+        )
+    plan = _plan_for(model, strategy, memory, platform.get_world_size(), ShardingPlanner)
     if compile and plan.strategy.pp_schedule == "zbv":
         raise ConfigError(
             "parallel.pp_schedule=zbv splits the backward pass, which a compiled block cannot. "
@@ -73,8 +93,10 @@ def parallelize(
     mp_policy, products = mp_policy or MixedPrecisionPolicy(), WeightGradients()
     agree_on_weights(model, groups_of(meshes.named))
     pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
-    split_tensors(model, plan, meshes)
-    expert_loads = split_experts(model, plan, meshes, products)
+    tp = split_tensors(model, plan, meshes)
+    ep = split_experts(model, plan, meshes, products)
+    connect(model, plan, Peers(tp, ep, plan.chunks_of(platform.get_rank())))
+    expert_loads = ExpertLoads(ep.values(), plan, meshes)
     activations = manage_activations(model, plan, meshes, compile)
     if pipeline:
         pipeline.mark_parameters()
@@ -86,7 +108,9 @@ def parallelize(
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """The plan that `parallelize` applied to `model`."""
+    """The plan that `parallelize` applied to `model`, or only attached to it."""
+    if not has_plan(model) and _PLAN_ATTRIBUTE in vars(model):
+        return vars(model)[_PLAN_ATTRIBUTE]
     return parallelism_of(model).plan
 
 
@@ -96,14 +120,21 @@ def has_plan(model: nn.Module) -> bool:
 
 def parallelism_of(model: nn.Module) -> Parallelism:
     if not has_plan(model):
-        raise ConfigError(f"This {type(model).__name__} has no plan. Call parallelize(model, strategy) first.")
+        state = "has a plan that was not applied" if _PLAN_ATTRIBUTE in vars(model) else "has no plan"
+        raise ConfigError(f"This {type(model).__name__} {state}. Call parallelize(model, strategy) first.")
     return getattr(model, _ATTRIBUTE)
 
 
-def _plan_for(model: nn.Module, given: Strategy | Plan | None, memory: MemoryConfig | None, world_size: int) -> Plan:
+def _plan_for(
+    model: nn.Module,
+    given: Strategy | Plan | None,
+    memory: MemoryConfig | None,
+    world_size: int | None,
+    planner: type[ShardingPlanner],
+) -> Plan:
     if not isinstance(given, Plan):
-        return ShardingPlanner(given, world_size, memory).plan(model)
-    resolve_degrees(given.strategy, world_size)
+        return planner(given, world_size, memory).plan(model)
+    resolve_degrees(given.strategy, world_size or given.world_size)
     shapes = {name: param.shape for name, param in model.named_parameters()}
     if shapes != {name: planned.shape for name, planned in given.parameters.items()}:
         raise ConfigError(f"This plan is for a {given.architecture} with other parameters. Plan this model anew.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hyper_parallel.config import MemoryConfig, Strategy, refuse_unbuilt_sections
+from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.distributed.activations.plan import plan_activations
 from hyper_parallel.distributed.context_parallel.check import heads_by_attention
 from hyper_parallel.distributed.describe import describe_boundaries, describe_parameters
@@ -42,7 +42,6 @@ class ShardingPlanner:
         derive: bool = True,
     ) -> None:
         strategy, self.memory, self.derive = strategy or Strategy(), memory or MemoryConfig(), derive
-        refuse_unbuilt_sections(strategy, self.memory)
         overrides = as_plain_data({**strategy.plan_overrides, **(plan_overrides or {})})
         strategy = strategy.model_copy(update={"plan_overrides": overrides})
         self.strategy = resolve_degrees(strategy, world_size or strategy.fewest_ranks)

@@ -12,9 +12,11 @@ from hyper_parallel.checkpoint.load import fill_model
 from hyper_parallel.checkpoint.restore import check_fits, restore_weights
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.source import Source
-from hyper_parallel.config import RunConfig
+from hyper_parallel.codegen.running import Bundle, Generated
+from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
+from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.build import build_on_meta, give_fp32_masters, load_model_config
@@ -52,11 +54,13 @@ class Blueprint:
     source: Source
     model: nn.Module
     """On the meta device, with its adapters and in its training types."""
+    generated: Generated | None = None
 
     @classmethod
-    def of(cls, config: RunConfig, model_config: Any = None) -> Self:
-        """`model_config` replaces the one that `config.model` describes."""
+    def of(cls, config: RunConfig, model_config: Any = None, bundle: Bundle | None = None) -> Self:
+        """`model_config` replaces the one that `config.model` describes. It then stands in for that of the `bundle`."""
         settings = config.model
+        is_stand_in, bundle = bundle is not None, bundle or (Bundle(config) if settings.generated else None)
         model_config = model_config or load_model_config(settings)
         stored_dtype = model_config.dtype or torch.float32
         stock = build_on_meta(model_config, settings, DTYPES[config.train.precision])
@@ -64,12 +68,13 @@ class Blueprint:
             source = Source.pretrained(stock, settings.path)
         else:
             source = Source.without_files(stock, stored_dtype)
-        model = copy.deepcopy(stock)
+        generated = bundle.load(config, model_config, stock, is_stand_in) if bundle else None
+        model = copy.deepcopy(generated.model if generated else stock)
         if settings.lora:
             model = add_adapters(model, settings.lora)
         if config.train.precision == "bf16-mixed":
             give_fp32_masters(model)
-        return cls(config, source, model.train())
+        return cls(config, source, model.train(), generated)
 
     @property
     def text_config(self) -> Any:
@@ -94,9 +99,12 @@ class Blueprint:
         is_mixed = config.train.precision == "bf16-mixed"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
         model = copy.deepcopy(self.model)
-        parallelize(
-            model, config.parallel, memory=config.memory, mp_policy=policy, compile=config.train.compile is True
-        )
+        strategy: Strategy | Plan = config.parallel
+        connect: Connect = connect_with_hooks
+        if generated := self.generated:  # its own classes also draw what the files do not hold
+            strategy, connect, source.stock = generated.plan, generated.connect, generated.model
+        is_compiled = config.train.compile is True
+        parallelize(model, strategy, memory=config.memory, mp_policy=policy, compile=is_compiled, connect=connect)
         fill_model(model, source, config.train.seed, self.model if config.model.lora else None)
         if checkpoint and config.model.lora:
             restore_weights(checkpoint, model)

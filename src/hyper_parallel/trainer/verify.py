@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
+from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
@@ -54,6 +55,7 @@ class Verdict(TypedDict):
 def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
     """Call on every rank of one host. The first also runs the stock model, and returns the verdict."""
     platform = get_platform()
+    bundle = Bundle(resolve_auto(config, platform), has_fewer_data_ranks=shrink) if config.model.generated else None
     config = resolve_auto(_deterministic(config), platform)
     model_config = load_model_config(config.model)
     rows = _first_rows(config, model_config.get_text_config(decoder=True).vocab_size)
@@ -74,7 +76,7 @@ def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
             dist.broadcast_object_list(folder)
             stored = config.model.model_copy(update={"path": folder[0], "init": "pretrained"})
             config = config.model_copy(update={"model": stored})
-        model = Blueprint.of(config, model_config).build()
+        model = Blueprint.of(config, model_config, bundle).build()
         loss = _parallel_backward(model, rows, config.train.micro_batch)
         gradients = _whole_gradients(model)
         if platform.get_rank() != 0:

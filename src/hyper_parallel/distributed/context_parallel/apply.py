@@ -1,30 +1,85 @@
 """Running a model on this rank's tokens of a micro-batch."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from hyper_parallel.core.nested import map_tensors
-from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
+from hyper_parallel.distributed.context_parallel.interface import Attention, attend_with, attention_replaced
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.context_parallel.tiles import Tile, find_tiles
 from hyper_parallel.distributed.context_parallel.ulysses import to_own_heads, to_own_tokens
 from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.hollow import with_first_tensor
+
+_SPLIT_ATTRIBUTE = "_hyper_parallel_split"
+_RANKS_ATTRIBUTE = "_hyper_parallel_context_ranks"
 
 
 @contextmanager
 def own_tokens(model: nn.Module, batch: MicroBatch, group: ProcessGroup, mode: str) -> Iterator[MicroBatch]:
     """This rank's part of `batch`. Run its forward, and the backward that may repeat it, inside the block."""
-    sequence = Sequence.of(batch, multiple_of=2 * group.size())
-    attention = SplitAttention(sequence, group, mode)
-    with attention_replaced(model, attention), _rotary_tables_for(model, int(sequence.positions.max())):
-        yield sequence.part(attention.chunks_of(group.rank()))
+    # Kept with the batch, since a pipeline comes back to it for each of its actions.
+    if (group, mode) not in (splits := vars(batch).setdefault(_SPLIT_ATTRIBUTE, {})):
+        sequence = Sequence.of(batch, multiple_of=2 * group.size())
+        attention = SplitAttention(sequence, group, mode)
+        splits[group, mode] = attention, sequence.part(attention.chunks_of(group.rank())), int(sequence.positions.max())
+    attention, part, last_position = splits[group, mode]
+    ranks = vars(model).get(_RANKS_ATTRIBUTE)
+    with (
+        ranks.attending(attention, group) if ranks else nullcontext(),
+        attention_replaced(model, attention.without_transfers if ranks else attention),
+        _rotary_tables_for(model, last_position),
+    ):
+        yield part
+
+
+class ContextRanks:
+    """For a model whose own code makes the transfers around its attention function, as generated code does.
+
+    Outside `own_tokens` every rank has whole rows, and nothing is sent.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._current: tuple[SplitAttention, ProcessGroup] | None = None
+        vars(model)[_RANKS_ATTRIBUTE] = self
+
+    @contextmanager
+    def attending(self, attention: "SplitAttention", group: ProcessGroup) -> Iterator[None]:
+        self._current = attention, group
+        try:
+            yield
+        finally:
+            self._current = None
+
+    @torch.compiler.disable
+    def all_to_all_to_own_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Each is `[1, heads, tokens, features]`."""
+        return tuple(to_own_heads(each, self._current[1]) for each in tensors) if self._current else tensors
+
+    @torch.compiler.disable
+    def all_to_all_to_own_tokens(self, result: Any) -> Any:
+        """For what an attention function returns, which is `[1, tokens, heads, features]`."""
+        if self._current is None:
+            return result
+        return with_first_tensor(partial(to_own_tokens, group=self._current[1], heads=2, tokens=1), result)
+
+    def ring_attention(self, on_whole_rows: Callable[..., Any]) -> Callable[..., Any]:
+        """The attention function to call in place of `on_whole_rows`."""
+        return partial(self._round_the_ring, on_whole_rows)
+
+    @torch.compiler.disable
+    def _round_the_ring(self, on_whole_rows: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return attend_with(self._current[0], *args, **kwargs) if self._current else on_whole_rows(*args, **kwargs)
 
 
 class SplitAttention:
@@ -43,12 +98,20 @@ class SplitAttention:
         return [range(rank * size, (rank + 1) * size)]
 
     def __call__(self, call: Attention) -> Tensor:
-        query, key, value, sinks, group = call.query, call.key, call.value, call.sinks, self._trading
-        if group is not None:
-            query, key, value = (to_own_heads(each, group) for each in (query, key, value))
-            sinks = None if sinks is None else sinks.chunk(group.size())[group.rank()]
-        output = ring_attention(query, key, value, sinks, call.kernel, self._tiles_for(call), self._ring)
-        return output if group is None else to_own_tokens(output, group)
+        if (group := self._trading) is None:
+            return self._attend(call, self._ring)
+        query, key, value = (to_own_heads(each, group) for each in (call.query, call.key, call.value))
+        return to_own_tokens(self.without_transfers(replace(call, query=query, key=key, value=value)), group)
+
+    def without_transfers(self, call: Attention) -> Tensor:
+        """Over the keys that this rank has been given."""
+        return self._attend(call, None)
+
+    def _attend(self, call: Attention, ring: ProcessGroup | None) -> Tensor:
+        sinks, tiles = call.sinks, self._tiles_for(call)[: None if ring else 1]
+        if sinks is not None and self._trading is not None:
+            sinks = sinks.chunk(self._trading.size())[self._trading.rank()]
+        return ring_attention(call.query, call.key, call.value, sinks, call.kernel, tiles, ring)
 
     def _tiles_for(self, call: Attention) -> list[list[Tile]]:
         sequence, ring = self._sequence, self._ring

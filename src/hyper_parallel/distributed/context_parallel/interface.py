@@ -66,7 +66,13 @@ def _mask_function(mask_function: MaskFunction = causal_mask_function, **_: Any)
 
 
 @torch.compiler.disable
-def _attention_function(
+def _attention_function(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return attend_with(vars(module)[_ATTRIBUTE], module, *args, **kwargs)
+
+
+def attend_with(
+    attend: Callable[[Attention], Tensor],
+    /,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -78,6 +84,7 @@ def _attention_function(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """The other arguments, and the result, are those of transformers' attention functions."""
     name = type(module).__name__
     unknown = [argument for argument, given in others.items() if argument not in _PASSED_THROUGH and tensors_in(given)]
     if unknown or not isinstance(attention_mask, _Mask | None):
@@ -85,4 +92,4 @@ def _attention_function(
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
     kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
     call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)
-    return vars(module)[_ATTRIBUTE](call).transpose(1, 2).contiguous(), None
+    return attend(call).transpose(1, 2).contiguous(), None

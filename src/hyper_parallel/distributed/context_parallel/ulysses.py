@@ -19,8 +19,9 @@ def to_own_heads(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return paired(repeated, partial(_trade, _HEADS, _TOKENS, group), partial(_trade, _TOKENS, _HEADS, group))
 
 
-def to_own_tokens(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    return paired(tensor, partial(_trade, _TOKENS, _HEADS, group), partial(_trade, _HEADS, _TOKENS, group))
+def to_own_tokens(tensor: Tensor, group: ProcessGroup, heads: int = _HEADS, tokens: int = _TOKENS) -> Tensor:
+    """`heads` and `tokens` are dimensions."""
+    return paired(tensor, partial(_trade, tokens, heads, group), partial(_trade, heads, tokens, group))
 
 
 def _trade(split_dim: int, joined_dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Dealing a planned model's experts out to the `ep` ranks, and measuring their load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ from hyper_parallel.platform import get_platform
 class ExpertLoads:
     """How many tokens each expert of this rank's layers is sent in a step."""
 
-    def __init__(self, layers: list[RoutedExperts], plan: Plan, meshes: Meshes) -> None:
+    def __init__(self, layers: Iterable[RoutedExperts], plan: Plan, meshes: Meshes) -> None:
         self._loads: dict[RoutedExperts, list[Tensor]] = {layer: [] for layer in layers}
         self._ranks, self._meshes = plan.strategy.ep, meshes
 
@@ -53,15 +53,20 @@ class ExpertLoads:
         return {"expert_imbalance": worst[0], "ep_imbalance": worst[1]}
 
 
-def split_experts(model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> ExpertLoads:
-    layers = [_connect(model, layer, meshes, products) for layer in plan.experts_of(get_platform().get_rank())]
+def split_experts(
+    model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients
+) -> dict[nn.Module, RoutedExperts]:
+    """For each module of stacked experts, what is to run as its forward."""
+    layers = dict(_split(model, layer, meshes, products) for layer in plan.experts_of(get_platform().get_rank()))
     if plan.experts and (generate := getattr(model, "generate", None)):
         # A rank that has finished still has experts. Seq2SeqTrainer, which cannot know, passes False.
         vars(model)["generate"] = lambda *args, **kwargs: generate(*args, **kwargs | {"synced_gpus": True})
-    return ExpertLoads(layers, plan, meshes)
+    return layers
 
 
-def _connect(model: nn.Module, layer: ExpertLayer, meshes: Meshes, products: WeightGradients) -> RoutedExperts:
+def _split(
+    model: nn.Module, layer: ExpertLayer, meshes: Meshes, products: WeightGradients
+) -> tuple[nn.Module, RoutedExperts]:
     module, group = model.get_submodule(layer.name), meshes.expert_parameters.get_group("ep")
     for name, split in layer.splits.items():
         whole = module.get_parameter(name)
@@ -74,10 +79,8 @@ def _connect(model: nn.Module, layer: ExpertLayer, meshes: Meshes, products: Wei
         if isinstance(adapter, ParamWrapper):
             adapter.num_experts = layer.count // group.size()
 
-    routed = vars(stacked_experts(module))["forward"] = RoutedExperts(
-        stacked_experts(module), layer.count, group, products
-    )
+    routed = RoutedExperts(stacked_experts(module), layer.count, group, products)
     if shared := layer.shared:
         parent = model.get_submodule(layer.name.rpartition(".")[0])
         routed.while_tokens_travel = Overlap(parent, model.get_submodule(shared.name), shared.runs_first).now
-    return routed
+    return stacked_experts(module), routed

@@ -1,7 +1,7 @@
 """The forward of stacked experts, of which this rank may hold only some."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,22 @@ def has_plain_kernel(experts: Any) -> bool:
     return experts_implementation(experts) in (None, "auto", "eager", "grouped_mm", "batched_mm")
 
 
+class Routing(NamedTuple):
+    choices: Tensor
+    top_k: int
+    loads: Tensor
+    """How many rows each expert gets from this rank."""
+    by_expert: "_Permutation"
+
+
+class Trip(NamedTuple):
+    all_to_all_out: Exchange
+    all_to_all_back: Exchange
+    received: Tensor
+    """How many rows arrive from each rank, for each of this rank's experts."""
+    rows_by_expert: list[int]
+
+
 class RoutedExperts:
     """No token is dropped. Every rank builds the same graph, however few tokens it gets."""
 
@@ -29,32 +45,47 @@ class RoutedExperts:
 
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        rows, routing = self.sort_by_expert(hidden_states, top_k_index)
+        if self._group is None:
+            rows = self._own_experts(rows, routing.choices[routing.by_expert.order], Groups(routing.loads))
+        else:
+            trip = self.all_to_all_counts(routing)
+            arriving = trip.all_to_all_out.start(rows)
+            self.while_tokens_travel()
+            rows = self.run_own_experts(trip.all_to_all_out.finish(arriving), trip)
+            rows = trip.all_to_all_back.finish(trip.all_to_all_back.start(rows))
+        return self.sum_by_token(rows, routing, top_k_weights).to(hidden_states.dtype)
+
+    def sort_by_expert(self, hidden_states: Tensor, top_k_index: Tensor) -> tuple[Tensor, Routing]:
+        """A row for each token and each of its choices, in the order of the experts."""
         choices, top_k = top_k_index.flatten().long(), top_k_index.size(-1)
         loads = choices.new_zeros(self.count).scatter_add_(0, choices, torch.ones_like(choices))
         if self.loads is not None:  # a recomputation doubles all counts, which changes no ratio
             self.loads.append(loads)
         by_expert = _Permutation(choices.argsort(stable=True))
-        rows = _Spread.apply(hidden_states, by_expert, top_k)
-        if self._group is None:
-            rows = self._own_experts(rows, choices[by_expert.order], Groups(loads))
-        else:
-            rows = self._on_their_ranks(rows, loads.view(self._group.size(), -1), self._group)
-        by_token = by_expert.undo(rows).unflatten(0, (-1, top_k))
-        return (by_token * top_k_weights.view(-1, top_k, 1)).sum(1).to(hidden_states.dtype)
+        return _Spread.apply(hidden_states, by_expert, top_k), Routing(choices, top_k, loads, by_expert)
 
-    def _on_their_ranks(self, rows: Tensor, sent: Tensor, group: ProcessGroup) -> Tensor:
-        """`sent` counts `rows` by rank, and by expert of that rank."""
+    def all_to_all_counts(self, routing: Routing) -> Trip:
+        group = self._group
+        assert group is not None
+        sent = routing.loads.view(group.size(), -1)  # by rank, and by expert of that rank
         received = all_to_all(sent, group)
         counts = torch.stack([sent, received]).cpu()  # the one time that the host waits for the device
         to_ranks, from_ranks = counts.sum(2).tolist()
-        outbound, inbound = Exchange(to_ranks, from_ranks, group), Exchange(from_ranks, to_ranks, group)
-        arriving = outbound.start(rows)
-        self.while_tokens_travel()
-        numbers = torch.arange(sent.size(1), device=rows.device).repeat(group.size())
-        experts, order = numbers.repeat_interleave(received.flatten(), output_size=len(arriving)).sort(stable=True)
-        by_expert, groups = _Permutation(order), Groups(received.sum(0), counts[1].sum(0).tolist())
-        results = self._own_experts(by_expert.do(outbound.finish(arriving)), experts, groups)
-        return inbound.finish(inbound.start(by_expert.undo(results)))
+        out, back = Exchange(to_ranks, from_ranks, group), Exchange(from_ranks, to_ranks, group)
+        return Trip(out, back, received, counts[1].sum(0).tolist())
+
+    def run_own_experts(self, rows: Tensor, trip: Trip) -> Tensor:
+        """`rows` and the result are in the order of the ranks that sent them."""
+        ranks, own = trip.received.shape
+        numbers = torch.arange(own, device=rows.device).repeat(ranks)
+        experts, order = numbers.repeat_interleave(trip.received.flatten(), output_size=len(rows)).sort(stable=True)
+        by_expert, groups = _Permutation(order), Groups(trip.received.sum(0), trip.rows_by_expert)
+        return by_expert.undo(self._own_experts(by_expert.do(rows), experts, groups))
+
+    def sum_by_token(self, rows: Tensor, routing: Routing, top_k_weights: Tensor) -> Tensor:
+        by_token = routing.by_expert.undo(rows).unflatten(0, (-1, routing.top_k))
+        return (by_token * top_k_weights.view(-1, routing.top_k, 1)).sum(1)
 
     def _own_experts(self, rows: Tensor, expert_of_row: Tensor, groups: Groups) -> Tensor:
         experts = self._experts

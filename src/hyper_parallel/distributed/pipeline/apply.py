@@ -17,7 +17,7 @@ from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
 from hyper_parallel.distributed.pipeline.executor import Executor, Work
 from hyper_parallel.distributed.pipeline.links import Links, Wires
 from hyper_parallel.distributed.pipeline.reductions import Reductions
-from hyper_parallel.distributed.pipeline.schedule import Schedule, make_schedule
+from hyper_parallel.distributed.pipeline.schedule import Action, Schedule, make_schedule
 from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError, DataError
@@ -27,6 +27,8 @@ from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
 
+_KEPT_LINKS = 8  # each for one number of micro-batches, in training or in evaluation
+
 
 class Pipeline:
     def __init__(self, model: nn.Module, plan: Plan, meshes: Meshes, products: WeightGradients) -> None:
@@ -34,6 +36,7 @@ class Pipeline:
         self._model, self._plan, self._meshes = model, plan, meshes
         self._products = products if plan.strategy.pp_schedule == "zbv" else None
         self._is_running = self._has_trained = False
+        self._links: dict[tuple[int, bool], tuple[Links, Sequence[Action]]] = {}
         upward, downward = (self._group(range(plan.strategy.pp), use) for use in ("upward", "downward"))
         assert upward is not None
         assert downward is not None
@@ -60,16 +63,20 @@ class Pipeline:
         if torch.is_grad_enabled() and work.batches and not self._has_trained:
             self._has_trained = True
             _report_idle_share(schedule, len(work.batches))
-        schedule = schedule if torch.is_grad_enabled() else schedule.forward_only()
-        executor = Executor(
-            self._model, self._plan, work, Links(schedule, self._wires), self._reductions, self._products
-        )
+        # Taken out while in use, so that those of a failed step are not used again.
+        key = len(work.batches), torch.is_grad_enabled()
+        if (kept := self._links.pop(key, None)) is None:
+            schedule = schedule if torch.is_grad_enabled() else schedule.forward_only()
+            kept = Links(schedule, self._wires), schedule.actions[self._wires.rank]
+        links, actions = kept
+        executor = Executor(self._model, self._plan, work, links, self._reductions, self._products)
         self._is_running = True
         try:
             with self._reductions.step(len(work.batches)):
-                executor.run(schedule.actions[self._wires.rank])
+                executor.run(actions)
         finally:
             self._is_running = False
+        self._links = dict([*self._links.items(), (key, kept)][-_KEPT_LINKS:])
 
     @cached_property
     def _reductions(self) -> Reductions:

@@ -1,10 +1,10 @@
 """Messages between the ranks of a pipeline, whose shapes may change from one to the next."""
 
 import json
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,10 @@ class Wires:
 
 
 class Links:
-    """One step's messages. The schedule says in which order each peer sends, so they need no labels."""
+    """The messages of a step. The schedule says in which order each peer sends, so they need no labels.
+
+    After `close` they serve the next step with that schedule.
+    """
 
     def __init__(self, schedule: Schedule, wires: Wires) -> None:
         self._wires, self._ranks = wires, schedule.stage_ranks
@@ -83,8 +86,8 @@ class Links:
         }
         self._readers = set(self._reader.values())
         self._receipts = schedule.receipts(wires.rank) if wires.receives_early else {}
-        self._expected: list[deque[Action]] = [
-            deque(a for a in own if a in self._reader and self._ranks[self._reader[a].stage] == wires.rank)
+        self._expected = [
+            cycle([a for a in own if a in self._reader and self._ranks[self._reader[a].stage] == wires.rank])
             for own in schedule.actions
         ]
         self._arriving: dict[Action, Message] = {}
@@ -116,7 +119,7 @@ class Links:
             self._finish(peer, list(sending))
 
     def _start_receiving(self, peer: int) -> None:
-        source = self._expected[peer].popleft()
+        source = next(self._expected[peer])
         self._arriving[self._reader[source]] = self._wires.receive(peer)
         # The peer has come this far, so it has what its earlier actions needed, and waiting costs nothing.
         self._finish(peer, [reader for reader in self._sending[peer] if self._place[reader] <= self._place[source]])

@@ -15,14 +15,15 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.products import Groups, WeightGradients
+from hyper_parallel.distributed.connect import Peers, connect_with_hooks
 from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.ring import ring_attention
 from hyper_parallel.distributed.context_parallel.tiles import Kernel, Tile
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
-from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.plan import ParameterPlan, Plan
 from hyper_parallel.distributed.tensor_parallel import transfers
-from hyper_parallel.distributed.tensor_parallel.layers import after_forward, before_forward, connect_region
-from hyper_parallel.models.projections import find_projections
+from hyper_parallel.distributed.tensor_parallel.apply import keep_own_parts
+from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 
 _COLLECTIVES = {"allreduce": Work.ALL_REDUCE, "gather": Work.ALL_GATHER, "scatter": Work.REDUCE_SCATTER}
 _BUFFERS = {"tp": Term.TENSOR_BUFFERS, "cp": Term.CONTEXT_BUFFERS, "ep": Term.EXPERT_BUFFERS}
@@ -56,25 +57,16 @@ class TensorGroup:
 
 def split_tensors(model: nn.Module, plan: Plan, group: ProcessGroup, length: int) -> None:
     """The engine's own hooks, for rows of `length` tokens. With `sp`, blocks take and give a rank's tokens."""
-    parts = {whole: whole for whole in model.parameters()}
-    for name, whole in model.named_parameters():
-        if split := plan.parameters[name].split:
-            own = torch.empty_like(whole.narrow(split.dim, 0, split.local_length(0)))
-            parts[whole] = nn.Parameter(own.contiguous(), whole.requires_grad)
-    for module in model.modules():
-        for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            module.register_parameter(name, parts[whole])
-    for _, projection in find_projections(model):
-        projection.follow_weight()
 
-    fused = {owner for owner, region in plan.regions if plan.fuses_token_split(owner, region)}
-    gather = partial(transfers.gather_into_region, dim=1, length=length, group=group)
-    scatter = partial(transfers.sum_and_split, dim=1, group=group)
-    for owner, region in plan.regions:
-        connect_region(model.get_submodule(owner), region, group, *((gather, scatter) if owner in fused else ()))
-    for name in set(plan.whole_sequence) - fused:
-        before_forward(model.get_submodule(name), partial(transfers.gather_along, dim=1, length=length, group=group))
-        after_forward(model.get_submodule(name), partial(transfers.split_along, dim=1, group=group))
+    def own_part(whole: nn.Parameter, planned: ParameterPlan) -> nn.Parameter:
+        if (split := planned.split) is None:
+            return whole
+        own = torch.empty_like(whole.narrow(split.dim, 0, split.local_length(0)))
+        return nn.Parameter(own.contiguous(), whole.requires_grad)
+
+    tp = TensorRanks(group, length)
+    keep_own_parts(model, plan, tp, own_part)
+    connect_with_hooks(model, plan, Peers(tp, ep={}, stages=[]))
 
 
 class EvenlyRouted(RoutedExperts):

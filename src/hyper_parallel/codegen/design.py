@@ -1,0 +1,89 @@
+"""All that shapes a bundle's code, worked out from a config in one process."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from hyper_parallel.codegen.edits import Edits, find_edits
+from hyper_parallel.codegen.meta import Signature, digest
+from hyper_parallel.codegen.planner_overlay import CodegenShardingPlanner
+from hyper_parallel.codegen.source import ModelingFile
+from hyper_parallel.config import RunConfig
+from hyper_parallel.distributed import Plan
+from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.models.build import build_on_meta
+from hyper_parallel.models.lora import add_adapters
+
+PLACEMENTS, CALLS = "the placements", "the transfers"
+
+# These choose how and when the same code runs. `cp_mode` counts once the plan has resolved it.
+_FREE_SETTINGS = {"timeout_s", "transport", "pp_layers", "pp_regather", "cp_mode"}
+_FREE_FIELDS = ("_name_or_path", "transformers_version")
+
+
+def signature_of_settings(config: RunConfig, model_config: Any, world_size: int) -> Signature:
+    """The part that needs no plan."""
+    strategy = resolve_degrees(config.parallel, world_size)
+    mesh = strategy.model_dump(mode="json", exclude=_FREE_SETTINGS) | {"pp_chunks": strategy.chunks}
+    libraries = ["hyper-parallel", "transformers", "torch", *["peft"] * bool(config.model.lora)]
+    return {
+        "model type": model_config.model_type,
+        **{f"parallel.{key}": value for key, value in mesh.items()},
+        "model.lora": config.model.model_dump(mode="json")["lora"],
+        **{f"the model's {key}": value for key, value in _fields_of(model_config).items()},
+        **{f"the version of {name}": version(name).partition("+")[0] for name in libraries},
+    }
+
+
+@dataclass(frozen=True)
+class Design:
+    original: ModelingFile
+    planned: ModelingFile
+    """The original, with the user's classes in it if there are any. It has no transfers."""
+    model: nn.Module
+    """Built from `planned`."""
+    plan: Plan
+    edits: Edits
+
+    @classmethod
+    def of(
+        cls, config: RunConfig, model_config: Any, world_size: int, dtype: torch.dtype, replacements: Mapping[str, str]
+    ) -> Self:
+        planner = CodegenShardingPlanner(config.parallel, world_size, config.memory)
+        model: Any = build_on_meta(model_config, config.model, dtype)
+        original = planned = ModelingFile.of(model)
+        if replacements:
+            from hyper_parallel.codegen.replacements import with_replacements  # libcst takes a second to import
+
+            planned, model = with_replacements(replacements, model, original)
+        if config.model.lora:
+            model = add_adapters(model, config.model.lora)
+        findings: dict[Any, Any] = {}
+        plan = planner.plan(model, findings)
+        hollow = findings["flow"].hollow if "flow" in findings else None
+        return cls(original, planned, model, plan, find_edits(model, plan, hollow, planned))
+
+    @property
+    def signature(self) -> Signature:
+        """The part that `signature_of_settings` lacks."""
+        kept = {"regions": True, "whole_sequence": True, "experts": True, "parameters": {"__all__": {"placements"}}}
+        placements = self.plan.model_dump(mode="json", include=kept)  # type: ignore[arg-type]
+        return {
+            "parallel.cp_mode": self.plan.strategy.cp_mode,
+            f"the installed {self.original.name}": digest(self.original.text)[:16],
+            PLACEMENTS: digest(json.dumps(placements, sort_keys=True))[:16],
+            CALLS: digest("\n".join(self.edits.described()))[:16],
+        }
+
+
+def _fields_of(model_config: Any) -> dict[str, Any]:
+    def kept(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if key not in _FREE_FIELDS}
+
+    # NaN would never equal itself, and JSON has no infinity.
+    return json.loads(model_config.to_json_string(use_diff=False), object_pairs_hook=kept, parse_constant=str)

@@ -1,0 +1,64 @@
+"""Making a split model communicate, through hooks on its instances alone. Generated code does that itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.tensor_parallel.apply import own_regions
+from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of
+from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
+from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
+from hyper_parallel.models.hollow import with_first_tensor
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks that this rank's part of a model has to talk to."""
+
+    tp: TensorRanks | None
+    ep: Mapping[nn.Module, RoutedExperts]
+    """For each module of stacked experts."""
+    stages: list[tuple[str, ...]]
+    """The blocks of each of this rank's pipeline stages."""
+
+
+Connect = Callable[[nn.Module, Plan, Peers], None]
+
+
+def connect_with_hooks(model: nn.Module, plan: Plan, peers: Peers) -> None:
+    for experts, routed in peers.ep.items():
+        vars(experts)["forward"] = routed
+    if peers.tp is None:
+        return
+    replace_layer_forwards(model, plan, peers.tp, lambda forward: forward)
+    crossings = list(crossings_of(model, plan))  # those of other pipeline stages never run
+    for blocks in peers.stages if plan.strategy.sp else ():
+        crossings.append(Crossing(blocks[0], "input", "begin_token_split"))
+        crossings.append(Crossing(blocks[-1], "output", "end_token_split"))
+    for crossing in crossings:
+        _hook(model.get_submodule(crossing.module), crossing, peers.tp)
+
+
+def replace_layer_forwards(
+    model: nn.Module, plan: Plan, tp: TensorRanks, version_of: Callable[[Any], Callable[..., Any]]
+) -> None:
+    """`version_of` gives what to run for each of the `LAYER_FORWARDS`."""
+    for layer, region in own_regions(model, plan):
+        if region.kind in LAYER_FORWARDS:
+            vars(layer)["forward"] = partial(version_of(LAYER_FORWARDS[region.kind]), tp, layer, layer.forward)
+
+
+def _hook(module: nn.Module, crossing: Crossing, tp: TensorRanks) -> None:
+    move = getattr(tp, crossing.method)
+    if crossing.takes_layer:
+        move = partial(move, layer=module)
+    if crossing.side == "output":
+        module.register_forward_hook(lambda _module, _args, output: move(output))
+        return
+    move_arguments = move if crossing.side == "inputs" else partial(with_first_tensor, move)
+    module.register_forward_pre_hook(lambda _, *both: move_arguments(both), with_kwargs=True, prepend=True)

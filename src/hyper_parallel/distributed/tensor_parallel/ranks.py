@@ -1,0 +1,107 @@
+"""What the `tp` ranks do at a module's input or output. Hooks and generated code both call these methods."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.collectives import summed
+from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.distributed.tensor_parallel import transfers
+from hyper_parallel.models.hollow import with_first_tensor
+
+_TOKENS = 1
+
+
+class TensorRanks:
+    """Where a method takes `hidden`, that is a tensor, or a module's results with the hidden states first.
+
+    Where it takes a `layer`, that has a `tp_split`, which says what features each rank has.
+    """
+
+    def __init__(self, group: ProcessGroup, length: int = 0) -> None:
+        self._group = group
+        self._length = length  # of the whole rows, without the padding that makes the ranks' parts equal
+
+    def all_reduce_in_backward(self, value: Any) -> Any:
+        """For every tensor in `value`."""
+        return map_tensors(partial(transfers.enter_region, group=self._group), value)
+
+    def all_reduce(self, hidden: Any) -> Any:
+        return with_first_tensor(partial(transfers.sum_parts, group=self._group), hidden)
+
+    def add_bias(self, total: Tensor, layer: Any) -> Tensor:
+        """A row layer leaves its bias out, or the sum would have it once for each rank."""
+        return total + layer.bias.to(total.dtype)
+
+    @torch.compiler.disable
+    def begin_token_split(self, hidden: Tensor) -> Tensor:
+        self._length = hidden.size(_TOKENS)
+        return self.keep_own_tokens(hidden)
+
+    @torch.compiler.disable
+    def end_token_split(self, hidden: Any) -> Any:
+        def gather(own: Tensor) -> Tensor:
+            whole, length = self.all_gather_tokens(own), self._length
+            if whole.requires_grad:  # other forwards may come between, and backward may run the blocks again
+                whole.register_hook(lambda _: setattr(self, "_length", length))
+            return whole
+
+        return with_first_tensor(gather, hidden)
+
+    @torch.compiler.disable
+    def keep_own_tokens(self, hidden: Any) -> Any:
+        return with_first_tensor(partial(transfers.split_along, dim=_TOKENS, group=self._group), hidden)
+
+    @torch.compiler.disable
+    def all_gather_tokens(self, hidden: Tensor) -> Tensor:
+        return transfers.gather_along(hidden, _TOKENS, self._length, self._group)
+
+    @torch.compiler.disable
+    def all_gather_tokens_into_region(self, hidden: Tensor) -> Tensor:
+        return transfers.gather_into_region(hidden, _TOKENS, self._length, self._group)
+
+    @torch.compiler.disable
+    def reduce_scatter_tokens(self, hidden: Any) -> Any:
+        return with_first_tensor(partial(transfers.sum_and_split, dim=_TOKENS, group=self._group), hidden)
+
+    def split_features(self, whole: Tensor, layer: nn.Module) -> Tensor:
+        own_length = _split_of(layer).local_length(self._group.rank())
+        return transfers.split_along(whole, -1, self._group)[..., :own_length]
+
+    def all_gather_features(self, own: Tensor, layer: nn.Module) -> Tensor:
+        return transfers.gather_along(own, -1, _split_of(layer).length, self._group)
+
+    @torch.compiler.disable
+    def all_reduce_features(self, own: Tensor, layer: nn.Module) -> Tensor:
+        """A gather of parts that may be unequal or overlap, for a norm of which each rank uses another part."""
+        placed = own.new_zeros(*own.shape[:-1], _split_of(layer).length) + 0 * own[..., :1]  # it may have only copies
+        for start, local_start, size, _ in vars(layer)["tp_primary_pieces"]:
+            placed[..., start : start + size] = own[..., local_start : local_start + size]
+        add_up = partial(summed, group=self._group)
+        return transfers.paired(placed, add_up, add_up)
+
+    def keep_own_features(self, whole: Tensor, layer: nn.Module) -> Tensor:
+        return _split_of(layer).take(whole, self._group.rank())
+
+    def own_ids(self, input_ids: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor]:
+        """Indices into this rank's rows of an embedding, and a mask of the ids that other ranks have."""
+        split = _split_of(layer)
+        ((start, size),) = split.ranges[self._group.rank()]
+        is_elsewhere = (input_ids < start) | (input_ids >= start + size)
+        is_elsewhere &= (input_ids >= 0) & (input_ids < split.length)  # so that a wrong id still fails
+        return (input_ids - start).masked_fill(is_elsewhere, 0), is_elsewhere
+
+    def note_split(self, layer: Any, split: Split) -> None:
+        rank = self._group.rank()
+        vars(layer).update(tp_split=split, tp_primary_pieces=[each for each in split.pieces(rank) if each.is_primary])
+        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+            ((start, size),) = split.ranges[rank]
+            layer.padding_idx = layer.padding_idx - start if 0 <= layer.padding_idx - start < size else None
+
+
+def _split_of(layer: Any) -> Split:
+    return layer.tp_split
