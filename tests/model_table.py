@@ -4,9 +4,11 @@ python -m tests.model_table             # all of them
 python -m tests.model_table gpt2 llama  # only print these
 """
 
+import json
 import logging
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -20,6 +22,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import ModelConfig, load_config
 from hyper_parallel.errors import InputError
 from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
@@ -38,6 +41,7 @@ STRATEGIES = {
     "ep": "{ep: 2}",
     "pp": "{pp: 2}",
 }
+COLUMNS = [*STRATEGIES, "codegen"]
 MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG = "matches", "refused", "not built small", "FAILS", "WRONG"
 
 
@@ -54,8 +58,18 @@ def main(chosen):
 def try_model(model_type):
     with tempfile.TemporaryDirectory() as folder:
         if reason := outcome_on(1, save_tiny, model_type=model_type, folder=folder):
-            return dict.fromkeys(STRATEGIES, (NOT_BUILT, reason[1]))
-        return {name: outcome_on(2, check, folder=folder, strategy=value) for name, value in STRATEGIES.items()}
+            return dict.fromkeys(COLUMNS, (NOT_BUILT, reason[1]))
+        row = {name: outcome_on(2, check, folder=folder, strategy=value) for name, value in STRATEGIES.items()}
+        return row | {"codegen": try_generated(folder, {name for name in row if row[name][0] == MATCHES})}
+
+
+def try_generated(folder, matching):
+    """With all those axes at once that match on their own."""
+    degrees = {axis: 2 for axis in ("tp", "cp", "ep") if axis in matching}
+    strategy = json.dumps(degrees | {"sp": "sp" in matching})
+    ranks = 4 if "tp" in degrees and len(degrees) > 1 else 2
+    refusal = outcome_on(1, write_bundle, folder=folder, strategy=strategy, devices=ranks)
+    return refusal or outcome_on(ranks, check, folder=folder, strategy=strategy, generated=f"{folder}/bundle")
 
 
 def outcome_on(ranks, function, **arguments):
@@ -79,11 +93,26 @@ def save_tiny(model_type, folder):
     return None
 
 
-def check(folder, strategy):
+def config_of(folder, strategy, *overrides):
     warnings.simplefilter("ignore")
     logging.disable()
+    return load_config(None, [f"model.path={folder}", f"parallel={strategy}", "data.seq_len=40", *overrides])
+
+
+def write_bundle(folder, strategy, devices):
     try:
-        verdict = verify(load_config(None, [f"model.path={folder}", f"parallel={strategy}", "data.seq_len=40"]))
+        generate(config_of(folder, strategy, "train.precision=fp32"), devices, f"{folder}/bundle")
+    except InputError as refusal:
+        return REFUSED, str(refusal)
+    linted = subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--no-cache", "bundle"], cwd=folder, check=False, capture_output=True
+    )
+    return (FAILS, "the generated file does not pass ruff") if linted.returncode else None
+
+
+def check(folder, strategy, generated="null"):
+    try:
+        verdict = verify(config_of(folder, strategy, f"model.generated={generated}"))
     except InputError as refusal:
         return REFUSED, str(refusal)
     if verdict is None or verdict["ok"]:
@@ -95,7 +124,7 @@ def check(folder, strategy):
 
 
 def page(results):
-    counts = {name: Counter(row[name][0] for row in results.values()) for name in STRATEGIES}
+    counts = {name: Counter(row[name][0] for row in results.values()) for name in COLUMNS}
     lines = [
         "# Models",
         "",
@@ -106,15 +135,16 @@ def page(results):
         "",
         "*Matches* means that the loss and every gradient equal the stock model's to 1e-4. `cp` is ring attention.",
         "Under `tp`, parts that cannot be split stay replicated, and `hyper-parallel plan` names them. A model",
-        "whose blocks would all stay whole is refused.",
+        "whose blocks would all stay whole is refused. `codegen` trains with a [generated file](codegen.md), under all",
+        "those of `tp`, `sp`, `cp` and `ep` at once that match in its row, on 4 ranks if need be.",
         "",
         *table(
-            ["outcome", *STRATEGIES],
-            [[o, *(counts[n][o] for n in STRATEGIES)] for o in (MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG)],
+            ["outcome", *COLUMNS],
+            [[o, *(counts[n][o] for n in COLUMNS)] for o in (MATCHES, REFUSED, NOT_BUILT, FAILS, WRONG)],
         ),
         "",
         *table(
-            ["model type", *STRATEGIES, "why not"],
+            ["model type", *COLUMNS, "why not"],
             [[f"`{name}`", *(outcome for outcome, _ in row.values()), reasons(row)] for name, row in results.items()],
         ),
     ]
@@ -130,7 +160,9 @@ def reasons(row):
     causes = {}
     for name, (_, message) in row.items():
         text = " ".join(message.split())
-        cause = re.split(r"\. (?:Use|Set|Check)| \(\w*(?:Error|Exception)", text.partition("because ")[2] or text)[0]
+        cause = re.split(
+            r"\. (?:Use|Set|Check|Train)| \(\w*(?:Error|Exception)", text.partition("because ")[2] or text
+        )[0]
         if cause:
             causes.setdefault(re.sub(r"\S*/\S+/\S+|[|<>`]", "", cause)[:140], []).append(name)
     return "; ".join(

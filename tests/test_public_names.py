@@ -16,6 +16,7 @@ PATHS = {
     "core.fully_shard.hsdp_utils": "OptimizerLevel ShardedState FSDPSchedulerState ParamModuleInfo",
     "core.activation_memory": "CheckpointPolicy swap_wrapper checkpoint_wrapper SwapManager",
     "distributed.attention_swap": "apply_attention_swap attention_swap_policy validate_attention_swap",
+    "codegen.planner_overlay": "CodegenShardingPlanner use_codegen_planner_overlay",
     "distributed": "ShardingPlanner",
     "distributed.recipe_spec": "ModuleShardingSpec NamedPlacement",
     "distributed.tensor_parallel.param_role": "ParamRole",
