@@ -11,7 +11,7 @@ from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.apply import planning_only
 from hyper_parallel.distributed.tensor_parallel.region import joined
 from hyper_parallel.errors import ConfigError
-from tests.distributed.test_planner import COLUMN, ROW, MegatronMLP, MixesFeatures, on_meta, with_mlp
+from tests.distributed.test_planner import COLUMN, ROW, MegatronMLP, MixesFeatures, on_meta, shrunk, with_mlp
 from tests.distributed.test_step import with_lora
 from tests.support.models import tiny_model
 
@@ -40,6 +40,11 @@ def test_every_parameter_is_listed_once_and_no_decision_changes(family, strategy
     for owner, spec in leftovers(audit).items():
         assert spec.params == {name: WHOLE for name, _ in model.get_submodule(owner).named_parameters(recurse=False)}
         assert (spec.in_src, spec.in_dst, spec.out_src, spec.out_dst) == (None,) * 4
+
+
+def test_a_tied_bias_is_listed_by_the_layer_that_splits_it():
+    counts = listed(CodegenShardingPlanner(Strategy(tp=2)).plan(on_meta(shrunk("bert"))))
+    assert (counts["cls.predictions.decoder.bias"], counts["cls.predictions.bias"]) == (1, 0)
 
 
 def test_frozen_and_declared_parameters_get_no_entry():

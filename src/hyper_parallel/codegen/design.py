@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.codegen.edits import Edits, find_edits
-from hyper_parallel.codegen.meta import Signature, digest
+from hyper_parallel.codegen.meta import FIELD, MODEL_TYPE, Signature, digest
 from hyper_parallel.codegen.planner_overlay import CodegenShardingPlanner
 from hyper_parallel.codegen.source import ModelingFile
 from hyper_parallel.config import RunConfig
@@ -32,10 +32,10 @@ def signature_of_settings(config: RunConfig, model_config: Any, world_size: int)
     mesh = strategy.model_dump(mode="json", exclude=_FREE_SETTINGS) | {"pp_chunks": strategy.chunks}
     libraries = ["hyper-parallel", "transformers", "torch", *["peft"] * bool(config.model.lora)]
     return {
-        "model type": model_config.model_type,
+        MODEL_TYPE: model_config.model_type,
         **{f"parallel.{key}": value for key, value in mesh.items()},
         "model.lora": config.model.model_dump(mode="json")["lora"],
-        **{f"the model's {key}": value for key, value in _fields_of(model_config).items()},
+        **{FIELD + key: value for key, value in _fields_of(model_config).items()},
         **{f"the version of {name}": version(name).partition("+")[0] for name in libraries},
     }
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
@@ -11,6 +11,7 @@ from hyper_parallel.errors import ConfigError
 
 META_FILE = "codegen_meta.json"
 FORMAT_VERSION = 1
+MODEL_TYPE, FIELD = "model type", "the model's "
 _MOST_DIFFERENCES = 6
 
 Signature = dict[str, Any]
@@ -57,9 +58,10 @@ class Meta(BaseModel):
             f"{where} has format {found}, and this version reads up to {FORMAT_VERSION}. Upgrade hyper-parallel."
         )
 
-    def differences(self, now: Signature, keys: Iterable[str] | None = None) -> list[str]:
-        """In words, for `keys`; by default for those of `now`."""
-        pairs = {key: (self.made_for.get(key), now.get(key)) for key in (now if keys is None else keys)}
+    def differences(self, now: Signature, ignored: Container[str] = ()) -> list[str]:
+        """In words. `now` may be a part of a signature."""
+        fields = [key for key in self.made_for if key.startswith(FIELD) and MODEL_TYPE in now]  # it may have lost some
+        pairs = {key: (self.made_for.get(key), now.get(key)) for key in (*now, *fields) if key not in ignored}
         found = [
             f"{key}: {json.dumps(made):.80} in the bundle, and {json.dumps(wanted):.80} now"
             for key, (made, wanted) in pairs.items()

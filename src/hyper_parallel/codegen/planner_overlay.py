@@ -24,14 +24,16 @@ class CodegenShardingPlanner(ShardingPlanner):
 
     def plan(self, model: nn.Module, findings: dict[Any, Any] | None = None) -> Plan:
         plan = super().plan(model, findings)
-        listed: set[nn.Parameter] = set()
-        specs = dict(plan.modules)
         # A parameter that several modules list stays with the innermost, and a tied one under its first name.
-        for owner in sorted(specs, key=lambda owner: -owner.count(".")):
-            own = {n: each for n, each in specs[owner].params.items() if joined(owner, n) in plan.parameters}
-            own = {n: each for n, each in own.items() if model.get_parameter(joined(owner, n)) not in listed}
-            listed.update(model.get_parameter(joined(owner, name)) for name in own)
-            specs[owner] = replace(specs[owner], params=own)
+        listings = [(owner, name) for owner, spec in plan.modules.items() for name in spec.params]
+        listed: dict[nn.Parameter, tuple[str, str]] = {}
+        for listing in sorted(listings, key=lambda each: (joined(*each) not in plan.parameters, -len(each[0]))):
+            listed.setdefault(model.get_parameter(joined(*listing)), listing)
+        kept = set(listed.values())
+        specs = {
+            owner: replace(spec, params={name: each for name, each in spec.params.items() if (owner, name) in kept})
+            for owner, spec in plan.modules.items()
+        }
 
         for name, param in model.named_parameters():
             if param.requires_grad and param not in listed:

@@ -110,7 +110,7 @@ class Bundle:
             raise ModelError(f"{self._path} cannot be loaded{where}: {type(error).__name__}: {error}") from None
 
     def _refuse_other(self, signature: Signature, ignored: tuple[str, ...]) -> None:
-        if found := self._meta.differences(signature, (key for key in signature if key not in ignored)):
+        if found := self._meta.differences(signature, ignored):
             raise ConfigError(
                 f"{self._setting} was made for another model or strategy ({'; '.join(found)}). "
                 "Run `hyper-parallel codegen generate` for this one."
