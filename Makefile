@@ -10,6 +10,9 @@ LLAMAFACTORY := .venv-llamafactory
 PRINT_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 
+# The tests start many processes, and without cached bytecode each compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-oldest check benchmark config-reference models llamafactory llamafactory-benchmark
 
 demo: .venv/ready

@@ -4,6 +4,9 @@ from itertools import count
 
 import pytest
 
+from hyper_parallel.trainer.collector import without_collector
+from tests.support.collector import forget_survivors
+
 # Set before any library reads them. Ranks inherit them.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -28,6 +31,17 @@ def pytest_collection_modifyitems(config, items):
             left_out.append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with without_collector():
+        return (yield)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collector():
+    forget_survivors()
 
 
 def pytest_runtest_setup(item):

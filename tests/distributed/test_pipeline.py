@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, OlmoConfig, OlmoeConfig, OlmoForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, OlmoConfig, OlmoeConfig, OlmoForCausalLM
 
 from hyper_parallel import MixedPrecisionPolicy, Strategy, forward_backward, parallelize
 from hyper_parallel.config import MemoryConfig, RunConfig
@@ -221,6 +221,7 @@ def test_a_pipeline_that_cannot_fill_says_so_once():
     )
 
 
+@pytest.mark.skipif("zaya" not in CONFIG_MAPPING, reason="this transformers has no Zaya")
 @on_ranks(2)
 def test_a_routers_state_that_passes_between_blocks_is_carried():
     config = without_dropout(shrink_config(default_config("zaya")))

@@ -1,15 +1,18 @@
 """Imported once by the process that ranks are forked from, so that a new pool starts in a moment."""
 
-import gc
+from hyper_parallel.trainer.collector import without_collector
 
-import peft  # noqa: F401
-import torch.distributed.tensor  # noqa: F401
-import transformers.modeling_utils
-import transformers.models.llama.modeling_llama  # noqa: F401
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+with without_collector():
+    import hypothesis  # noqa: F401
+    import peft  # noqa: F401
+    import pytest  # noqa: F401
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import hyper_parallel.integration.llamafactory
-import hyper_parallel.trainer.run  # noqa: F401
+    import hyper_parallel.integration.llamafactory
+    import hyper_parallel.trainer.run  # noqa: F401
+    from tests.support.models import FAMILIES, tiny_config
 
-get_checkpoint_conversion_mapping("llama")  # its first call takes a second
-gc.freeze()  # or each full collection on each rank would walk through all these modules
+    for family in FAMILIES:
+        MODEL_FOR_CAUSAL_LM_MAPPING[type(tiny_config(family))]  # imports its code
+    get_checkpoint_conversion_mapping("llama")  # its first call takes a second

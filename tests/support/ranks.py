@@ -13,6 +13,8 @@ from multiprocessing.connection import wait
 
 import pytest
 
+from tests.support.collector import forget_survivors
+
 TIMEOUT_S = int(os.environ.get("RANK_TIMEOUT_S", 120))  # lower it to find a hang sooner
 
 _context = multiprocessing.get_context("forkserver")
@@ -118,6 +120,7 @@ def _serve(rank, size, device, store, pipe, environment):
         except BaseException:
             pipe.send((traceback.format_exc(), None))
         faulthandler.cancel_dump_traceback_later()
+        forget_survivors()
 
 
 @atexit.register

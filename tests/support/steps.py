@@ -26,10 +26,25 @@ def own_micro_batches(model, rows, size=2):
     return micro_batches(rows, plan.data_rank(dist.get_rank()), plan.data_ranks, size)
 
 
+def shared_stock_backward(stock, rows):
+    """The first rank runs the stock model, and the others, which have the same one, copy its results."""
+    if dist.get_world_size() == 1 or stock.device.type != "cpu":
+        return stock_backward(stock, rows)
+    sent = [None]
+    if dist.get_rank() == 0:
+        losses = [None if each is None else each.detach() for each in stock_backward(stock, rows)]
+        sent = [(losses, [param.grad for param in stock.parameters()])]
+    dist.broadcast_object_list(sent, device=torch.device("cpu"))
+    losses, gradients = sent[0]
+    for param, gradient in zip(stock.parameters(), gradients, strict=True):
+        param.grad = gradient
+    return losses
+
+
 def assert_step_matches(model, stock, rows, size=2):
     metrics = {}
     loss = forward_backward(model, own_micro_batches(model, rows, size), metrics)
-    expected_loss, expected_balance = stock_backward(stock, rows)
+    expected_loss, expected_balance = shared_stock_backward(stock, rows)
     assert_near(loss, expected_loss, "loss")
     assert ("aux_loss" in metrics) == (expected_balance is not None)
     if expected_balance is not None:

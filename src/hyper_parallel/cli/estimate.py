@@ -9,8 +9,8 @@ from rich.console import Console
 
 from hyper_parallel.auto_parallel.device import find_device
 from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, read_config
-from hyper_parallel.cli.collector import without_collector
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
+from hyper_parallel.trainer.collector import without_collector
 
 if TYPE_CHECKING:
     from hyper_parallel.auto_parallel import Estimate

@@ -3,6 +3,9 @@
 import argparse
 from pathlib import Path
 
+from hyper_parallel.trainer.collector import without_collector
+from hyper_parallel.trainer.messages import show_messages
+
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -16,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import torch
+    with without_collector():
+        import torch
 
-    from hyper_parallel.checkpoint.export_saved import export_checkpoint
-    from hyper_parallel.trainer.messages import show_messages
+        from hyper_parallel.checkpoint.export_saved import export_checkpoint
 
     show_messages(rank=0)
     checkpoint = export_checkpoint(

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_devices_argument, add_json_argument, read_config
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
+from hyper_parallel.trainer.collector import without_collector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments)
-    with stdout_kept_for_json(arguments.json):
+    with stdout_kept_for_json(arguments.json), without_collector():
         from hyper_parallel.trainer.setup import plan_for
 
         plan = plan_for(config, arguments.devices or config.parallel.fewest_ranks)

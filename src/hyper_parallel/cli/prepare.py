@@ -6,6 +6,8 @@ import sys
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.trainer.collector import without_collector
+from hyper_parallel.trainer.messages import show_messages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
     if config.data.streaming and not arguments.show:
         raise ConfigError("data.streaming=true has no cache to prepare. Turn it off, or look at rows with --show N.")
     with stdout_kept_for_json(arguments.json):
-        from hyper_parallel.data import load_tokenizer, prepare_data
-        from hyper_parallel.data.cache.folders import cache_root
-        from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
-        from hyper_parallel.models.build import load_model_config
-        from hyper_parallel.trainer.messages import show_messages
+        with without_collector():
+            from hyper_parallel.data import load_tokenizer, prepare_data
+            from hyper_parallel.data.cache.folders import cache_root
+            from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
+            from hyper_parallel.models.build import load_model_config
 
         show_messages(rank=0)
         vocab_size = load_model_config(config.model).get_text_config(decoder=True).vocab_size

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from hyper_parallel.auto_parallel.device import find_device
 from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, positive_integer, read_config
-from hyper_parallel.cli.collector import without_collector
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 from hyper_parallel.config.yaml_text import format_yaml
+from hyper_parallel.trainer.collector import without_collector
 
 if TYPE_CHECKING:
     from hyper_parallel.auto_parallel import Ranking

@@ -3,6 +3,7 @@
 import argparse
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_nproc_argument, positive_integer, read_config
+from hyper_parallel.trainer.collector import without_collector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments)
-    from hyper_parallel.trainer.launch import launch
+    with without_collector():
+        from hyper_parallel.trainer.launch import launch
 
     launch("hyper_parallel.trainer.run:train", config, arguments.nproc, arguments.max_restarts)
     return 0

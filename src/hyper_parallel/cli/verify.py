@@ -6,6 +6,7 @@ import math
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, add_nproc_argument, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.config import RunConfig
+from hyper_parallel.trainer.collector import without_collector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     strategy = config.parallel
     nproc = arguments.nproc or max(strategy.fewest_ranks, 2 if strategy.dp_shard == "auto" else 1)
     with stdout_kept_for_json(arguments.json):
-        from hyper_parallel.trainer.launch import has_launcher, launch, use_cpu_unless_devices_for
+        with without_collector():
+            from hyper_parallel.trainer.launch import has_launcher, launch, use_cpu_unless_devices_for
 
         use_cpu_unless_devices_for(nproc)
         entry_point = "hyper_parallel.trainer.verify:" + ("verify_shrunk" if arguments.shrink else "verify")

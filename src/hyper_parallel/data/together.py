@@ -1,7 +1,6 @@
 """Preparing data on the ranks of a run, however long that takes."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -48,7 +47,7 @@ def outside_timeout(work: Callable[[], Result]) -> Result:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    while True:
+    while True:  # at the pace of the ranks that are busy
         is_done = bool(wait([outcome], _SECONDS_BETWEEN_CALLS).done)
         error = outcome.exception() if is_done else None
         state = torch.tensor([int(not is_done), int(error is not None)], device="cpu")
@@ -59,5 +58,3 @@ def outside_timeout(work: Callable[[], Result]) -> Result:
             raise error or error_named(*next(filter(None, failures)))
         if not is_any_busy:
             return outcome.result()
-        if is_done:
-            time.sleep(_SECONDS_BETWEEN_CALLS)

@@ -7,9 +7,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """Importing torch and walking schedules make millions of objects, which Python would scan again and again."""
+    """For work that makes millions of lasting objects, as importing torch and transformers does.
+
+    Python would scan them again and again: meanwhile, in each later full collection, and at exit.
+    """
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         gc.enable()
