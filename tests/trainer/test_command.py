@@ -1,5 +1,6 @@
 """The command line, in processes of its own."""
 
+import io
 import os
 import pty
 import shutil
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
+from hyper_parallel.trainer.messages import say
 from hyper_parallel.trainer.slurm import torchrun_variables
 from tests.support.forked import wait_until
 from tests.support.models import stock_losses, tiny_model
@@ -85,6 +87,12 @@ def test_it_joins_ranks_that_a_launcher_started(launcher, overrides, tmp_path):
             for rank in ranks:
                 rank.kill()
     assert_first_step_took_two_records(tmp_path)
+
+
+def test_a_message_that_the_terminal_cannot_encode_does_not_end_the_run():
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    say("Tokenizing café.jsonl", stream)
+    assert stream.buffer.getvalue() == b"Tokenizing caf\\xe9.jsonl\n"
 
 
 def test_slurm_tasks_are_told_from_batch_scripts():

@@ -7,7 +7,7 @@ from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import show_messages
+from hyper_parallel.trainer.messages import say, show_messages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,5 +63,5 @@ def run(arguments: argparse.Namespace) -> int:
         for name, each in evaluation.items()
     ]
     lines += [f"The cache is in {cache}."] if sources else []
-    print("\n".join(lines).encode(sys.stdout.encoding, errors="backslashreplace").decode(sys.stdout.encoding))
+    say("\n".join(lines), sys.stdout)
     return 0

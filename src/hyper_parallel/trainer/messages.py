@@ -17,8 +17,9 @@ class _Terminal(logging.Handler):
 
 def say(text: str, stream: TextIO) -> None:
     """A run must still save when nobody listens, as after Ctrl-C has ended the `tee` behind it."""
+    encoding = stream.encoding or "utf-8"
     try:
-        print(text, file=stream, flush=True)
+        print(text.encode(encoding, errors="backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError:
         with open(os.devnull, "w") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), stream.fileno())
