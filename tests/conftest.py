@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import defaultdict
 from itertools import count
 
@@ -11,6 +12,7 @@ from tests.support.collector import forget_survivors
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,6 +22,7 @@ from tests.support.activations import (
 )
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, document, tiny_model, uneven_rows
+from tests.support.parity import assert_same_gradients
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
 from tests.support.steps import assert_step_matches, own_micro_batches, parallel_copy
@@ -151,6 +152,8 @@ def test_the_models_own_checkpointing_still_works_where_the_plan_only_swaps():
     model(input_ids=ids, labels=ids).loss.backward()
     assert len(calls) == 2
     assert not live_stashes()
+    stock(input_ids=ids, labels=ids).loss.backward()
+    assert_same_gradients(model, stock)
 
 
 def held_after_forward(memory, depth=4):

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import signal
 import tempfile
 import time
 from contextlib import contextmanager
@@ -69,7 +68,6 @@ def wait_until(condition, timeout_s=120, poll_s=0.01):
 
 def _rank(rank, size, overrides, entry_point, scratch, environment):
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
     def announce(cause, is_speaker):

@@ -97,7 +97,9 @@ def _submesh(
     groups: list[Any] = [_own_group(each, name, strategy.timeout_s) for each, name in zip(lines, names, strict=True)]
     submeshes = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, *(ranks.size(dim) for dim in dims))
     own = next(each for each in submeshes if platform.get_rank() in each)
-    return DeviceMesh.from_group(groups, platform.device_type, own.int(), mesh_dim_names=tuple(names))
+    # A fresh tensor: torch 2.11 takes the order of the axes from the strides, even of those with one rank.
+    own = torch.tensor(own.tolist(), dtype=torch.int, device="cpu")
+    return DeviceMesh.from_group(groups, platform.device_type, own, mesh_dim_names=tuple(names))
 
 
 def _own_group(members: Tensor, use: str, timeout_s: float) -> ProcessGroup | None:

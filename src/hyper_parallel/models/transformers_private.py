@@ -15,6 +15,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def block_class_names(model: Any) -> set[str]:
@@ -34,6 +35,11 @@ def may_be_missing(model: Any, name: str) -> bool:
 def initialise_module(owner: Any, module: nn.Module) -> None:
     """Run the initialisation that `owner`, the nearest enclosing `PreTrainedModel`, has for `module`."""
     owner._init_weights(module)
+
+
+def checkpoints_outside_forward() -> bool:
+    """Whether a block's own gradient checkpointing wraps its whole call, as in older releases."""
+    return "__call__" in vars(GradientCheckpointingLayer)
 
 
 def attention_implementation(config: Any) -> str:

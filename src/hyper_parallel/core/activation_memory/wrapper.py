@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import chain
 from types import MethodType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -29,6 +29,9 @@ class ForwardWrapper:
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
+
+    def install_inside(self, outer: "ForwardWrapper") -> None:
+        self._replaced, outer._replaced = outer._replaced, cast(Callable[..., Any], self)
 
     def platform_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Platform:
         """Where a call with these arguments computes."""

@@ -13,6 +13,8 @@ from torch.distributed import ReduceOp
 
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
 from hyper_parallel.core.activation_memory.policy import SwapPolicy
+from hyper_parallel.core.activation_memory.recompute import Recomputing
+from hyper_parallel.core.activation_memory.swap import Swapping
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
 from hyper_parallel.distributed.activations.compile import Compiled
@@ -27,6 +29,7 @@ from hyper_parallel.distributed.activations.policies import (
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.transformers_private import checkpoints_outside_forward
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -74,6 +77,9 @@ def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compile_blo
             manager.set_forward_prefetch_layer(current, following)
     if recomputed:
         model.register_forward_pre_hook(partial(_turn_off_own_checkpointing, recomputed))
+    if plan.memory.swap == "blocks" and checkpoints_outside_forward():
+        blocks = [model.get_submodule(name) for chunk in plan.chunks_of(get_platform().get_rank()) for name in chunk]
+        model.register_forward_pre_hook(partial(_take_over_own_checkpointing, blocks))
     return Activations(plan, meshes, manager)
 
 
@@ -114,3 +120,12 @@ def _turn_off_own_checkpointing(blocks: Sequence[nn.Module], _model: nn.Module, 
     for block in blocks:
         if getattr(block, "gradient_checkpointing", False):
             vars(block)["gradient_checkpointing"] = False
+
+
+def _take_over_own_checkpointing(blocks: Sequence[nn.Module], _model: nn.Module, _args: Any) -> None:
+    """From outside the swapping, it would see no saved tensor, and so recompute nothing."""
+    for block in blocks:
+        if getattr(block, "gradient_checkpointing", False) and (swapping := next(Swapping.on(block), None)):
+            vars(block)["gradient_checkpointing"] = False
+            if not any(Recomputing.on(block)):
+                Recomputing(block, None).install_inside(swapping)
