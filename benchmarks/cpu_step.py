@@ -67,7 +67,8 @@ def run_rank(
     rank: int, case: Case, arguments: argparse.Namespace, store: str, results: multiprocessing.SimpleQueue
 ) -> None:
     os.dup2(2, 1)  # DeepSpeed logs to standard output
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(arguments.ranks))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(arguments.ranks), LOCAL_WORLD_SIZE=str(arguments.ranks))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=arguments.ranks)
     torch.manual_seed(0)
     contest = CONTESTS[case.contest]

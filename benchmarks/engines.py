@@ -14,6 +14,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hyper_parallel
 from hyper_parallel.core.optimizer.elementwise import AdamW
+from hyper_parallel.host import tune_cpu_rank
+from hyper_parallel.trainer.step import take_step
 
 LR, WEIGHT_DECAY, MAX_NORM = 1e-4, 0.01, 1.0
 PIPELINE_ROWS = 4
@@ -34,17 +36,15 @@ Step = Callable[[Tensor], Tensor]
 """Trains on this rank's token ids, and returns the loss."""
 
 
-def ours(model: nn.Module, **strategy: object) -> Step:
+def ours(model: nn.Module, compile: bool = False, **strategy: object) -> Step:
     """The step of `hyper-parallel train`."""
-    hyper_parallel.parallelize(model, hyper_parallel.Strategy(**strategy))
-    optimizer = AdamW(dict(model.named_parameters()), WEIGHT_DECAY)
+    tune_cpu_rank()
+    hyper_parallel.parallelize(model, hyper_parallel.Strategy(**strategy), compile=compile)
+    optimizers = [AdamW(dict(model.named_parameters()), WEIGHT_DECAY)]
 
     def step(ids: Tensor) -> Tensor:
-        loss = hyper_parallel.forward_backward(model, [{"input_ids": row, "labels": row} for row in ids.split(1)])
-        hyper_parallel.clip_grad_norm_(model.parameters(), MAX_NORM)
-        optimizer.step(LR)
-        model.zero_grad()
-        return loss
+        micro_batches = [{"input_ids": row, "labels": row} for row in ids.split(1)]
+        return torch.tensor(take_step(model, optimizers, micro_batches, LR, MAX_NORM)["loss"])
 
     return step
 
@@ -182,6 +182,7 @@ CONTESTS = {
     "sharding": Contest(
         engines={
             "ours": ours,
+            "ours-compiled": partial(ours, compile=True),
             "ours-process-group": partial(ours, transport="process_group"),
             "ours-fully-shard": partial(fully_sharded, fully_shard=hyper_parallel.fully_shard),
             "ddp": ddp,

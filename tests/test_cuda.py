@@ -1,6 +1,7 @@
 """The paths that only a card can run: real streams, NCCL, pinned memory and bf16 kernels."""
 
 import copy
+import warnings
 from itertools import pairwise
 
 import pytest
@@ -9,20 +10,30 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, forward_backward
+from hyper_parallel.config import OptimizerConfig
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
+from hyper_parallel.core.attention.documents import attend_within
+from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.kernels import has_triton
 from hyper_parallel.core.optimizer.elementwise import AdamW
+from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention
-from hyper_parallel.distributed.context_parallel.tiles import Kernel
+from hyper_parallel.models.chunked_loss import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
+from hyper_parallel.trainer.optimizers import build_optimizers
+from hyper_parallel.trainer.step import take_step
+from tests.core import test_documents
 from tests.distributed.test_attention import dense_attention, random_case
+from tests.distributed.test_compile import graphs_compiled_by
 from tests.support.activations import assert_identical, swapping_small_tensors, take_gradients
-from tests.support.models import stock_backward, tiny_model, uneven_rows
+from tests.support.models import document, stock_backward, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
 from tests.support.steps import assert_matches, blueprint_of, own_micro_batches
 from tests.support.toys import Block, Stack, inputs, mesh_of, shard
+from tests.trainer.test_take_step import assert_same_as_separate_passes
 
 pytestmark = pytest.mark.cuda
 
@@ -123,8 +134,102 @@ def test_attention_tiles_with_the_flash_kernel():
         ours, theirs = (
             (each, *torch.autograd.grad(each, rounded, d_output.to(each.dtype))) for each in (output, expected)
         )
-        for actual, exact in zip(ours, theirs, strict=True):
-            assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1)  # a few roundings to bf16
+        assert_rounded_alike(zip(ours, theirs, strict=True), seed)
+
+
+def assert_rounded_alike(pairs, case=None):
+    for index, (actual, exact) in enumerate(pairs):
+        assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1), (case, index)  # a few roundings to bf16
+
+
+@on_ranks(1, device="cuda")
+def test_documents_with_the_variable_length_kernel():
+    for seed in range(40):
+        documents, operands, sinks, kernel = test_documents.random_case(seed, "cuda", lengths=(1, 7, 130, 300))
+        rounded = [each.detach().bfloat16().requires_grad_() for each in operands]
+        ours, theirs = (
+            test_documents.with_gradients(attend(documents, *rounded, sinks, kernel), [*rounded, sinks])
+            for attend in (attend_within, test_documents.dense_attention)
+        )
+        assert_rounded_alike(zip(ours, theirs, strict=True), seed)
+    assert_rounded_alike(test_documents.dropout_case("cuda", torch.bfloat16))
+
+
+@on_ranks(1, device="cuda")
+def test_the_loss_kernels():
+    assert has_triton()
+    cases = [(LogitTransform(), 64), (LogitTransform(0.5), 1000), (LogitTransform(2.0, cap=3.0), 64)]
+    for transform, tokens in cases:
+        hidden, weight, bias = (torch.randn(size, device="cuda").bfloat16() for size in ((150, 16), (9001, 16), 9001))
+        leaves, targets = [each.requires_grad_() for each in (hidden, weight, bias)], torch.randint(9001, (150,)).cuda()
+        chunking = Chunking.in_place(9001)._replace(tokens=tokens)
+        loss = linear_cross_entropy(*leaves, targets, transform, VocabularyRange(), chunking)
+        logits = transform(torch.nn.functional.linear(*leaves).float())
+        expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        assert_near(loss, expected)
+        assert_rounded_alike(zip(*(torch.autograd.grad(each, leaves) for each in (loss, expected)), strict=True))
+
+
+@on_ranks(1, device="cuda")
+def test_the_optimizer_kernel():
+    assert has_triton()
+    ours = {str(size): torch.nn.Parameter(torch.randn(size, device="cuda")) for size in (1, 0, 2048, 5001, 2**20 + 3)}
+    theirs = [torch.nn.Parameter(param.detach().clone()) for param in ours.values()]
+    casts = {param: param.detach().bfloat16() for param in list(ours.values())[1::2]}
+    optimizer, stock = AdamW(ours, 0.1), torch.optim.AdamW(theirs, 0.01, weight_decay=0.1)
+    for step in range(120):
+        for index, (param, other) in enumerate(zip(ours.values(), theirs, strict=True)):
+            param.grad = torch.randn_like(param) if (step + index) % 7 else None  # so their counts of steps differ
+            other.grad = None if param.grad is None else param.grad * 0.3
+        optimizer.step(0.01, 0.3, casts)
+        stock.step()
+    for (name, param), other in zip(ours.items(), theirs, strict=True):
+        torch.testing.assert_close(param, other)
+        torch.testing.assert_close(optimizer.state[name]["exp_avg_sq"], stock.state[other]["exp_avg_sq"])
+    assert all(copy.equal(param.bfloat16()) for param, copy in casts.items())
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+@on_ranks(1, device="cuda")
+def test_a_step_equals_clipping_updating_and_casting_apart(zero):
+    assert_same_as_separate_passes("adamw", {"zero": zero}, "cuda")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@on_ranks(1, device="cuda")
+def test_the_host_waits_for_the_card_once_a_step(family, packed, saved_models):
+    model = blueprint_of(saved_models / family).build()
+    optimizers, batches = build_optimizers(model, OptimizerConfig()), own_micro_batches(model, uneven_rows(0, packed))
+    for batch in () if packed else batches:
+        del batch["position_ids"]
+    take_step(model, optimizers, batches, 0.01, 1.0)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            take_step(model, optimizers, batches, 0.01, 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{each.filename}:{each.lineno}" for each in caught if "synchronizing" in str(each.message)]
+    assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+@on_ranks(1, device="cuda")
+def test_packed_rows_compiled_in_mixed_precision(family, saved_models):
+    with graphs_compiled_by("inductor") as graphs:
+        model, counts = blueprint_of(saved_models / family, "train.compile=true").build(), []
+        for lengths in ([40, 90], [77], [9, 30, 25]):
+            stock = tiny_model(family).cuda()
+            rows = [[document(length, length - 1, seed=length) for length in lengths]]
+            model.zero_grad()
+            loss, (expected, _) = forward_backward(model, own_micro_batches(model, rows)), stock_backward(stock, rows)
+            gradients = (torch.cat([local_of(p.grad).flatten() for p in each.parameters()]) for each in (model, stock))
+            assert abs(loss / expected - 1) < 0.01
+            assert torch.cosine_similarity(*gradients, 0) > 0.98  # rounding may send a token to another expert
+            counts.append(graphs.call_count)
+    assert counts[0] == counts[-1] > 0
 
 
 @pytest.mark.parametrize("recomputes", [False, True])

@@ -82,6 +82,12 @@ class Platform:
             world_size=self.get_world_size(),
         )
 
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` on this rank's device. From pinned memory the host need not wait for the work before it."""
+        if self.is_accelerator and tensor.is_cpu and not tensor.requires_grad:
+            tensor = tensor.contiguous().pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
     @contextmanager
     def side_stream(self) -> Iterator[Event]:
         """Issue copies beside compute, after all that is queued so far. The event marks their end.

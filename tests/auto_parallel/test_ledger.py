@@ -87,7 +87,8 @@ def test_attention_keeps_what_its_kernel_does():
         return most(llama(f"data.seq_len=8192 {settings}"), Term.ATTENTION_SCORES) / 16 * 2**30 / 8192**2
 
     assert scores("") < 0.02
-    assert scores("data.packing=true") == pytest.approx(2, rel=0.02)  # a mask in bf16
+    assert scores("data.packing=true") < 0.02
+    assert scores("data.packing=true model.overrides.attn_implementation=eager") < 0.02
     assert scores("data.packing=true model.overrides.attn_implementation=flash_attention_2") < 0.02
     assert scores("model.overrides.attn_implementation=eager") > 32 * 6
 

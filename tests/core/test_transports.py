@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from hyper_parallel.core import collectives
 from hyper_parallel.core.collectives import Transfer
-from hyper_parallel.core.fully_shard.transport import shared_memory
+from hyper_parallel.core.fully_shard.transport import packing, shared_memory
 from hyper_parallel.errors import ConfigError
 from tests.support.logs import warnings_heard
 from tests.support.parity import assert_near, assert_trains_alike
@@ -35,6 +35,17 @@ def test_the_late_transport_exposes_a_missing_wait(forgotten):
     model = shard(Stack(), mesh=mesh_of(2, 2), transport=careless)
     loss_of(model).backward()
     assert model.first.weight.grad.to_local().isnan().all()
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+@pytest.mark.parametrize("width", [7, 12])
+@on_ranks(2, 3)
+def test_rows_are_packed_with_and_without_the_accelerators_kernel(width, has_kernel):
+    stock = Stack(width=width)
+    stock.blocks[1].unused = torch.nn.Parameter(torch.ones(6, 4))
+    with mock.patch.object(packing, "has_packing_kernel", return_value=has_kernel):
+        model, _ = sharded_and_stock(stock, transport="process_group")
+        assert_trains_alike(model, stock, lambda each, step, rank: each(inputs(step, rank, width)).square().mean())
 
 
 @on_ranks(2)

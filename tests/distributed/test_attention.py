@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from transformers.masking_utils import chunked_causal_mask_function, sliding_window_causal_mask_function
 
+from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.collectives import all_ranks, reduce_over
-from hyper_parallel.distributed.context_parallel import tiles
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks

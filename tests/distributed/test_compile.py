@@ -1,4 +1,4 @@
-"""Compiled blocks beside the `memory` settings. Rows have one shape, since each shape costs a compilation."""
+"""Compiled blocks beside the `memory` settings."""
 
 import copy
 from contextlib import contextmanager
@@ -50,6 +50,29 @@ def test_blocks_share_one_graph_for_training_alone_and_heed_later_hooks(saved_mo
     assert heard
 
 
+@pytest.mark.parametrize(("family", "strategy"), [("llama", {}), ("gemma2", {}), ("gpt2", {}), ("llama", {"tp": 2})])
+@on_ranks(2)
+def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy):
+    stock, counts = tiny_model(family), []
+    with graphs_compiled_by() as graphs:
+        model = compiled(stock, strategy)
+        for lengths in ([5, 9], [21], [3, 4, 2]):
+            rows = [[document(length, 2, seed) for length in lengths] for seed in range(2)]
+            assert_step_matches(model, stock, rows, size=1)
+            counts.append(graphs.call_count)
+    assert counts == [counts[0]] * 3
+    assert strategy or counts[0] == (2 if family == "gemma2" else 1)  # it has two kinds of block
+
+
+@on_ranks(1)
+def test_a_run_that_need_not_compile_goes_on_if_the_compiler_fails():
+    stock = tiny_model("llama")
+    with graphs_compiled_by() as graphs:
+        graphs.side_effect = RuntimeError("No working C++ compiler found")
+        assert_step_matches(parallelize(copy.deepcopy(stock), compile="if possible"), stock, ROWS)
+    assert graphs.call_count == 1
+
+
 @on_ranks(2)
 def test_every_mode_gives_the_same_bits_and_still_swaps():
     stock, strategy = noisy_gpt2(), {"transport": "process_group"}
@@ -77,9 +100,9 @@ def test_a_compiled_block_swaps_no_weight_and_saves_less_when_selective():
 
 
 @on_ranks(1)
-def test_a_recomputation_runs_its_forwards_graph_although_a_later_length_compiled_another():
+def test_a_recomputation_runs_its_forwards_graph_although_a_later_shape_compiled_another():
     def two_in_flight(model):
-        rows = [torch.arange(3, 3 + length)[None] for length in (9, 12)]
+        rows = [torch.arange(3, 12).repeat(count, 1) for count in (1, 2)]
         for loss in [model(input_ids=ids, labels=ids, use_cache=False).loss for ids in rows]:
             loss.backward()
 

@@ -340,7 +340,7 @@ def outcome_with_own_folder(overrides, folder):
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), MemoryError()])
 def test_out_of_memory_names_the_settings_that_would_help(error, jobs):
     job, _ = jobs("train.micro_batch=4", "parallel.zero=2")
-    broken = "hyper_parallel.trainer.loop.forward_backward"
+    broken = "hyper_parallel.trainer.step.forward_backward"
     (message,) = map(str, run_on_ranks(1, outcome_with, overrides=job.overrides, broken=broken, error=error))
     assert all(part in message for part in ("train.micro_batch=2", "parallel.zero=3", "memory.recompute=full"))
     assert "memory.loss" not in message

@@ -23,7 +23,7 @@ def describe_local(ranks_here: int) -> Device:
     if not platform.is_accelerator:
         return load_device("cpu").model_copy(update={"memory_gib": _host_bytes() / ranks_here / GIB})
     properties = torch.get_device_module(platform.device_type).get_device_properties(platform.device)
-    nearest = next((name for name in device_names() if name in properties.name.lower()), _NEAREST[platform.device_type])
+    nearest = built_in_name(properties.name) or _NEAREST[platform.device_type]
     found = {
         "name": properties.name,
         "memory_gib": properties.total_memory / GIB,
@@ -31,6 +31,11 @@ def describe_local(ranks_here: int) -> Device:
         "devices_per_node": platform.device_count(),
     }
     return load_device(nearest).model_copy(update=found)
+
+
+def built_in_name(accelerator: str) -> str | None:
+    """For the name that an accelerator's driver gives it."""
+    return next((name for name in device_names() if name != "cpu" and name in accelerator.lower()), None)
 
 
 def measure_local(ranks_here: int) -> Device:

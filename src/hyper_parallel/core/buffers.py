@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +54,15 @@ def with_own_storage(view: Tensor) -> Tensor:
 
     Saving or copying a tensor takes its whole storage, and fails for a `DTensor` that does not start it.
     """
-    if not view.numel():
-        return torch.empty_like(view)
-    start = int(view.storage_offset()) * view.itemsize
-    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
+    return view if view.untyped_storage().nbytes() == view.nbytes else cut_up(view, [0], [view.shape])[0]
+
+
+def cut_up(flat: Tensor, offsets: Iterable[int], shapes: Iterable[torch.Size]) -> list[Tensor]:
+    """Parts of a contiguous tensor, each `with_own_storage`."""
+    storage, width, first = flat.untyped_storage(), flat.itemsize, int(flat.storage_offset())
+    parts = []
+    for offset, shape in zip(offsets, shapes, strict=True):
+        start, size = (first + offset) * width, shape.numel() * width
+        part: Any = flat.new_empty(0)  # the stubs ask for strides, which torch works out
+        parts.append(part.set_(storage[start : start + size], 0, shape) if size else part.view(shape))
+    return parts

@@ -17,6 +17,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _subgroups: WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = WeakKeyDictionary()
+_has_gloo: WeakKeyDictionary[ProcessGroup, bool] = WeakKeyDictionary()
 
 
 class Transfer:
@@ -38,7 +39,7 @@ def all_gather(rows: Tensor, group: ProcessGroup | None, tag: int = 0) -> Transf
         return Transfer()
     rows = rows.view(torch.uint8)  # no backend knows every type
     own = rows[group.rank()]
-    if rows.is_cpu:
+    if _is_on_gloo(rows, group):
         return _exchange([(peer, own, rows[peer]) for peer in _peers(group)], group, tag)
     return _transfer_of(_all_gather(rows.view(-1), own, group=group, async_op=True))
 
@@ -47,7 +48,7 @@ def reduce_scatter(
     out: Tensor, rows: Tensor, group: ProcessGroup, tag: int = 0, empty_like: Callable[..., Tensor] = torch.empty_like
 ) -> Transfer:
     """Write the sum over ranks of this rank's row to `out`. `empty_like` supplies scratch space."""
-    if not rows.is_cpu:
+    if not _is_on_gloo(rows, group):
         return _transfer_of(_reduce_scatter(out, rows.view(-1), group=group, async_op=True))
     peers = _peers(group)
     scratch = [empty_like(out) for _ in peers[1:]]
@@ -137,6 +138,12 @@ def neighbours_of(group: ProcessGroup, size: int) -> ProcessGroup:
         ranks = dist.get_process_group_ranks(group)[first : first + size]
         known[size] = dist.new_group(ranks, use_local_synchronization=True)
     return known[size]
+
+
+def _is_on_gloo(tensor: Tensor, group: ProcessGroup) -> bool:
+    if tensor.is_cpu and group not in _has_gloo:
+        _has_gloo[group] = "cpu:gloo" in dist.get_backend_config(group)
+    return tensor.is_cpu and _has_gloo[group]
 
 
 def _peers(group: ProcessGroup) -> list[int]:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.core.matrix_library import times
+
 _ALIGNMENT = 16  # bytes, for the grouped kernel
 _CUDA_GENERATIONS_WITH_GROUPED_KERNEL = (9, 10)  # on others torch loops, and waits for the device to do so
 
@@ -88,7 +90,7 @@ class _Product(torch.autograd.Function):
 
 def _times(rows: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
     if groups is None:
-        return rows @ matrices
+        return times(rows, matrices)
     if _has_grouped_kernel(rows, matrices):
         return functional.grouped_mm(rows.contiguous(), matrices, offs=groups.ends)
     output = rows.new_empty(len(rows), matrices.size(-1))
@@ -100,7 +102,7 @@ def _times(rows: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
 def _outer(left: Tensor, right: Tensor, groups: Groups | None) -> Tensor:
     """`left.T @ right`, for each group of rows."""
     if groups is None:
-        return left.T @ right
+        return times(left.T, right)
     if _has_grouped_kernel(left, right):
         return functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=groups.ends)
     output = left.new_empty(len(groups.slices), left.size(1), right.size(1))

@@ -103,14 +103,56 @@ def fused_attention_backward(
     )
 
 
+def varlen_attention(
+    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, dropout: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel behind `varlen_attn`, which has no dropout. Gives the output, log-sum-exp and random state."""
+    return torch.ops.aten._flash_attention_forward(
+        *operands, bounds, bounds, longest, longest, dropout, True, False, scale=scale, **_flash_window(window)
+    )[:3]
+
+
+def varlen_attention_backward(
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    dropout: float,
+    random_state: Tensor,
+) -> Sequence[Tensor]:
+    lengths, unused = (bounds, bounds, longest, longest), random_state.new_empty(0)
+    return torch.ops.aten._flash_attention_backward(
+        *operands, *lengths, dropout, True, random_state, unused, scale=scale, **_flash_window(window)
+    )
+
+
+def _flash_window(window: int | None) -> dict[str, int]:
+    return {"window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, which torch itself gives to oneDNN only in narrower types than fp32."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def concatenate_chunks(tensors: list[Tensor], rows: Tensor) -> None:
+    """Row r gets chunk r of each tensor, padded and cast. On CUDA it is one kernel."""
+    torch._chunk_cat(tensors, 0, len(rows), out=rows)
+
+
 def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_add_(list(targets), list(sources))
+
+
+def add_to_each(targets: Sequence[Tensor], number: float) -> None:
+    torch._foreach_add_(list(targets), number)
 
 
 def scale_each(targets: Sequence[Tensor], factor: Tensor) -> None:
@@ -159,6 +201,12 @@ def prefer_oldest_compiled_graphs() -> None:
     """The same inputs then always run the same graph, whatever has been compiled since."""
     eval_frame: Any = torch._C._dynamo.eval_frame
     eval_frame._set_lru_cache(False)
+
+
+def mark_variable(tensor: Tensor, dims: list[int]) -> None:
+    """Compile for any size of these dimensions, unless the code depends on it."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def tracing_settings(graphs_per_function: int) -> AbstractContextManager[None]:

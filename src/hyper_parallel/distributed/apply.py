@@ -12,6 +12,7 @@ from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.activations.apply import Activations, manage_activations
+from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, Peers, connect_with_hooks
 from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
 from hyper_parallel.distributed.expert_parallel.apply import ExpertLoads, split_experts
@@ -22,6 +23,7 @@ from hyper_parallel.distributed.planner import ShardingPlanner
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.loss import LanguageModelLoss
+from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ def parallelize(
     *,
     memory: MemoryConfig | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
-    compile: bool = False,
+    compile: Compiling = False,
     sharding: Sharding | None = None,
     world_size: int | None = None,
     connect: Connect = connect_with_hooks,
@@ -81,7 +83,7 @@ def parallelize(
             "Leave it out, or only plan, inside use_codegen_planner_overlay()."
         )
     plan = _plan_for(model, strategy, memory, platform.get_world_size(), ShardingPlanner)
-    if compile and plan.strategy.pp_schedule == "zbv":
+    if compile is True and plan.strategy.pp_schedule == "zbv":
         raise ConfigError(
             "parallel.pp_schedule=zbv splits the backward pass, which a compiled block cannot. "
             "Use train.compile=false, or another schedule."
@@ -92,6 +94,8 @@ def parallelize(
     meshes = build_meshes(plan.strategy, platform, sharding.expert_shards)
     mp_policy, products = mp_policy or MixedPrecisionPolicy(), WeightGradients()
     agree_on_weights(model, groups_of(meshes.named))
+    if not platform.is_accelerator:
+        choose_matrix_library(model, plan.blocks)
     pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
     tp = split_tensors(model, plan, meshes)
     ep = split_experts(model, plan, meshes, products)

@@ -1,17 +1,17 @@
 """One step's loss and gradients."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import groups_of, reduce_over
-from hyper_parallel.core.fully_shard.api import HSDPModule
+from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.pipeline.executor import Work
@@ -54,10 +54,7 @@ def _step(
     if parallelism.plan.strategy.cp == 1:  # context parallelism keeps documents apart itself
         batches = [piece for batch in batches for piece in loss.split(batch)]
 
-    data_groups = groups_of(meshes.named["dp_replicate", "dp_shard"])
-    counts = [sum(batch.tokens for batch in batches), sum(batch.labelled_tokens for batch in batches)]
-    tokens, labelled_tokens = reduce_over(torch.tensor(counts, device="cpu"), data_groups).tolist()
-    rounds = int(reduce_over(torch.tensor(len(batches), device="cpu"), data_groups, ReduceOp.MAX))
+    tokens, labelled_tokens, rounds = _count(batches, groups_of(meshes.named["dp_replicate", "dp_shard"]))
     if not labelled_tokens:
         rounds = 0
         if torch.is_grad_enabled() and platform.get_rank() == 0:
@@ -71,14 +68,15 @@ def _step(
         if losses.balance is not None:
             totals[1] += losses.balance.detach() / tokens
             value = value + losses.balance * (loss.traits.balance_weight / tokens)
-        return value * meshes.sharding.size()  # the engine averages, and these add up
+        return value
 
     batches = batches[:rounds] + [MicroBatch.filler()] * (rounds - len(batches))
     work = Work(batches, partial(_own_part, model), loss, objective)
-    if parallelism.pipeline is None:
-        _one_after_another(model, work)
-    else:
-        parallelism.pipeline.run(work)
+    with scheduler_of(cast(HSDPModule, model)).multiplying_gradients(meshes.sharding.size()):  # the ranks' parts add up
+        if parallelism.pipeline is None:
+            _one_after_another(model, work)
+        else:
+            parallelism.pipeline.run(work)
 
     mean_loss, balance_loss = reduce_over(totals, groups_of(meshes.sharding) + groups_of(meshes.named["pp"]))
     imbalances = parallelism.expert_loads.take_metrics()
@@ -87,6 +85,17 @@ def _step(
         if loss.traits.has_balance_loss:
             metrics["aux_loss"] = balance_loss
     return mean_loss
+
+
+def _count(batches: Sequence[MicroBatch], groups: Sequence[ProcessGroup]) -> tuple[int, int, int]:
+    """The tokens and labelled tokens of all ranks, and the most micro-batches that one has. No device is waited for."""
+    counts = [sum(batch.tokens for batch in batches), sum(batch.labelled_tokens for batch in batches), len(batches)]
+    for group in groups:
+        by_rank = torch.zeros(group.size(), 3, dtype=torch.int64, device="cpu")
+        by_rank[group.rank()] = torch.tensor(counts, device="cpu")
+        reduce_over(by_rank, [group])
+        counts = [*by_rank[:, :2].sum(0).tolist(), int(by_rank[:, 2].max())]
+    return counts[0], counts[1], counts[2]
 
 
 def _one_after_another(model: nn.Module, work: Work) -> None:
@@ -119,4 +128,6 @@ def _own_part(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
         if strategy.cp > 1:
             group = parallelism.meshes.named["cp"].get_group()
             part = contexts.enter_context(own_tokens(model, batch, group, strategy.cp_mode))
+        else:
+            part = contexts.enter_context(parallelism.loss.attending(batch))
         yield part

@@ -30,6 +30,7 @@ class MicroBatch:
     """Whatever else the model is given, such as images."""
     origins: Tensor | None = None
     """Only where rows were cut up or joined: `[original rows, rows * length]`, true on each one's real tokens."""
+    came_with_positions: bool = False
 
     @classmethod
     def parse(cls, batch: Mapping[str, Any]) -> Self:
@@ -47,14 +48,14 @@ class MicroBatch:
             if tensor is not None and tensor.shape != input_ids.shape:
                 raise DataError(f"{name} has shape {list(tensor.shape)}, but input_ids has {list(input_ids.shape)}.")
         is_real = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
-        positions = None
-        if "position_ids" in extras and extras["position_ids"].ndim == 2:
+        positions, has_positions = None, "position_ids" in extras and extras["position_ids"].ndim == 2
+        if has_positions:
             positions = _unless_default(extras.pop("position_ids").cpu().expand_as(input_ids))
         if targets is None:
             assert labels is not None
-            next_is_new = _document_starts(positions, is_real)[:, 1:]
+            next_is_new = _is_new_document(positions, is_real)[:, 1:]
             targets = functional.pad(labels[:, 1:].masked_fill(next_is_new, IGNORE), (0, 1), value=IGNORE)
-        return cls(input_ids, targets, is_real, positions, extras)
+        return cls(input_ids, targets, is_real, positions, extras, came_with_positions=has_positions)
 
     @classmethod
     def filler(cls) -> Self:
@@ -82,7 +83,19 @@ class MicroBatch:
 
     @property
     def is_packed(self) -> bool:
-        return bool(_document_starts(self.position_ids, self.is_real).any())
+        return bool(_is_new_document(self.position_ids, self.is_real).any())
+
+    @property
+    def may_be_packed(self) -> bool:
+        """Also where each row happens to be one document, so that all batches of a run can share a compiled graph."""
+        return self.came_with_positions or self.is_packed
+
+    @property
+    def document_starts(self) -> Tensor:
+        """For each token, the index of its document's first, with the rows end to end. Padding joins the last."""
+        is_first = _is_new_document(self.position_ids, self.is_real)
+        is_first[:, 0] = True
+        return (torch.arange(is_first.numel(), device="cpu").view_as(is_first) * is_first).cummax(1).values
 
     @property
     def padding_is_harmless(self) -> bool:
@@ -98,7 +111,7 @@ class MicroBatch:
 
     def documents(self) -> list[Self]:
         """Each document as a row of its own."""
-        numbers = _document_starts(self.position_ids, self.is_real).cumsum(1)
+        numbers = _is_new_document(self.position_ids, self.is_real).cumsum(1)
         return [
             self._take(row, (real & (numbers[row] == number)).nonzero()[:, 0])
             for row, real in enumerate(self.is_real)
@@ -142,7 +155,7 @@ def _unless_default(positions: Tensor) -> Tensor | None:
     return None if positions.equal(_default_positions(positions)) else positions
 
 
-def _document_starts(positions: Tensor | None, is_real: Tensor) -> Tensor:
+def _is_new_document(positions: Tensor | None, is_real: Tensor) -> Tensor:
     """True where a document follows another in its row."""
     if positions is None:
         return torch.zeros_like(is_real)

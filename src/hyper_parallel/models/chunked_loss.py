@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hyper_parallel.core.kernels import runs_triton
+from hyper_parallel.core.matrix_library import times
+
 # Each chunk adds to the whole gradient of the head. Accelerators need many tokens to hide that traffic.
 _CHUNK_TOKENS = {"cpu": 256}
 _CHUNK_TOKENS_ON_ACCELERATOR = 2048
+_CHUNK_LOGITS_IN_PLACE = 2**30
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,26 @@ class VocabularyRange:
     start: int = 0
     max_over_ranks: Callable[[Tensor], Tensor] = _unchanged
     sum_over_ranks: Callable[[Tensor], Tensor] = _unchanged
+    most_rows: int | None = None
+    """Of any rank, since all must cut the tokens into the same chunks."""
+
+
+IntoGradient = Callable[[Tensor, Tensor, LogitTransform, VocabularyRange], tuple[Tensor, Tensor]]
+"""From the head's output and the targets to the summed loss and its gradient. It may overwrite the output."""
+
+
+class Chunking(NamedTuple):
+    tokens: int
+    into_gradient: IntoGradient
+
+    @classmethod
+    def widened(cls, device_type: str) -> Self:
+        """With a copy of the logits in fp32."""
+        return cls(_CHUNK_TOKENS.get(device_type, _CHUNK_TOKENS_ON_ACCELERATOR), _into_gradient)
+
+    @classmethod
+    def in_place(cls, vocabulary_size: int) -> Self:
+        return cls(_CHUNK_LOGITS_IN_PLACE // vocabulary_size, _into_gradient_with_triton)
 
 
 def linear_cross_entropy(
@@ -51,15 +75,20 @@ def linear_cross_entropy(
     targets: Tensor,
     transform: LogitTransform,
     vocabulary: VocabularyRange,
-    chunk_size: int | None = None,
+    chunking: Chunking | None = None,
 ) -> Tensor:
-    """The loss summed over `hidden`'s tokens, in fp32. `chunk_size` is by default the device's `chunk_tokens`."""
+    """The loss summed over `hidden`'s tokens, in fp32."""
     device_type = hidden.device.type
     autocasts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    dtype, chunks = torch.get_autocast_dtype(device_type) if autocasts else weight.dtype, _chunks(hidden, chunk_size)
+    dtype = torch.get_autocast_dtype(device_type) if autocasts else weight.dtype
+    if chunking is None:
+        is_in_place = dtype == torch.bfloat16 and runs_triton(hidden)
+        chunking = (
+            Chunking.in_place(vocabulary.most_rows or len(weight)) if is_in_place else Chunking.widened(device_type)
+        )
     with torch.autocast(device_type, enabled=False) if autocasts else nullcontext():
         operands = (hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-        return _LinearCrossEntropy.apply(*operands, targets, transform, vocabulary, chunks, torch.is_grad_enabled())
+        return _LinearCrossEntropy.apply(*operands, targets, transform, vocabulary, chunking, torch.is_grad_enabled())
 
 
 def recomputed_cross_entropy(
@@ -70,7 +99,8 @@ def recomputed_cross_entropy(
     def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(transform(head(hidden[None])[0].float()), targets, reduction="sum")
 
-    losses = [checkpoint(chunk_loss, hidden[chunk], targets[chunk], use_reentrant=False) for chunk in _chunks(hidden)]
+    chunks = _chunks(hidden, Chunking.widened(hidden.device.type).tokens)
+    losses = [checkpoint(chunk_loss, hidden[chunk], targets[chunk], use_reentrant=False) for chunk in chunks]
     return torch.stack(losses).sum()
 
 
@@ -86,7 +116,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         vocabulary: VocabularyRange,
-        chunks: list[slice],
+        chunking: Chunking,
         with_gradients: bool,
     ) -> Tensor:
         for_hidden, for_weight, for_bias = (with_gradients and needed for needed in ctx.needs_input_grad[:3])
@@ -94,17 +124,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden) if for_hidden else None
         d_weight = None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if for_bias else None
+        chunks = _chunks(hidden, chunking.tokens)
         for chunk in chunks:
-            logits = transform(functional.linear(hidden[chunk], weight, bias).float())
-            slope = transform.slope_at(logits)
-            loss += _into_loss_gradient(logits, targets[chunk], vocabulary)
-            d_logits = (logits if isinstance(slope, float) and slope == 1 else logits.mul_(slope)).to(weight.dtype)
+            logits = times(hidden[chunk], weight.T) if bias is None else functional.linear(hidden[chunk], weight, bias)
+            part, logits = chunking.into_gradient(logits, targets[chunk], transform, vocabulary)
+            loss += part
             if d_hidden is not None:
-                torch.mm(d_logits, weight, out=d_hidden[chunk])
-            if for_weight:
-                d_weight = _add_product(d_weight, d_logits.T, hidden[chunk])
+                d_hidden[chunk] = times(logits, weight)
+            if for_weight and len(chunks) == 1:
+                d_weight = times(logits.T, hidden)
+            elif for_weight:
+                d_weight = _add_product(d_weight, logits.T, hidden[chunk])
             if d_bias is not None:
-                d_bias += d_logits.sum(0, dtype=torch.float32)
+                d_bias += logits.sum(0, dtype=torch.float32)
+            del logits
         if d_hidden is not None:
             d_hidden = vocabulary.sum_over_ranks(d_hidden)
         ctx.gradients = [None if each is None else each.to(weight.dtype) for each in (d_hidden, d_weight, d_bias)]
@@ -116,30 +149,47 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(None if each is None else each.mul_(d_loss) for each in gradients), None, None, None, None, None
 
 
-def _into_loss_gradient(logits: Tensor, targets: Tensor, vocabulary: VocabularyRange) -> Tensor:
-    """Return the summed loss, and overwrite `logits` with its gradient."""
-    columns = (targets - vocabulary.start)[:, None]
+def _into_gradient(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, vocabulary: VocabularyRange
+) -> tuple[Tensor, Tensor]:
+    dtype, logits = logits.dtype, transform(logits.float())
+    slope, columns = transform.slope_at(logits), (targets - vocabulary.start)[:, None]
     is_here = (columns >= 0) & (columns < logits.size(1))
     columns = columns * is_here
     logits -= vocabulary.max_over_ranks(logits.amax(1, keepdim=True))
     picked = logits.gather(1, columns) * is_here
     picked, total = vocabulary.sum_over_ranks(torch.stack([picked, logits.exp_().sum(1, keepdim=True)]))
     logits.div_(total).scatter_add_(1, columns, -is_here.float())
-    return (total.log() - picked).sum()
+    return (total.log() - picked).sum(), (logits if transform == LogitTransform() else logits.mul_(slope)).to(dtype)
+
+
+def _into_gradient_with_triton(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, vocabulary: VocabularyRange
+) -> tuple[Tensor, Tensor]:
+    from hyper_parallel.core.kernels.cross_entropy import overwrite_with_gradient, summarise
+
+    columns, scale, cap = targets - vocabulary.start, float(transform.scale), transform.cap
+    own_largest, total, picked = summarise(logits, columns, scale, cap)
+    largest = vocabulary.max_over_ranks(own_largest.clone())
+    picked, total = vocabulary.sum_over_ranks(torch.stack([picked, total * (own_largest - largest).exp()]))
+    log_sum = largest + total.log()
+    overwrite_with_gradient(logits, columns, log_sum, scale, cap)
+    return (log_sum - picked).sum(), logits
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, summed in fp32."""
     if total is None:
-        return left @ right
-    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
+        return times(left, right).float()
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    return (
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        if left.is_cuda
+        else total.add_(left @ right)
+    )
 
 
-def chunk_tokens(device_type: str) -> int:
-    return _CHUNK_TOKENS.get(device_type, _CHUNK_TOKENS_ON_ACCELERATOR)
-
-
-def _chunks(hidden: Tensor, size: int | None = None) -> list[slice]:
+def _chunks(hidden: Tensor, size: int) -> list[slice]:
     """At least one, so that a rank without a labelled token has the same graph as the others."""
-    size = size or chunk_tokens(hidden.device.type)
     return [slice(start, start + size) for start in range(0, max(len(hidden), 1), size)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.errors import DataError
+from hyper_parallel.models.attention import attending_by_document, uses_dense_masks
 from hyper_parallel.models.balance import RouterLog, balance_loss_state
 from hyper_parallel.models.batch import IGNORE, MicroBatch
 from hyper_parallel.models.chunked_loss import (
@@ -23,6 +24,7 @@ from hyper_parallel.models.chunked_loss import (
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.probe import Traits, probe
 from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.transformers_private import attention_implementation
 from hyper_parallel.platform import Platform
 
 logger = logging.getLogger(__name__)
@@ -81,13 +83,28 @@ class LanguageModelLoss:
             return batch.documents()
         # The balance loss is defined row by row, and the model's own formula knows no rows.
         pieces = batch.rows() if self._uses_own_balance_loss or (feels_padding and self.traits.routers) else [batch]
-        if not batch.is_packed or (self.traits.separates_documents and batch.padding_is_harmless):
-            return batch.rows() if batch.is_packed and not self.traits.separates_in_several_rows else pieces
+        if not batch.is_packed or self._attends_by_document(batch):
+            return pieces
+        # A dense mask costs the row's square. It is the last resort, for what cannot be cut up.
+        is_left_to_model = bool(batch.extras) or not uses_dense_masks(stock_model(self._model))
+        if is_left_to_model and self.traits.separates_documents and batch.padding_is_harmless:
+            return pieces if self.traits.separates_in_several_rows else batch.rows()
         self._say_once("cannot keep packed documents apart, so each runs as a row of its own.")
         if self.traits.has_balance_loss:
             stacks = (MicroBatch.stack(row.documents()) for row in batch.rows())
             return [replace(stack, origins=stack.is_real.view(1, -1)) for stack in stacks]
         return _stack_within(batch.documents(), batch.input_ids.numel())
+
+    def attending(self, batch: MicroBatch) -> AbstractContextManager[MicroBatch]:
+        """For a piece from `split`. Run what this gives, forward and backward, inside the block."""
+        return attending_by_document(self._model, batch) if self._attends_by_document(batch) else nullcontext(batch)
+
+    def _attends_by_document(self, batch: MicroBatch) -> bool:
+        if not (self.traits.attends_by_document and batch.padding_is_harmless) or batch.extras:
+            return False
+        kernel = attention_implementation(stock_model(self._model).config.get_text_config(decoder=True))
+        is_known = self._platform.device_type != "npu"  # there the stock kernel with a mask is the only fused one
+        return is_known and (kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed))
 
     def __call__(self, batch: MicroBatch, earlier_tally: Tensor | None = None) -> Losses:
         """`earlier_tally` is from the routers of earlier pipeline stages."""
@@ -112,7 +129,9 @@ class LanguageModelLoss:
             inputs["attention_mask"] = batch.is_real.long()
         if self.traits.routers:
             inputs["output_router_logits"] = False
-        return {key: self._on_device(value) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+        return {
+            key: self._platform.send(value) if isinstance(value, Tensor) else value for key, value in inputs.items()
+        }
 
     @contextmanager
     def tallied(self, batch: MicroBatch, earlier: Tensor | None) -> Iterator[Callable[[], Tensor | None]]:
@@ -122,7 +141,7 @@ class LanguageModelLoss:
             return
         self._router_log = self._router_log or RouterLog(self._model, routers)
         with self._router_log.recording() as logits:
-            yield lambda: routers.tally(logits, self._on_device(batch.row_members), earlier)
+            yield lambda: routers.tally(logits, self._platform.send(batch.row_members), earlier)
 
     @property
     def _uses_own_balance_loss(self) -> bool:
@@ -134,11 +153,11 @@ class LanguageModelLoss:
         is_linear = self._vocabulary is not None or getattr(real_forward, "__func__", None) is nn.Linear.forward
         vocabulary = self._vocabulary or VocabularyRange()
         labelled = (batch.targets.flatten() != IGNORE).nonzero()[:, 0]
-        targets = self._on_device(batch.targets.flatten()[labelled])
+        targets = self._platform.send(batch.targets.flatten()[labelled])
         losses = []
 
         def take_over(hidden: Tensor) -> Tensor:
-            chosen = hidden.flatten(0, 1).index_select(0, self._on_device(labelled))
+            chosen = hidden.flatten(0, 1).index_select(0, self._platform.send(labelled))
             if is_linear:
                 loss_of = partial(linear_cross_entropy, targets=targets, transform=transform, vocabulary=vocabulary)
                 if self.waits_long_for_backward and chosen.requires_grad:
@@ -163,11 +182,11 @@ class LanguageModelLoss:
             raise DataError(f"The loss of {self._name} cannot train a row's last token. Set its label to -100.")
         if is_last_labelled or not batch.labelled_tokens:  # the model would drop that label, or divide by zero
             output = run_model(self._model, **inputs)
-            logits, targets = output.logits.flatten(0, 1).float(), self._on_device(labels.flatten())
+            logits, targets = output.logits.flatten(0, 1).float(), self._platform.send(labels.flatten())
             return Losses(functional.cross_entropy(logits, targets, reduction="sum"), self._balance_loss(output))
         if self.traits.shifts_labels:
             labels = functional.pad(labels[:, :-1], (1, 0), value=IGNORE)
-        output = run_model(self._model, **inputs, labels=self._on_device(labels))
+        output = run_model(self._model, **inputs, labels=self._platform.send(labels))
         balance = self._balance_loss(output)
         mean = output.loss.float() - (0 if balance is None else self.traits.balance_weight * balance)
         return Losses(mean * batch.labelled_tokens, balance)
@@ -180,9 +199,6 @@ class LanguageModelLoss:
         wrong = batch.targets[(batch.targets != IGNORE) & ((batch.targets < 0) | (batch.targets >= size))]
         if len(wrong):
             raise DataError(f"The label {wrong[0]} is outside the {size} tokens of {self._name}. -100 means no label.")
-
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._platform.device, non_blocking=True)
 
     def _say_once(self, fact: str) -> None:
         if fact not in self._said and self._platform.get_rank() == 0:

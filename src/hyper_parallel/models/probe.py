@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hyper_parallel.models.attention import attending_by_document, uses_dense_masks
 from hyper_parallel.models.balance import Routers, find_routers
+from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.chunked_loss import LogitTransform
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.structure import random_tokens, stock_model
@@ -43,6 +45,8 @@ class Traits:
     """Whether a document packed behind another, with positions that restart, behaves as it does alone."""
     separates_in_several_rows: bool
     """Whether that still holds beside other rows. With flash attention it does not."""
+    attends_by_document: bool = False
+    """Whether documents stay apart, and behave as they do alone, inside `attending_by_document`."""
 
 
 def probe(model: nn.Module, platform: Platform) -> Traits:
@@ -72,6 +76,7 @@ def probe(model: nn.Module, platform: Platform) -> Traits:
                 selects_keys=any(getattr(text_config, field, None) for field in _KEY_LIMIT_FIELDS),
                 separates_documents=_separates_documents(model, ids, alone) and is_causal,
                 separates_in_several_rows=_separates_documents(model, ids.repeat(2, 1), alone),
+                attends_by_document=is_causal and _attends_by_document(model, ids, alone),
             )
 
 
@@ -116,15 +121,32 @@ def _fit_transform(model: nn.Module, ids: Tensor) -> LogitTransform | None:
     return transform if torch.allclose(final.float(), transform(given[0]), rtol=tolerance, atol=0) else None
 
 
-def _separates_documents(model: nn.Module, ids: Tensor, second_alone: Tensor) -> bool:
+def _attends_by_document(model: nn.Module, ids: Tensor, second_alone: Tensor) -> bool:
+    if not uses_dense_masks(stock_model(model)) or not (ids.is_cpu or ids.is_cuda):
+        return False
+    batch = MicroBatch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
+    try:
+        with attending_by_document(model, batch):
+            return _separates_documents(model, ids, second_alone, attention_mask=torch.ones_like(ids))
+    except Exception:  # the model has a use of its own for the mask, or gives its attention more
+        return False
+
+
+def _packed_positions(ids: Tensor) -> Tensor:
+    positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_LENGTH - _FIRST_DOCUMENT)])
+    return positions.to(ids.device).expand_as(ids)
+
+
+def _separates_documents(model: nn.Module, ids: Tensor, second_alone: Tensor, **inputs: Tensor) -> bool:
     stock = stock_model(model)
     # A convolution reads across documents, even if its weights happen to hide that today.
     has_convolution = any(isinstance(module, nn.Conv1d) for module in stock.get_decoder().modules())
     if has_convolution or "position_ids" not in inspect.signature(stock.forward).parameters:
         return False
-    positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_LENGTH - _FIRST_DOCUMENT)]).to(ids.device)
     second = slice(_FIRST_DOCUMENT, None)
-    packed, influence = _logits_and_influence(model, second, input_ids=ids, position_ids=positions.expand_as(ids))
+    packed, influence = _logits_and_influence(
+        model, second, input_ids=ids, position_ids=_packed_positions(ids), **inputs
+    )
     return not influence[:_FIRST_DOCUMENT].any() and _is_near(packed[second], second_alone, influence.dtype)
 
 

@@ -1,6 +1,6 @@
 """Linear layers, whatever their class and with or without adapters, and fused experts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -12,6 +12,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+from hyper_parallel.core.matrix_library import LEAST_WEIGHTS, onednn_linear, prefers_onednn
 
 _LINEAR_ATTRIBUTE = "_hyper_parallel_linear"
 
@@ -81,6 +83,19 @@ def find_projections(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
     elif not isinstance(module, BaseTunerLayer):  # other adapters use their linear layers in ways of their own
         for name, child in module.named_children():
             yield from find_projections(child, f"{prefix}.{name}".lstrip("."))
+
+
+def choose_matrix_library(model: nn.Module, blocks: Iterable[str]) -> None:
+    """For CPU ranks. A layer whose forward somebody has replaced keeps that one."""
+    for name in blocks if prefers_onednn() else ():
+        for _, projection in find_projections(model.get_submodule(name)):
+            base = projection.base
+            if (
+                base.weight.numel() >= LEAST_WEIGHTS
+                and base.weight.dtype == torch.float32
+                and "forward" not in vars(base)
+            ):
+                projection.multiply_with(onednn_linear)
 
 
 def is_fused_experts(module: nn.Module) -> bool:

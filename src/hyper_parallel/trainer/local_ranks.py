@@ -24,6 +24,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError, RunError, error_named
+from hyper_parallel.host import physical_cores
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.messages import say
 from hyper_parallel.trainer.out_of_memory import host_memory_advice
@@ -63,8 +64,7 @@ class Attempt:
 
 
 def start_local_ranks(entry_point: str, config: RunConfig, nproc: int, max_restarts: int) -> Any:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(physical_cores()) // nproc)))
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # it would listen on every interface, for nothing
     multiprocessing.set_forkserver_preload([entry_point.partition(":")[0], __name__])
     logging.disable(logging.ERROR)  # the agent's account of a failure buries its cause

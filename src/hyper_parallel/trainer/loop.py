@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,6 @@ from hyper_parallel.checkpoint.restore import restore_optimizer, restore_random_
 from hyper_parallel.checkpoint.snapshot import OptimizerState
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import all_ranks, reduce_over
-from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.data import PreparedData, Row, Rows, collate
 from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.apply import parallelism_of
@@ -22,13 +20,13 @@ from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.initial_values import seed_for
 from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.ahead import Ahead
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
 from hyper_parallel.trainer.resume import Start
 from hyper_parallel.trainer.state import RunState
+from hyper_parallel.trainer.step import Metrics, take_step
 
 logger = logging.getLogger(__name__)
-
-Metrics = dict[str, Any]
 
 _NON_FINITE_STEPS_LIMIT = 3
 _EVALUATION_MICRO_BATCHES = 16  # collated at once on each rank
@@ -42,10 +40,11 @@ class TrainingLoop:
         self._plan, self._platform = plan_of(model), get_platform()
         self._data_rank = self._plan.data_rank(self._platform.get_rank())
         self._degrees = {axis: getattr(self._plan.strategy, axis) for axis in AXES}
-        self.batches = data.steps(start.global_batch, self._data_rank, self._plan.data_ranks, start.state.position)
+        steps = data.steps(start.global_batch, self._data_rank, self._plan.data_ranks, start.state.position)
+        self.batches = Ahead(steps, self._micro_batches)
         self.step = start.step
         """The steps that are done."""
-        self.total_steps = config.train.steps or self.step + (self.batches.steps_left(config.train.epochs) or 0)
+        self.total_steps = config.train.steps or self.step + (steps.steps_left(config.train.epochs) or 0)
         if self.total_steps < self.step:
             raise ConfigError(f"{config.train.setting('steps')} is less than the {self.step} that the checkpoint has.")
         self._tokens_seen, self._non_finite_steps = start.state.tokens_seen, start.state.non_finite_steps
@@ -111,41 +110,36 @@ class TrainingLoop:
 
     def _train_step(self) -> Metrics:
         started = time.perf_counter()
-        counts: Metrics = {}
-        batch = next(self.batches)
-        loss = forward_backward(self._model, self._micro_batches(batch.rows), counts)
-        grad_norm = clip_grad_norm_(self._model.parameters(), self._config.train.clip_norm or math.inf).item()
+        batch = self.batches.take(is_last=self.step + 1 == self.total_steps)
         lr = learning_rate(self._config.optimizer, self.step, self.total_steps)
+        metrics = take_step(self._model, self._optimizers, batch.micro_batches, lr, self._config.train.clip_norm)
         self.step += 1
-        if self._is_sound(grad_norm):
-            for optimizer in self._optimizers:
-                optimizer.step(lr)
-        self._model.zero_grad()
-        self._platform.synchronize()
+        self._check_finite(metrics["grad_norm"])
         step_s = time.perf_counter() - started
-        self._tokens_seen += counts["tokens"]
+        self._tokens_seen += metrics["tokens"]
         return {
             "step": self.step,
             "epoch": batch.epoch,
-            "loss": loss.item() if counts["labelled_tokens"] else None,
-            "grad_norm": grad_norm,
+            **metrics,
+            "loss": metrics["loss"] if metrics["labelled_tokens"] else None,
             "lr": lr,
-            **{name: value.item() if isinstance(value, Tensor) else value for name, value in counts.items()},
             "tokens_seen": self._tokens_seen,
             "step_s": step_s,
-            "tokens_per_s": counts["tokens"] / step_s,
+            "tokens_per_s": metrics["tokens"] / step_s,
             "time": time.time(),
         }
 
     def _micro_batches(self, rows: Sequence[Row]) -> list[Mapping[str, Tensor]]:
         size = self._config.train.micro_batch
-        return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        for batch in () if self._config.data.packing else batches:
+            del batch["position_ids"]  # without them, rows are known to be whole, and take the plain causal kernel
+        return list(batches)
 
-    def _is_sound(self, grad_norm: float) -> bool:
-        """The norm is the same on every rank, so they all decide alike."""
+    def _check_finite(self, grad_norm: float) -> None:
         if math.isfinite(grad_norm):
             self._non_finite_steps = 0
-            return True
+            return
         self._non_finite_steps += 1
         if self._non_finite_steps >= min(_NON_FINITE_STEPS_LIMIT, self.total_steps):
             raise RunError(
@@ -153,4 +147,3 @@ class TrainingLoop:
                 "Lower optimizer.lr, add optimizer.warmup_steps, or check the model's weights."
             )
         logger.warning("Step %d is skipped, because the gradients' norm is %s.", self.step, grad_norm)
-        return False

@@ -23,6 +23,7 @@ from hyper_parallel.data import (
 )
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError, HyperParallelError, RunStopped
+from hyper_parallel.host import tune_cpu_rank
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
 from hyper_parallel.trainer.folder import RunFolder
@@ -63,7 +64,8 @@ class _Run:
         check_reporters(config)
         self.folder = RunFolder(config)
         _on_first_rank(self.folder.check)
-        config = self._config = fit_to_devices(config)
+        config, self._forecast = fit_to_devices(config)
+        self._config = config
         self._blueprint, tokenizer = outside_timeout(
             lambda: (Blueprint.of(config), load_tokenizer(config.model, config.data))
         )
@@ -84,7 +86,11 @@ class _Run:
 
     def go_on_from(self, start: Start) -> None:
         config = self._config = self._config.with_values({"train.global_batch": start.global_batch})
-        model = self._blueprint.build(start.checkpoint)
+        if compiles := self._forecast.compiling_pays(config, self._data):
+            logger.info("auto chose train.compile=true, so the first step takes a minute or so.")
+        model = self._blueprint.build(start.checkpoint, tries_compiling=compiles)
+        if not get_platform().is_accelerator:  # only now, since preparing the data may use every core
+            tune_cpu_rank()
         loop = TrainingLoop(config, model, self._data, start)
         saver = Saver(model, self._description, config.parallel.timeout_s)
         _describe(config, model, self._data, start, loop.total_steps)
@@ -133,6 +139,8 @@ class _Run:
             reports = [open_reporters.enter_context(outlet) for outlet in outlets]
             try:
                 for metrics, votes in loop.run(saving.votes):
+                    if self._forecast.at_peak_s:
+                        metrics["mfu"] = self._forecast.at_peak_s * metrics["tokens_per_s"]
                     for report in reports:
                         report(metrics)
                     if stop := saving.after_step(loop, Votes(*votes)):

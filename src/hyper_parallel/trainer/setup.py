@@ -16,6 +16,7 @@ from hyper_parallel.codegen.running import Bundle, Generated
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
+from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError
@@ -89,7 +90,7 @@ class Blueprint:
                 f"knows {limit} positions. Set data.seq_len={limit} or less."
             )
 
-    def build(self, checkpoint: Checkpoint | None = None) -> nn.Module:
+    def build(self, checkpoint: Checkpoint | None = None, tries_compiling: bool = False) -> nn.Module:
         """Call on every rank. The model has the `checkpoint`'s weights, if there is one."""
         config, source = self.config, copy.copy(self.source)
         if checkpoint:
@@ -103,8 +104,8 @@ class Blueprint:
         connect: Connect = connect_with_hooks
         if generated := self.generated:  # its own classes also draw what the files do not hold
             strategy, connect, source.stock = generated.plan, generated.connect, generated.model
-        is_compiled = config.train.compile is True
-        parallelize(model, strategy, memory=config.memory, mp_policy=policy, compile=is_compiled, connect=connect)
+        compiling: Compiling = "if possible" if tries_compiling else config.train.compile is True
+        parallelize(model, strategy, memory=config.memory, mp_policy=policy, compile=compiling, connect=connect)
         fill_model(model, source, config.train.seed, self.model if config.model.lora else None)
         if checkpoint and config.model.lora:
             restore_weights(checkpoint, model)

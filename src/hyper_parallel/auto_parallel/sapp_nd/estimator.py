@@ -141,10 +141,8 @@ def _notes(pricing: Pricing) -> list[str]:
         for k, need in idle.items()
         if need and not what_ifs.is_default(k)
     ]
-    if pricing.engine.conditions().is_packed:
-        notes.append(
-            "Rows are priced as packed, with a mask between documents. With data.packing=false they need none."
-        )
+    if job.config.train.compile == "auto" and pricing.engine.name == "hyper_parallel":
+        notes.append("train.compile=auto is priced as off. A run turns it on if it is long enough to gain by that.")
     is_eager = attention_implementation(pricing.head.shape.config) == "eager" and job.strategy.cp == 1
     if is_eager and not pricing.engine.conditions().needs_no_mask:
         notes.append(

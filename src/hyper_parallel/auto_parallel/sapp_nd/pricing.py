@@ -92,7 +92,7 @@ class Pricing:
         size = job.rows, -(-job.config.data.seq_len // (job.strategy.cp * job.pieces))
         size = (1, math.prod(size)) if job.strategy.cp > 1 else size  # there, rows run end to end
         conditions = self.engine.conditions()
-        key = "ends", job.strategy.tp, job.strategy.cp > 1, conditions.loss, conditions.is_packed, size
+        key = "ends", job.strategy.tp, job.strategy.cp > 1, conditions.loss, conditions.needs_no_mask, size
         return self._once(key, lambda: self._tracer.ends(*size))
 
     def _block(self, kind: int, recompute: BlockRecompute) -> Layer:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.buffers import aligned_offsets
+from hyper_parallel.core.buffers import aligned_offsets, cut_up
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.fully_shard.options import ShardOptions
 from hyper_parallel.core.fully_shard.param import ShardedParam
@@ -38,6 +38,7 @@ class Bucket:
 
         sizes = [param.cut.largest_numel for param in params]
         *self.offsets, self._marks_offset, self.row_numel = aligned_offsets([*sizes, len(params)], _ALIGNMENT)
+        self._shapes = [param.cut.shard_shape(self.rank) for param in params]
 
     @property
     def computes_on_shards(self) -> bool:
@@ -48,18 +49,12 @@ class Bucket:
         """This rank's shards, as views of its `row`."""
         return [p.cut.shard_in(row, offset, self.rank) for p, offset in zip(self.params, self.offsets, strict=True)]
 
+    def separate_shards_in(self, row: Tensor) -> list[Tensor]:
+        """The same, each with a storage of its own."""
+        return cut_up(row, self.offsets, self._shapes)
+
     def marks_in(self, rows: Tensor) -> Tensor:
         return rows[..., self._marks_offset : self._marks_offset + len(self.params)]
-
-    def matching_views(self, wholes: Sequence[Tensor | None], rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """Two lists of views: copying one to the other moves `wholes` into or out of all ranks' `rows`."""
-        pairs = [
-            pair
-            for param, offset, whole in zip(self.params, self.offsets, wholes, strict=True)
-            if whole is not None
-            for pair in param.cut.matching_views(whole, rows, offset)
-        ]
-        return [in_whole for in_whole, _ in pairs], [in_rows for _, in_rows in pairs]
 
     def mark_gradients(self, gradients: Sequence[Tensor | None], rows: Tensor) -> None:
         """Mark in `rows` which gradients this rank has, and write zeros for the others."""

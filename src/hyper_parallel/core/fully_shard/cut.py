@@ -26,6 +26,11 @@ class Cut:
         """Whether the shards, laid end to end, are the whole tensor."""
         return self.parts == 1 or self.dim == 0
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the shards are end to end, equal and not empty."""
+        return self.is_end_to_end and 0 < self.shape.numel() == self.largest_numel * self.parts
+
     def shard_shape(self, rank: int) -> torch.Size:
         if self.parts == 1:
             return self.shape

@@ -1,6 +1,6 @@
 """From the gradients of unsharded weights to the averaged gradients of shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -48,6 +48,9 @@ class Gradients:
         bucket, transport = self._bucket, self._transport
         used = [gradient is not None for gradient in self._unreduced]
         self._shared.sum(self._unreduced)
+        if bucket.group is None and not bucket.replica_groups and self._host_pool is None and divisor == 1:
+            self._keep()
+            return
         row = transport.pool.empty(bucket.row_numel, bucket.reduce_dtype)
         transfer = transport.reduce(bucket, self._unreduced, row)
         self._unreduced = [None] * len(used)
@@ -77,15 +80,25 @@ class Gradients:
             copied.synchronize()
             row = on_host
         if not self.is_discarded:
-            self._deliver(bucket.shards_in(row), used)
+            self._deliver(
+                [each if is_used else None for each, is_used in zip(bucket.separate_shards_in(row), used, strict=True)]
+            )
 
-    def _deliver(self, gradients: Sequence[Tensor], used: Sequence[bool]) -> None:
+    def _keep(self) -> None:
+        """Nothing travels, so what autograd made becomes the shards' `grad`."""
+        gradients, self._unreduced = self._unreduced, [None] * len(self._unreduced)
+        if self._bucket.reduce_dtype not in (self._bucket.dtype, self._bucket.compute_dtype):
+            gradients = [None if each is None else each.to(self._bucket.reduce_dtype) for each in gradients]
+        dtype, copies = self._bucket.dtype, bool(self._accumulators)
+        self._deliver(gradients, lambda gradient: with_own_storage(gradient.to(dtype, copy=copies).contiguous()))
+
+    def _deliver(self, gradients: Sequence[Tensor | None], adopt: Callable[[Tensor], Tensor] | None = None) -> None:
         sums, addends = [], []
-        for param, gradient, is_used in zip(self._bucket.params, gradients, used, strict=True):
-            if not is_used:
+        for param, gradient in zip(self._bucket.params, gradients, strict=True):
+            if gradient is None:
                 continue
             if param.sharded.grad is None:
-                param.sharded.grad = param.as_dtensor(with_own_storage(gradient))
+                param.sharded.grad = param.as_dtensor(adopt(gradient) if adopt else gradient)
             else:
                 sums.append(local_of(param.sharded.grad))
                 addends.append(gradient)

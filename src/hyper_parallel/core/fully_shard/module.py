@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 from torch import Tensor, nn
 
 from hyper_parallel.core.fully_shard.hooks import Site
+from hyper_parallel.core.fully_shard.scheduler import Scheduler
 from hyper_parallel.core.fully_shard.states import FSDPSchedulerState, ShardedState
 from hyper_parallel.core.fully_shard.unit import Unit
 from hyper_parallel.errors import ConfigError
@@ -149,6 +150,10 @@ def run_as_forward(module: nn.Module, function: Callable[[], Any]) -> Any:
         site.driver.abandon_forward(site)
         raise
     return site.driver.leave_forward(output)
+
+
+def scheduler_of(module: HSDPModule) -> Scheduler:
+    return module._hsdp_site.driver.scheduler
 
 
 def sites_under(modules: Iterable[nn.Module]) -> list[Site]:

@@ -1,6 +1,7 @@
 """The checked arguments of one `fully_shard` call."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -43,11 +44,11 @@ class ShardOptions:
         self._check_reshard_after_forward()
         self._check_transfers()
 
-    @property
+    @cached_property
     def platform(self) -> Platform:
         return get_platform(self.mesh.device_type)
 
-    @property
+    @cached_property
     def is_offloaded(self) -> bool:
         return isinstance(self.offload_policy, CPUOffloadPolicy | fsdp.CPUOffloadPolicy)
 

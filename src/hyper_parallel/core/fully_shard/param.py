@@ -86,7 +86,8 @@ class ShardedParam:
     def show(self, form: Tensor | None) -> None:
         """Register `form` with every module that holds this parameter."""
         self._follow_requires_grad()
-        for module, name in self.info.slots():
+        parameter_slots(self.info.module)[self.info.param_name] = form
+        for module, name in self.info.slots()[1:] if self.info.shared_modules else ():
             parameter_slots(module)[name] = form
 
     @torch.no_grad()
@@ -102,14 +103,14 @@ class ShardedParam:
 
     def follow_module(self) -> bool:
         """Take over what the user did to the parameter since the last pass. False if it needs binding anew."""
-        held = [parameter_slots(module).get(name) for module, name in self.info.slots()]
-        if any(other is not held[0] for other in held):
+        held, tied = parameter_slots(self.info.module).get(self.info.param_name), self.info.shared_modules
+        if tied and any(parameter_slots(module).get(name) is not held for module, name in self.info.slots()):
             raise ConfigError(
                 f"{self.name} was tied to another parameter when it was sharded, and is no longer. "
                 "Untie it before fully_shard, or tie it again."
             )
-        if held[0] is not self.sharded and held[0] is not self.unsharded:
-            self.replace(held[0])
+        if held is not self.sharded and held is not self.unsharded:
+            self.replace(held)
         self._follow_requires_grad()
         return self.shard is self._bound
 
@@ -155,8 +156,8 @@ class ShardedParam:
 
     def _follow_requires_grad(self) -> None:
         # The user changes whichever form the module held at the time.
-        forms = [form for form in (self.sharded, self.unsharded) if form is not None]
-        if any(form.requires_grad != self.is_trainable for form in forms):
+        sharded, unsharded = self.sharded, self.sharded if self.unsharded is None else self.unsharded
+        if not sharded.requires_grad == unsharded.requires_grad == self.is_trainable:
             self.is_trainable = not self.is_trainable
-            for form in forms:
-                form.requires_grad_(self.is_trainable)
+            sharded.requires_grad_(self.is_trainable)
+            unsharded.requires_grad_(self.is_trainable)

@@ -33,6 +33,16 @@ class Scheduler:
         self._requested: set[Unit] = set()  # unsharded by the user, for the next forward
         self._is_mid_step = False  # the last backward was declared not to end a step, so no shard has changed
         self._is_one_step = self._keeps_weights = False
+        self._factor = 1.0
+
+    @contextmanager
+    def multiplying_gradients(self, factor: float) -> Iterator[None]:
+        """With the number of ranks as `factor`, gradients are sums, and no pass over them divides."""
+        self._factor = factor
+        try:
+            yield
+        finally:
+            self._factor = 1.0
 
     @contextmanager
     def one_step(self, keeps_weights: bool) -> Iterator[None]:
@@ -106,7 +116,7 @@ class Scheduler:
         _with_reductions[self] = None
         # Earlier units have had a whole unit's backward to finish in, and their buffers are needed now.
         self._reductions = _advance(self._reductions)
-        for reduction in unit.reduce():
+        for reduction in unit.reduce(self._factor):
             self._reductions += _advance([reduction])
             if not unit.options.comm_async:
                 self.finish_reductions()
@@ -147,6 +157,7 @@ class Scheduler:
         """The shards of `units` are about to be overwritten."""
         self._is_mid_step = False
         for unit in units:
+            unit.is_up_to_date = False
             self.release(unit)
 
     def unbind(self) -> None:
@@ -166,7 +177,9 @@ class Scheduler:
         if not self._is_mid_step:
             # Not every way of changing a shard leaves a trace, so gathered weights are trusted only within a step.
             for unit in units:
-                unit.invalidate()
+                if not unit.is_up_to_date:
+                    unit.invalidate()
+                unit.is_up_to_date = False
         self.end_pass()
 
     def _bind(self) -> None:
@@ -183,7 +196,7 @@ def finish_all_reductions() -> None:
         scheduler.finish_reductions()
 
 
-@torch.no_grad()
 def _advance(reductions: list[Reduction]) -> list[Reduction]:
     """Run one stage of each reduction, oldest first, and return those that have more."""
-    return [reduction for reduction in reductions if next(reduction, True) is None]
+    with torch.set_grad_enabled(False):
+        return [reduction for reduction in reductions if next(reduction, True) is None]

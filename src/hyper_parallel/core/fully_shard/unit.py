@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from hyper_parallel.core.collectives import Transfer, broadcast_over
 from hyper_parallel.core.fully_shard.bucket import Bucket, make_buckets
@@ -25,6 +26,8 @@ class Unit:
         self.requires_gradient_sync = self.requires_all_reduce = self.reshard_after_backward = True
         self.gradient_divisor: float = options.mesh.size()
         self.has_new_gradients = False
+        self.is_up_to_date = False
+        """Whether the optimizer has written the unsharded weights too, so that the next forward may trust them."""
         self._awaits_all_reduce = False
         self._weights: list[Weights] = []
         self._gradients: list[Gradients] = []
@@ -44,13 +47,13 @@ class Unit:
     def has_gradients_to_reduce(self) -> bool:
         return self.has_new_gradients or (self._awaits_all_reduce and self.requires_all_reduce)
 
-    @torch.no_grad()
     def gather(self) -> None:
         """Start gathering the weights, unless that has been done."""
         if self._gathers is None:
             self._gathers = []
             for weights in self._weights:
-                self._gathers.append(weights.gather())
+                with torch.set_grad_enabled(False):
+                    self._gathers.append(weights.gather())
                 if not self.options.comm_async:
                     self._finish_gathers()
 
@@ -81,6 +84,17 @@ class Unit:
             for param in self.params:
                 param.show(param.sharded)
 
+    def casts(self) -> dict[Tensor, Tensor] | None:
+        """The unsharded weights that are copies, by their parameters. `None` if some have to be gathered anew."""
+        copied = [weights.bucket for weights in self._weights if not isinstance(weights, WeightsInPlace)]
+        if not self.is_gathered or self.options.is_offloaded or any(bucket.parts > 1 for bucket in copied):
+            return None
+        params = [param for bucket in copied for param in bucket.params]
+        if any(param.has_gather_extension for param in params):
+            return None
+        self._finish_gathers()
+        return {param.sharded: param.unsharded.data for param in params if param.unsharded is not None}
+
     def invalidate(self, slice_among: int | None = None) -> None:
         """Gather anew at the next use."""
         self._finish_gathers()
@@ -88,19 +102,20 @@ class Unit:
         for weights in self._weights:
             weights.keep_slice(slice_among)
 
-    @torch.no_grad()
     def collect_gradients(self) -> None:
-        for gradients in self._gradients:
-            gradients.collect()
+        with torch.set_grad_enabled(False):
+            for gradients in self._gradients:
+                gradients.collect()
 
     def discard_gradients(self) -> None:
         for gradients in self._gradients:
             gradients.is_discarded = True
 
-    def reduce(self) -> list[Reduction]:
-        """The reductions of the collected gradients, for the caller to run."""
+    def reduce(self, factor: float = 1.0) -> list[Reduction]:
+        """The reductions of the collected gradients, for the caller to run. `factor` multiplies their result."""
         self.has_new_gradients, self._awaits_all_reduce = False, not self.requires_all_reduce
-        return [gradients.reduce(self.requires_all_reduce, self.gradient_divisor) for gradients in self._gradients]
+        divisor = self.gradient_divisor / factor
+        return [gradients.reduce(self.requires_all_reduce, divisor) for gradients in self._gradients]
 
     def follow_modules(self) -> bool:
         """Take over what the user changed since the last pass. False if the unit needs binding anew."""
@@ -142,10 +157,10 @@ class Unit:
                 self._gradients.append(Gradients(bucket, weights.transport))
                 self._reduced_params.update(new)
 
-    @torch.no_grad()
     def _finish_gathers(self) -> None:
-        for transfer in self._gathers or ():
-            transfer.wait()
+        while self._gathers:
+            with torch.set_grad_enabled(False):
+                self._gathers.pop(0).wait()
 
     def _policy_types(self) -> object:
         return self.options.mp_policy.param_dtype, self.options.mp_policy.reduce_dtype

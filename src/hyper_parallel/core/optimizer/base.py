@@ -2,15 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.optimizer.offload import States, visit_device
-from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.core.torch_private import copy_each, local_of
 from hyper_parallel.platform import get_platform
 
 _OFFLOADED_BATCH_BYTES = 64 * 2**20  # of weights; large enough to fill the link, and small beside the whole state
+
+
+@dataclass(frozen=True)
+class Update:
+    """Of some parameters. The tensors are local, and by parameter name."""
+
+    weights: dict[str, Tensor]
+    gradients: dict[str, Tensor]
+    states: States
+    lr: float
+    scale: float
+    """The gradients count as multiplied by it."""
+    casts: dict[str, Tensor]
+    """Still to receive the new weights."""
 
 
 class Optimizer(ABC):
@@ -28,15 +43,22 @@ class Optimizer(ABC):
         return self.state.get(name, {})
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """A parameter without a gradient is neither updated nor decayed."""
+    def step(self, lr: float, scale: float = 1.0, casts: Mapping[Tensor, Tensor] | None = None) -> None:
+        """A parameter without a gradient is neither updated nor decayed.
+
+        Args:
+            scale: Multiplies the gradients, so that clipping needs no pass of its own.
+            casts: For some parameters, a copy in another type, which receives the new weight.
+        """
         gradients = {name: local_of(param.grad) for name, param in self.params.items() if param.grad is not None}
         if not gradients:
             return
 
         def update(states: States) -> None:
             weights = {name: local_of(self.params[name]) for name in states}
-            self._update(weights, {name: gradients[name] for name in states}, states, lr)
+            copies = {name: casts[self.params[name]] for name in states if casts and self.params[name] in casts}
+            self._update(Update(weights, {name: gradients[name] for name in states}, states, lr, scale, copies))
+            copy_each(list(copies.values()), [weights[name] for name in copies])
 
         batches = [{name: self.state_of(name) for name in names} for names in self._batches(list(gradients))]
         if self.offload:
@@ -70,4 +92,5 @@ class Optimizer(ABC):
         return torch.zeros(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=is_pinned)
 
     @abstractmethod
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None: ...
+    def _update(self, update: Update) -> None:
+        """It may take over some of the `casts`, by removing them."""

@@ -18,6 +18,7 @@ from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.platform import get_platform
 
 _RUN_LENGTH = 1024
+_EPSILON = 1e-6  # torch's
 
 
 @torch.no_grad()
@@ -37,12 +38,17 @@ def clip_grad_norm_(
     if error_if_nonfinite and not norm.isfinite():
         raise RunError(f"The gradients have norm {norm.item()}, so they cannot be clipped.")
     if math.isfinite(max_norm):
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)
         for device in {gradient.device for gradient in gradients.values()}:
             # On the host the factor is at hand, and a pass over memory is worth skipping.
             if device.type != "cpu" or factor != 1:
                 scale_each([g for g in gradients.values() if g.device == device], factor.to(device))
     return norm
+
+
+def clip_factor(norm: float, max_norm: float) -> float:
+    """What `clip_grad_norm_` would multiply the gradients by."""
+    return min(1.0, max_norm / (norm + _EPSILON))
 
 
 def _norm(gradients: dict[Tensor, Tensor], order: float, pipelines: tuple[ProcessGroup, ...]) -> Tensor:

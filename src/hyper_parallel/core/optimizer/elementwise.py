@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from hyper_parallel.core.optimizer.base import Optimizer, States
+from hyper_parallel.core.kernels import runs_triton
+from hyper_parallel.core.optimizer.base import Optimizer, Update
+from hyper_parallel.core.torch_private import add_to_each, scale_each
 
 
 class SGD(Optimizer):
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
-        for name, weight in weights.items():
+    def _update(self, update: Update) -> None:
+        for name, weight in update.weights.items():
             if self.weight_decay:
-                weight.mul_(1 - lr * self.weight_decay)
-            weight.add_(gradients[name], alpha=-lr)
+                weight.mul_(1 - update.lr * self.weight_decay)
+            weight.add_(update.gradients[name], alpha=-update.lr * update.scale)
 
 
 class AdamW(Optimizer):
@@ -33,20 +35,55 @@ class AdamW(Optimizer):
         step = torch.zeros((), dtype=torch.float32, device=weight.device if _can_fuse(weight) else "cpu")
         return {"exp_avg": self._zeros_like(weight), "exp_avg_sq": self._zeros_like(weight), "step": step}
 
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
+    def _update(self, update: Update) -> None:
+        left = list(update.weights)
+        if runs_triton(update.weights[left[0]]):
+            left = self._update_with_triton(update)
+        if left:
+            self._update_with_torch(update, left)
+
+    def _update_with_triton(self, update: Update) -> list[str]:
+        """Returns the parameters that the kernel does not take."""
+        from hyper_parallel.core.kernels import adamw as kernel
+
+        taken, left = [], []
+        for name, weight in update.weights.items():
+            operands = kernel.Operands(
+                weight, update.gradients[name], cast=update.casts.get(name), **update.states[name]
+            )
+            if operands.suit_kernel:
+                taken.append(operands)
+                update.casts.pop(name, None)
+            else:
+                left.append(name)
+        if taken:
+            add_to_each([operands.step for operands in taken], 1)
+            kernel.update(taken, update.scale, update.lr, self.betas, self.eps, self.weight_decay)
+        return left
+
+    def _update_with_torch(self, update: Update, names: list[str]) -> None:
+        weights, gradients = ([tensors[name] for name in names] for tensors in (update.weights, update.gradients))
+        states, is_fused, divisor = [update.states[name] for name in names], all(map(_can_fuse, weights)), None
+        if update.scale != 1:
+            scale = torch.full((), update.scale, dtype=torch.float32, device=weights[0].device)
+            if is_fused:
+                divisor = 1 / scale
+            else:
+                scale_each(gradients, scale)
         adamw(
-            list(weights.values()),
-            list(gradients.values()),
-            exp_avgs=[state["exp_avg"] for state in states.values()],
-            exp_avg_sqs=[state["exp_avg_sq"] for state in states.values()],
+            weights,
+            gradients,
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
             max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states.values()],
-            fused=all(map(_can_fuse, weights.values())) or None,
+            state_steps=[state["step"] for state in states],
+            fused=is_fused or None,
+            grad_scale=divisor,
             amsgrad=False,
             maximize=False,
             beta1=self.betas[0],
             beta2=self.betas[1],
-            lr=lr,
+            lr=update.lr,
             weight_decay=self.weight_decay,
             eps=self.eps,
         )

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from hyper_parallel.core.dtensor.layout import Layout, layout_of, replaced
 from hyper_parallel.core.dtensor.split import share_of
-from hyper_parallel.core.optimizer.base import Optimizer, States
+from hyper_parallel.core.optimizer.base import Optimizer, Update
 from hyper_parallel.core.torch_private import local_of
 
 # The iteration's coefficients and length are the authors', and torch.optim.Muon's defaults.
@@ -49,16 +49,19 @@ class Muon(Optimizer):
             batches += [members[start : start + ranks] for start in range(0, len(members), ranks)]
         return batches
 
-    def _update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], states: States, lr: float) -> None:
+    def _update(self, update: Update) -> None:
+        weights, lr = update.weights, update.lr
         layouts = [_layout_of_own_matrices(self.params[name]) for name in weights]
-        directions = [self._direction(states[name]["momentum"], gradients[name]) for name in weights]
+        directions = [
+            self._direction(update.states[name]["momentum"], update.gradients[name] * update.scale) for name in weights
+        ]
         _orthogonalise_shards(directions, layouts)
         step_size = lr * _ADAMW_UPDATE_RMS * math.sqrt(max(layouts[0].shape[-2:]))
         for weight, direction in zip(weights.values(), directions, strict=True):
             weight.mul_(1 - lr * self.weight_decay).add_(direction, alpha=-step_size)
 
     def _direction(self, average: Tensor, gradient: Tensor) -> Tensor:
-        nesterov = gradient.lerp(average.lerp_(gradient, 1 - self.momentum), self.momentum)
+        nesterov = gradient.lerp_(average.lerp_(gradient, 1 - self.momentum), self.momentum)
         return nesterov.float() if nesterov.is_cpu else nesterov.bfloat16()  # most CPUs are slow in bf16
 
 

@@ -17,7 +17,7 @@ from hyper_parallel.core.activation_memory.recompute import Recomputing
 from hyper_parallel.core.activation_memory.swap import Swapping
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
-from hyper_parallel.distributed.activations.compile import Compiled
+from hyper_parallel.distributed.activations.compile import Compiled, Compiler, Compiling
 from hyper_parallel.distributed.activations.parts import callable_children
 from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.activations.policies import (
@@ -58,18 +58,19 @@ class Activations:
         self._is_first_step = False
 
 
-def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compile_blocks: bool) -> Activations:
+def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compiling: Compiling) -> Activations:
     """From the inside out, a module's forward is compiled, recomputed and swapped. Its hooks stay outside all three."""
-    if compile_blocks and not plan.blocks:
+    if compiling is True and not plan.blocks:
         raise ConfigError(f"train.compile=true acts on blocks, and {plan.architecture} has none. Use false.")
     manager, recomputed = SwapManager(), []
+    compiler = Compiler(is_optional=compiling is not True) if compiling and plan.strategy.pp_schedule != "zbv" else None
     for chunk in plan.chunks_of(get_platform().get_rank()):
         swapping = []
         for name in chunk:
             block, planned = model.get_submodule(name), plan.activations.blocks[name]
-            _compile_and_recompute(block, planned, plan, compile_blocks)
+            _compile_and_recompute(block, planned, plan, compiler)
             for module in _swapping_modules(block, planned):
-                swapping.append(swap_wrapper(module, _swap_policy(planned, plan, compile_blocks), group_swap=True))
+                swapping.append(swap_wrapper(module, _swap_policy(planned, plan, bool(compiler)), group_swap=True))
                 manager.add(module)
             if planned.recompute != "none":
                 recomputed.append(block)
@@ -87,18 +88,18 @@ def offload_policy(plan: Plan) -> OffloadPolicy:
     return CPUOffloadPolicy() if plan.memory.offload == "all" else OffloadPolicy()
 
 
-def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Plan, compile_blocks: bool) -> None:
+def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Plan, compiler: Compiler | None) -> None:
     parts = planned.recompute if isinstance(planned.recompute, tuple) else ()
     policy = None
     if planned.recompute == "selective":
         policy = products_policy if plan.strategy.cp > 1 and plan.strategy.cp_mode == "ring" else selective_policy
-    if compile_blocks:
+    if compiler:
         # Hooks around a part would break the block's graph, be they for saved tensors or for transfers.
         is_apart = parts or planned.swap == "attention" or plan.strategy.tp > 1
         children = [child for _, child in callable_children(block) if any(True for _ in child.parameters())]
         for module in children if is_apart else [block]:
-            Compiled(module, policy).install()
-    if planned.recompute == "full" or (policy and not compile_blocks):
+            Compiled(module, compiler, policy).install()
+    if planned.recompute == "full" or (policy and not compiler):
         checkpoint_wrapper(block, policy)
     for name in planned.modules_of(*parts):
         checkpoint_wrapper(block.get_submodule(name))

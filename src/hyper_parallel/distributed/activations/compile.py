@@ -1,26 +1,41 @@
 """Compiling a module's forward, inside its hooks and any other wrapper."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx, nn
 
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy
 from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.torch_private import (
     compile_graph,
     is_compiler_failure,
+    mark_variable,
     prefer_oldest_compiled_graphs,
     tracing_settings,
 )
 from hyper_parallel.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 BACKEND = "inductor"
+
+Compiling = bool | Literal["if possible"]
 
 # torch stops compiling a function after 8 graphs, and all parts, masks and lengths here share a few functions.
 _GRAPHS_PER_FUNCTION = 64
+
+
+@dataclass
+class Compiler:
+    """What the compiled modules of one model share."""
+
+    is_optional: bool
+    has_given_up: bool = False
 
 
 class Compiled(ForwardWrapper):
@@ -29,16 +44,18 @@ class Compiled(ForwardWrapper):
     With a `policy`, the compiled backward itself recomputes what that does not keep.
     """
 
-    def __init__(self, module: nn.Module, policy: OperatorPolicy | None = None) -> None:
+    def __init__(self, module: nn.Module, compiler: Compiler, policy: OperatorPolicy | None = None) -> None:
         super().__init__(module)
+        self._compiler = compiler
         # A recomputation must run the graph that its forward ran, though a more general one may have come since.
         prefer_oldest_compiled_graphs()
         self._run = torch.compile(_run, backend=_Backend(BACKEND, policy))
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self.module.training and torch.is_grad_enabled()):
+        if self._compiler.has_given_up or not (self.module.training and torch.is_grad_enabled()):
             return self.__wrapped__(*args, **kwargs)
+        _mark_token_dimensions(tensors_in((args, kwargs)))
         try:
             with tracing_settings(_GRAPHS_PER_FUNCTION):
                 return self._run(self.__wrapped__, args, kwargs)
@@ -46,9 +63,22 @@ class Compiled(ForwardWrapper):
             if not is_compiler_failure(error):
                 raise
             reason = " ".join(str(error).strip().splitlines()[:2])
-            raise ConfigError(
-                f"{type(self.module).__name__} cannot be compiled here ({reason}). Use train.compile=false."
-            ) from error
+            fact = f"{type(self.module).__name__} cannot be compiled here ({reason})."
+            if not self._compiler.is_optional:
+                raise ConfigError(f"{fact} Use train.compile=false.") from error
+        logger.warning("%s The run goes on without compiling.", fact)
+        self._compiler.has_given_up = True
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _mark_token_dimensions(tensors: list[Tensor]) -> None:
+    """torch would compile for the first rows' shape alone, and then again for all shapes."""
+    if not tensors or tensors[0].ndim != 3:
+        return
+    rows, length = tensors[0].shape[:2]
+    for tensor in tensors:
+        dims = range(2 if tensor is tensors[0] else tensor.ndim)
+        mark_variable(tensor, [dim for dim in dims if tensor.size(dim) == (length if dim else rows) > 1])
 
 
 def _run(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from hyper_parallel.core.activation_memory import CheckpointPolicy
 _LEAST_SWAPPED_BYTES = 2**20
 
 # Batched products are left out: in attention without a fused kernel, they are as large as all the scores.
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm", "hyper_parallel::product")
 _FUSED_ATTENTION = (
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_flash_attention_for_cpu",
@@ -17,6 +17,7 @@ _FUSED_ATTENTION = (
     "aten::_scaled_dot_product_cudnn_attention",
     "aten::_scaled_dot_product_fused_attention_overrideable",
     "aten::_flash_attention_forward",
+    "hyper_parallel::attend",
     "torch_attn::_varlen_attn",
     "flash_attn::_flash_attn_forward",
     "flash_attn::_flash_attn_varlen_forward",

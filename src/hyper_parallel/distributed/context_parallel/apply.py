@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
+from hyper_parallel.core.attention.tiles import Tile, find_tiles
 from hyper_parallel.core.nested import map_tensors
 from hyper_parallel.distributed.context_parallel.interface import Attention, attend_with, attention_replaced
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
-from hyper_parallel.distributed.context_parallel.tiles import Tile, find_tiles
 from hyper_parallel.distributed.context_parallel.ulysses import to_own_heads, to_own_tokens
 from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.hollow import with_first_tensor

@@ -10,16 +10,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.distributed.context_parallel.sequence import MaskFunction
-from hyper_parallel.distributed.context_parallel.tiles import Kernel
+from hyper_parallel.core.attention.masks import MaskFunction
+from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.hollow import configs_of
-from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
+from hyper_parallel.models.attention import attention_named, unknown_operand
 
 _NAME = "hyper_parallel_context"
 _ATTRIBUTE = "_hyper_parallel_attend"
-_PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
 
 
 @dataclass(frozen=True)
@@ -46,17 +43,13 @@ def attention_replaced(model: nn.Module, attend: Callable[[Attention], Tensor]) 
     """For this model alone. `attend` returns the shape of the query."""
     AttentionInterface.register(_NAME, _attention_function)
     AttentionMaskInterface.register(_NAME, _mask_function)
-    before = [(config, attention_implementation(config)) for config in configs_of(model)]
     callers = [module for module in model.modules() if "config" in vars(module)]
-    for config, _ in before:
-        set_attention_implementation(config, _NAME)
     for module in callers:
         vars(module)[_ATTRIBUTE] = attend
     try:
-        yield
+        with attention_named(model, _NAME):
+            yield
     finally:
-        for config, name in before:
-            set_attention_implementation(config, name)
         for module in callers:
             del vars(module)[_ATTRIBUTE]
 
@@ -85,10 +78,8 @@ def attend_with(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The other arguments, and the result, are those of transformers' attention functions."""
-    name = type(module).__name__
-    unknown = [argument for argument, given in others.items() if argument not in _PASSED_THROUGH and tensors_in(given)]
-    if unknown or not isinstance(attention_mask, _Mask | None):
-        what = unknown[0] if unknown else "mask"
+    if unknown_operand(others) or not isinstance(attention_mask, _Mask | None):
+        name, what = type(module).__name__, unknown_operand(others) or "mask"
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
     kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
     call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)

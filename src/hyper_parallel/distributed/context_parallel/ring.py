@@ -1,14 +1,16 @@
 """Ring attention (Liu et al., 2023): queries stay, and keys and values travel while each rank computes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
+from hyper_parallel.core.attention.tiles import Kernel, Tile
 from hyper_parallel.core.collectives import Transfer, pass_along
-from hyper_parallel.distributed.context_parallel.tiles import Kernel, Tile
 
 
 def balanced_chunks(length: int, ranks: int, rank: int) -> list[range]:
@@ -44,20 +46,13 @@ class _RingAttention(torch.autograd.Function):
         group: ProcessGroup | None,
     ) -> Tensor:
         value_width = keys_and_values.size(-1) - query.size(-1)
-        output = query.new_zeros(*query.shape[:-1], value_width, dtype=torch.float32)
-        log_sum = query.new_full(query.shape[:-1], -torch.inf, dtype=torch.float32)
-        if sinks is not None:  # a key with a learned score and no value
-            log_sum.copy_(sinks[:, None])
-        ctx.saved_by_kernel = []
+        merged = Merged(query, value_width, sinks)
+        seeds = count(int(torch.randint(2**62, (), device="cpu")) if kernel.dropout else 0)
         for step_tiles, visiting in zip(tiles, _circulate(keys_and_values, group), strict=True):
-            for tile in step_tiles:
-                part, part_log_sum, *saved = kernel.forward(tile, *_operands(tile, query, visiting))
-                ctx.saved_by_kernel.append(saved)
-                earlier = log_sum[:, :, tile.queries]
-                output[:, :, tile.queries].lerp_(part.float(), (part_log_sum - earlier).sigmoid()[..., None])
-                earlier.copy_(torch.logaddexp(earlier, part_log_sum))
-        output = output.to(query.dtype)
-        ctx.save_for_backward(query, keys_and_values, sinks, output, log_sum)
+            key, value = _apart(visiting, query)
+            merged.add(kernel, step_tiles, key, value, seeds)
+        output, ctx.saved_by_kernel = merged.output.to(query.dtype), merged.saved
+        ctx.save_for_backward(query, keys_and_values, sinks, output, merged.log_sum)
         ctx.kernel, ctx.tiles, ctx.group = kernel, tiles, group
         return output
 
@@ -70,12 +65,8 @@ class _RingAttention(torch.autograd.Function):
         arrived, transfer = torch.zeros_like(keys_and_values, dtype=torch.float32), Transfer()
         for step_tiles, visiting in zip(ctx.tiles, _circulate(keys_and_values, ctx.group), strict=True):
             d_visiting = torch.zeros_like(arrived)
-            for tile in step_tiles:
-                rows = [each[:, :, tile.queries] for each in (d_output, output, log_sum)]
-                operands = [rows[0], *_operands(tile, query, visiting), *rows[1:]]
-                parts = ctx.kernel.backward(tile, operands, next(saved))
-                for total, part in zip(_operands(tile, d_query, d_visiting), parts, strict=True):
-                    total += part
+            operands = [d_output, query, *_apart(visiting, query), output, log_sum]
+            add_gradients([d_query, *_apart(d_visiting, query)], ctx.kernel, step_tiles, operands, saved)
             transfer.wait()
             d_visiting += arrived
             if ctx.group is None:
@@ -83,15 +74,12 @@ class _RingAttention(torch.autograd.Function):
             else:
                 transfer = pass_along(d_visiting, arrived, ctx.group)
         transfer.wait()
-        d_sinks = None
-        if sinks is not None:
-            d_sinks = -((sinks[:, None] - log_sum).exp() * (d_output.float() * output).sum(-1)).sum((0, 2))
+        d_sinks = None if sinks is None else gradient_of_sinks(sinks, d_output, output, log_sum)
         return d_query, arrived, d_sinks, None, None, None
 
 
-def _operands(tile: Tile, query: Tensor, keys_and_values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    both, width = keys_and_values[:, :, tile.keys], query.size(-1)
-    return query[:, :, tile.queries], both[..., :width], both[..., width:]
+def _apart(keys_and_values: Tensor, query: Tensor) -> tuple[Tensor, ...]:
+    return keys_and_values.tensor_split([query.size(-1)], -1)
 
 
 def _circulate(own: Tensor, group: ProcessGroup | None) -> Iterator[Tensor]:

@@ -1,6 +1,5 @@
 """A micro-batch as one sequence, dealt out to the ranks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -8,11 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.core.attention.masks import MaskFunction, first_keys
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.batch import IGNORE, MicroBatch
-
-MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""transformers' form of a mask: from the indices of row, head, query and key, whether that key is seen."""
 
 
 @dataclass
@@ -61,21 +58,6 @@ class Sequence:
     def first_keys(self, mask: MaskFunction | None, device: torch.device) -> Tensor:
         """For each token, the index of the first key that it sees."""
         if mask not in self._first_keys:
-            self._first_keys[mask] = self.document_starts
-            if mask is not None:
-                offsets = torch.arange(len(self), device="cpu") - self.document_starts
-                self._first_keys[mask] = (
-                    self.document_starts + _first_seen(mask, int(offsets.max()) + 1, device)[offsets]
-                )
+            starts = self.document_starts
+            self._first_keys[mask] = starts if mask is None else first_keys(mask, starts, device)
         return self._first_keys[mask]
-
-
-def _first_seen(mask: MaskFunction, length: int, device: torch.device) -> Tensor:
-    """For each query of a document, by bisection."""
-    queries, zero = torch.arange(length, device=device), torch.zeros((), dtype=torch.int64, device=device)
-    low, high = torch.zeros_like(queries), queries
-    for _ in range(length.bit_length()):
-        middle = (low + high) // 2
-        is_seen = mask(zero, zero, queries, middle)
-        low, high = torch.where(is_seen, low, middle + 1), torch.where(is_seen, middle, high)
-    return high.cpu()

@@ -183,4 +183,6 @@ def _traits(model: nn.Module, hollow: HollowModel) -> Traits:
     if traits.has_balance_loss and traits.routers is None:
         raise _MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
     was_tried = all(attention_implementation(config) in ("eager", "sdpa", None) for config in configs_of(model))
-    return traits if was_tried else replace(traits, separates_documents=False, separates_in_several_rows=False)
+    if was_tried:
+        return traits
+    return replace(traits, separates_documents=False, separates_in_several_rows=False, attends_by_document=False)

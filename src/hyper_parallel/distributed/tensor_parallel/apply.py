@@ -74,8 +74,13 @@ def vocabulary_range(plan: Plan, meshes: Meshes) -> VocabularyRange | None:
     if plan.strategy.tp == 1 or not heads:
         return None
     group = meshes.named["tp"].get_group()
-    ((start, _),) = heads[0].splits["weight"].ranges[group.rank()]
-    return VocabularyRange(start, lambda own: reduce_over(own, [group], ReduceOp.MAX), lambda own: summed(own, group))
+    starts, sizes = zip(*(own for (own,) in heads[0].splits["weight"].ranges), strict=True)
+    return VocabularyRange(
+        starts[group.rank()],
+        lambda own: reduce_over(own, [group], ReduceOp.MAX),
+        lambda own: summed(own, group),
+        max(sizes),
+    )
 
 
 def _agree_on_random_state(group: ProcessGroup) -> None:

@@ -29,6 +29,8 @@ class Engine(ABC):
     """For the keys that the user has not set."""
     hooks: ClassVar[int] = 0
     """What its host work for a layer's pass amounts to, in calls of an operator."""
+    gradient_passes: ClassVar[int] = 4
+    """Clipping reads the gradients twice and writes them, and the update reads them."""
     sends_whole_hidden: ClassVar[bool] = True
     """Whether a stage gathers its result from the `sp` ranks, and holds it until backward."""
 
@@ -144,8 +146,9 @@ class Engine(ABC):
         return memory_s(self.device, unit.whole_gradients + 2 * unit.accumulated)
 
     def update_s(self, unit: Unit) -> float:
-        """Clipping reads the gradients twice and writes them. The update reads them, and rewrites the rest."""
-        moved, offload = 6 * unit.gradients + 2 * unit.optimizer_state, self.job.config.memory.offload
+        """The update also reads and rewrites the weights, which are as large as the gradients, and the state."""
+        moved = (self.gradient_passes + 2) * unit.gradients + 2 * unit.optimizer_state
+        offload = self.job.config.memory.offload
         if offload == "all" and self.device.is_accelerator:
             return moved / _HOST_BYTES_PER_S
         return memory_s(self.device, moved) + host_link_s(self.device, unit.optimizer_state) * (offload != "none")

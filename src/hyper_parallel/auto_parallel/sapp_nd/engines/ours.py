@@ -23,6 +23,7 @@ class HyperParallel(Engine):
     name = "hyper_parallel"
     defaults: ClassVar[dict[str, Any]] = {}
     hooks = 30
+    gradient_passes = 2  # for the norm, and in the update
 
     def check(self) -> None:
         if self.compiles and self.strategy.pp_schedule == "zbv":
@@ -32,8 +33,8 @@ class HyperParallel(Engine):
 
     def conditions(self) -> Conditions:
         usual = super().conditions()
-        is_packed = self.job.config.data.packing and self.strategy.cp == 1 and not usual.needs_no_mask
-        usual = replace(usual, is_packed=is_packed, fuses_all_attention=False)
+        needs_no_mask = usual.needs_no_mask or (self.job.config.data.packing and self.device.type != "npu")
+        usual = replace(usual, needs_no_mask=needs_no_mask and self.strategy.cp == 1, fuses_all_attention=False)
         if usual.loss == "chunked" and self.strategy.pp_schedule == "gpipe":
             usual = replace(usual, loss="chunked_twice")
         return replace(usual, experts="grouped") if usual.experts == "stock" and self._postpones else usual
@@ -51,6 +52,10 @@ class HyperParallel(Engine):
 
     def shares_memory(self, unit: Unit) -> bool:
         return unit.shards > 1 and not self.device.is_accelerator and self.strategy.transport != "process_group"
+
+    def keeps_gradients(self, unit: Unit) -> bool:
+        """Whether autograd's gradients become the shards', with no row to travel in."""
+        return unit.shards == self.strategy.dp_replicate == 1 and not self.is_offloaded
 
     def gathered(self, unit: Unit) -> int:
         is_in_reach = unit.shards == 1 or (self.shares_memory(unit) and unit.is_end_to_end)
@@ -136,7 +141,7 @@ class _Scheduler(Holder):
         for layer, unit in _units(self.layers):
             if (layer.name, unit.is_experts) in self._delivered:
                 self.hold_state(layer, Term.GRADIENTS, unit.gradients, -1)
-                if not self._leaves_device:
+                if not (self._leaves_device or self.engine.keeps_gradients(unit)):
                     self.hold(layer, Term.REDUCE_BUFFERS, unit.gradients)
                     self._give_back(layer, unit, Term.REDUCE_BUFFERS, unit.reduce_buffer // unit.shards)
         self._delivered.clear()
@@ -193,12 +198,24 @@ class _Scheduler(Holder):
         trained = [(layer, unit) for layer, unit in bucket if unit.whole_gradients]
         if trained:
             self._deliver()
+        for layer, unit in (each for each in trained if self.engine.keeps_gradients(each[1])):
+            self._keep(layer, unit)
+        trained = [(layer, unit) for layer, unit in trained if not self.engine.keeps_gradients(unit)]
         for layer, unit in trained:
             for size in self._reduce_buffers(unit):
                 self._take(layer, unit, Term.REDUCE_BUFFERS, size)
         for layer, unit in trained:
             self.hold(layer, Term.WHOLE_GRADIENTS, self._unreduced.pop((layer.name, unit.is_experts), 0), -1)
         self._under_way += trained
+
+    def _keep(self, layer: Layer, unit: Unit) -> None:
+        key = layer.name, unit.is_experts
+        whole, new = self._unreduced.pop(key, 0), unit.gradients * (key not in self._delivered)
+        is_adopted = whole == new  # else it is cast, and both exist for a moment
+        self._delivered.add(key)
+        self.hold(layer, Term.WHOLE_GRADIENTS, whole * is_adopted, -1)
+        self.hold_state(layer, Term.GRADIENTS, new)
+        self.hold(layer, Term.WHOLE_GRADIENTS, whole * (not is_adopted), -1)
 
     def _reduce_buffers(self, unit: Unit) -> list[int]:
         """The rank's own row first."""

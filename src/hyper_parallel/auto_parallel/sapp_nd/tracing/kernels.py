@@ -120,6 +120,11 @@ class _FusedAttention(torch.autograd.Function):
         return *attention_backward(ctx.tape, saved[:3], [d_output, *saved[3:]], ctx.pairs), None, None, None
 
 
+def in_place_gradient(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The traffic of our Triton kernels: one pass that reads, and one that rewrites."""
+    return logits.sum(), logits.exp_()
+
+
 class InPlaceCrossEntropy(torch.autograd.Function):
     """Megatron's fused loss, which overwrites the logits with their gradient."""
 

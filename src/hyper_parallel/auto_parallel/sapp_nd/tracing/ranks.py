@@ -13,12 +13,12 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import attention_backward, attention_forward
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.core.attention.tiles import Kernel, Tile
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.distributed.connect import Peers, connect_with_hooks
 from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.ring import ring_attention
-from hyper_parallel.distributed.context_parallel.tiles import Kernel, Tile
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import ParameterPlan, Plan
 from hyper_parallel.distributed.tensor_parallel import transfers
@@ -116,10 +116,13 @@ def split_attention(recorder: Recorder, mode: str, key_copies: int, always_fuses
 
 
 class _TileKernel:
+    dropout = 0.0
+
     def __init__(self, tape: Tape, pairs: float, is_ring: bool, is_fused: bool) -> None:
         self._tape, self._pairs, self._is_ring, self._is_fused = tape, pairs, is_ring, is_fused
 
-    def forward(self, _tile: Tile, *operands: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, _tile: Tile, query: Tensor, key: Tensor, value: Tensor, _seed: int) -> tuple[Tensor, Tensor]:
+        operands = query, key, value
         _visitors = self._circulate(operands[1:])
         results = attention_forward(self._tape, operands, self._pairs)
         self._add_scores(operands[0], _UNFUSED_PASSES)

@@ -36,11 +36,9 @@ _FORMS: dict[Any, tuple[type, list[Form]]] = {}
 
 
 class Recorder(OperatorMode):
-    """With `is_packed`, a model that asks whether each row is one document is told that it is not."""
-
-    def __init__(self, length: int, is_packed: bool) -> None:
+    def __init__(self, length: int) -> None:
         super().__init__()
-        self.tape, self._length, self._is_packed = Tape(()), length, is_packed
+        self.tape, self._length = Tape(()), length
 
     @contextmanager
     def writing_to(self, tape: Tape) -> Iterator[Tape]:
@@ -88,7 +86,7 @@ class Recorder(OperatorMode):
         uses = self.tape.buffer_of(scalar).uses
         if scalar.dtype != torch.bool:
             return 0.0 if scalar.is_floating_point() else 0
-        return bool(uses) and self.tape.operations[uses[0]].name == "all" and not self._is_packed
+        return bool(uses) and self.tape.operations[uses[0]].name == "all"
 
 
 def _flops(name: str, inputs: Sequence[Tensor], output: Tensor) -> float:

@@ -14,7 +14,12 @@ from transformers import AttentionInterface
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
-from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import InPlaceCrossEntropy, Kernels, unmasked_attention
+from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import (
+    InPlaceCrossEntropy,
+    Kernels,
+    in_place_gradient,
+    unmasked_attention,
+)
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
@@ -23,7 +28,7 @@ from hyper_parallel.distributed.activations.parts import Parts
 from hyper_parallel.distributed.context_parallel.interface import attention_replaced
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.chunked_loss import LogitTransform, VocabularyRange, chunk_tokens, linear_cross_entropy
+from hyper_parallel.models.chunked_loss import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.hollow import configs_of, with_first_tensor
 from hyper_parallel.models.projections import find_projections, is_fused_experts
@@ -42,7 +47,6 @@ class Conditions:
     device_type: str
     loss: Literal["chunked", "chunked_twice", "full", "in_place"]
     autocasts: bool = False
-    is_packed: bool = False
     needs_no_mask: bool = False
     cp_mode: str | None = None
     key_copies: int = 1
@@ -65,7 +69,7 @@ class Tracer:
 
     def __init__(self, model: nn.Module, plan: Plan, kinds: Sequence[int], conditions: Conditions) -> None:
         self._model, self._plan, self._kinds, self._conditions = copy.deepcopy(model), plan, kinds, conditions
-        self._recorder = Recorder(conditions.length, conditions.is_packed)
+        self._recorder = Recorder(conditions.length)
         self._weights: list[Tensor] = []
         self._results: dict[int, Any] = {}
         self._ends: dict[tuple[int, int], Ends] = {}
@@ -176,7 +180,7 @@ class Tracer:
         """The loss, or the function with which backward computes it again."""
         model, conditions, recorder = self._model, self._conditions, self._recorder
         head, taken = stock_model(model).get_output_embeddings(), []
-        inputs = {"input_ids": ids, **({"position_ids": torch.empty_like(ids)} if conditions.is_packed else {})}
+        inputs = {"input_ids": ids}
         if getattr(stock_model(model).config, "output_router_logits", False):
             inputs["output_router_logits"] = cast(Tensor, False)  # a few values for each token, which routers keep
         if conditions.loss == "full" or head is None:
@@ -196,7 +200,9 @@ class Tracer:
             return InPlaceCrossEntropy.apply(torch.nn.functional.linear(taken.pop(0), head.weight))
         is_capped = any(operation.name == "tanh" for operation in recorder.tape.operations[-4:])
         transform = LogitTransform(1.0 if logits is taken[1] else 0.5, 1.0 if is_capped else None)
-        chosen, chunk = taken[0].flatten(0, 1).clone(), chunk_tokens(conditions.device_type)
+        chosen, chunk = taken[0].flatten(0, 1).clone(), Chunking.widened(conditions.device_type)
+        if conditions.device_type == "cuda" and (conditions.autocasts or head.weight.dtype == torch.bfloat16):
+            chunk = Chunking.in_place(len(head.weight))._replace(into_gradient=in_place_gradient)
         operands = chosen, head.weight, head.bias, ids.flatten(), transform, VocabularyRange(), chunk
         with torch.set_grad_enabled(conditions.loss == "chunked"):
             loss = linear_cross_entropy(*operands)

@@ -1,6 +1,7 @@
 """Shards in private memory, sent through NCCL, HCCL or gloo."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from hyper_parallel.core import collectives
 from hyper_parallel.core.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.transport.base import Transport
-from hyper_parallel.core.torch_private import copy_each
+from hyper_parallel.core.fully_shard.transport.packing import Packing
 
 
 class ProcessGroupTransport(Transport):
@@ -19,6 +20,7 @@ class ProcessGroupTransport(Transport):
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         super().__init__(buckets)
         self._own_rows: dict[Bucket, Tensor] = {}
+        self._packing_of = cache(Packing)
         self._reads_host = any(bucket.options.is_offloaded for bucket in buckets)
 
     def allocate(self, bucket: Bucket) -> list[Tensor]:
@@ -32,17 +34,19 @@ class ProcessGroupTransport(Transport):
 
     def gather(self, bucket: Bucket, wholes: Sequence[Tensor]) -> Transfer:
         rows = self._empty_rows(bucket, bucket.compute_dtype)
+        own, unpack = self._own_rows[bucket], partial(self._packing_of(bucket).unpack, rows, wholes)
+        if not bucket.options.is_offloaded:
+            rows[bucket.rank] = own
+            return Transfer(self.all_gather(rows, self.group, bucket.tag).wait, unpack)
         with self.platform.side_stream() as staged:
             # Moved first and cast second, since a cast on the host would hold up the host.
-            rows[bucket.rank].copy_(self._own_rows[bucket].to(rows.device, non_blocking=True))
+            rows[bucket.rank] = own.to(rows.device, non_blocking=True)
             transfer = self.all_gather(rows, self.group, bucket.tag)
-        return Transfer(staged.wait, transfer.wait, lambda: copy_each(*bucket.matching_views(wholes, rows)))
+        return Transfer(staged.wait, transfer.wait, unpack)
 
     def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], row: Tensor) -> Transfer:
         rows = row.view(1, -1) if self.group is None else self._empty_rows(bucket, row.dtype)
-        in_gradients, in_rows = bucket.matching_views(gradients, rows)
-        copy_each(in_rows, in_gradients)
-        bucket.mark_gradients(gradients, rows)
+        self._packing_of(bucket).pack(gradients, rows)
         return Transfer() if self.group is None else self.reduce_scatter(row, rows, self.group, bucket.tag)
 
     def fence(self) -> None:

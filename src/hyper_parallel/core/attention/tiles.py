@@ -81,16 +81,17 @@ class Kernel:
     def can_fuse(self, width: int, value: Tensor) -> bool:
         if self.softcap is not None or self.dropout or value.size(-1) != width:
             return False
-        is_flash_size = value.dtype.itemsize == 2 and width % 8 == 0 and width <= 256
-        return value.is_cpu or (value.is_cuda and is_flash_size and torch.cuda.get_device_capability()[0] >= 8)
+        return value.is_cpu or suits_flash(value)
 
-    def forward(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, ...]:
-        """The output and each query's log-sum-exp within the tile, and then what `backward` needs."""
+    def forward(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor, seed: int) -> tuple[Any, ...]:
+        """The output and each query's log-sum-exp within the tile, and then what `backward` needs.
+
+        Only flash attention on an accelerator needs anything but the `seed` of the dropout.
+        """
         if tile.seen is None:
             return fused_attention(query, key, value, tile.is_diagonal, self.scale)
         scores, _ = self._scores(tile.seen, query, key)
         log_sum = scores.logsumexp(-1)
-        seed = int(torch.randint(2**62, (), device="cpu")) if self.dropout else 0
         output = self._dropped(scores.sub_(log_sum[..., None]).exp_(), seed).to(value.dtype) @ value[:, :, None]
         return output.flatten(1, 2), log_sum.flatten(1, 2), seed
 
@@ -127,6 +128,11 @@ class Kernel:
         first, last = (each.to(key.device, non_blocking=True)[:, None] for each in seen)
         columns = torch.arange(key.size(2), device=key.device)
         return scores.masked_fill_((columns < first) | (columns > last), -torch.inf), slope
+
+
+def suits_flash(value: Tensor) -> bool:
+    is_flash_size = value.dtype.itemsize == 2 and value.size(-1) % 8 == 0 and value.size(-1) <= 256
+    return value.is_cuda and is_flash_size and torch.cuda.get_device_capability(value.device)[0] >= 8
 
 
 def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Attention that visits only the pairs of tokens that see each other."""

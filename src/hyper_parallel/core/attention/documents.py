@@ -1,0 +1,153 @@
+"""Causal attention within each document of a sequence. To the compiler it is one operator, for any documents."""
+
+from contextlib import nullcontext
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
+from hyper_parallel.core.attention.tiles import Kernel, Tile, find_tiles, suits_flash
+from hyper_parallel.core.torch_private import varlen_attention, varlen_attention_backward
+from hyper_parallel.errors import ModelError
+from hyper_parallel.platform import get_platform
+
+
+class Documents(NamedTuple):
+    starts: Tensor
+    """On the host, `[rows, length]`: for each token, the index of its document's first, with the rows end to end."""
+    window: int | None = None
+    """The most keys that a token sees."""
+
+    def first_keys(self) -> Tensor:
+        starts = self.starts.flatten()
+        if self.window is None:
+            return starts
+        return starts.maximum(torch.arange(len(starts), device="cpu") - (self.window - 1))
+
+
+def attend_within(
+    documents: Documents, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: Kernel
+) -> Tensor:
+    """Tensors are `[rows, length, heads, features]`, and keys may have fewer heads."""
+    if not documents.starts.shape == query.shape[:2] == key.shape[:2]:
+        raise ModelError("This attention runs over other tokens than the model's input.")
+    width, missing = value.size(-1), query.size(-1) - value.size(-1)
+    if missing > 0:  # fused kernels take one width
+        value = functional.pad(value, (0, missing))
+    operands = (each.to(value.dtype).flatten(0, 1) for each in (query, key, value))
+    output, *_ = _attend(*operands, sinks, *documents, kernel.scale, kernel.softcap, kernel.dropout)
+    return output.unflatten(0, query.shape[:2])[..., :width].contiguous()
+
+
+@torch.library.custom_op("hyper_parallel::attend", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    starts: Tensor,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp as `[heads, tokens]`, and what lets backward draw the same dropout."""
+    documents, kernel = Documents(starts, window), Kernel(scale, softcap, dropout)
+    if _takes_all_at_once(query, value, softcap):
+        output, log_sum, drawn = varlen_attention((query, key, value), *_bounds(starts, query), window, scale, dropout)
+        if sinks is not None:
+            among_keys, log_sum = log_sum, torch.logaddexp(log_sum, sinks[:, None].float())
+            output *= (among_keys - log_sum).exp().T[..., None]
+        return output.contiguous(), log_sum.contiguous(), drawn.view(torch.int64)
+    drawn = torch.randint(2**62, (2,), device="cpu") if dropout else torch.zeros(2, dtype=torch.int64, device="cpu")
+    with _without_autocast(query):
+        merged = Merged(_by_head(query), value.size(-1), sinks)
+        merged.add(
+            kernel, _tiles(documents, kernel, query, value), _by_head(key), _by_head(value), count(int(drawn[0]))
+        )
+    return merged.output[0].transpose(0, 1).to(query.dtype).contiguous(), merged.log_sum[0], drawn
+
+
+@_attend.register_fake
+def _(query: Tensor, _key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (tokens, heads, _), softcap = query.shape, others[4]
+    return (
+        query.new_empty(tokens, heads, value.size(-1)),
+        query.new_empty(heads, tokens, dtype=torch.float32),
+        query.new_empty(2, dtype=torch.int64, device=None if _takes_all_at_once(query, value, softcap) else "cpu"),
+    )
+
+
+@torch.library.custom_op("hyper_parallel::attend_backward", mutates_args=())
+def _attend_backward(
+    operands: list[Tensor],
+    drawn: Tensor,
+    starts: Tensor,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`operands` are the output's gradient, the query, key, value, output and log-sum-exp."""
+    _, query, key, value, _, log_sum = operands
+    if _takes_all_at_once(query, value, softcap):
+        bounds = _bounds(starts, query)
+        gradients = varlen_attention_backward(operands, *bounds, window, scale, dropout, drawn.view(torch.uint64))
+    else:
+        kernel = Kernel(scale, softcap, dropout)
+        tiles = _tiles(Documents(starts, window), kernel, query, value)
+        gradients = [each.new_zeros(each.shape, dtype=torch.float32) for each in (query, key, value)]
+        by_head, seeds = [*map(_by_head, operands[:-1]), log_sum[None]], zip(count(int(drawn[0])))
+        with _without_autocast(query):
+            add_gradients(list(map(_by_head, gradients)), kernel, tiles, by_head, seeds)
+    d_query, d_key, d_value = (each.to(query.dtype).contiguous() for each in gradients)
+    return d_query, d_key, d_value
+
+
+@_attend_backward.register_fake
+def _(operands: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in operands[1:4])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.options = inputs[5:]
+
+
+def _backward(ctx: Any, d_output: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    query, key, value, sinks, starts, output, log_sum, drawn = ctx.saved_tensors
+    operands = [d_output.contiguous(), query, key, value, output, log_sum]
+    d_sinks = None if sinks is None else gradient_of_sinks(sinks, _by_head(d_output), _by_head(output), log_sum[None])
+    return *_attend_backward(operands, drawn, starts, *ctx.options), d_sinks, None, None, None, None, None
+
+
+_attend.register_autograd(_backward, setup_context=_save)
+
+
+def _takes_all_at_once(query: Tensor, value: Tensor, softcap: float | None) -> bool:
+    """Whether flash attention's kernel for variable lengths applies."""
+    return softcap is None and query.size(-1) == value.size(-1) and suits_flash(value)
+
+
+def _bounds(starts: Tensor, query: Tensor) -> tuple[Tensor, int]:
+    """On the query's device, where each document begins and the last one ends; and the longest's length."""
+    bounds = functional.pad(starts.unique_consecutive(), (0, 1), value=len(query)).int()
+    return get_platform(query.device.type).send(bounds), int(bounds.diff().max())
+
+
+def _tiles(documents: Documents, kernel: Kernel, query: Tensor, value: Tensor) -> list[Tile]:
+    whole, can_fuse = [range(len(query))], kernel.can_fuse(query.size(-1), value)
+    return find_tiles(whole, whole, documents.starts.flatten(), documents.first_keys(), can_fuse)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+def _without_autocast(tensor: Tensor) -> Any:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()

@@ -1,0 +1,54 @@
+"""One softmax over keys that come a tile at a time (Milakov and Gimelshein, 2018)."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core.attention.tiles import Kernel, Tile
+
+
+class Merged:
+    """The output, and each query's log-sum-exp, over the tiles so far. A sink is a key with a score and no value."""
+
+    def __init__(self, query: Tensor, value_width: int, sinks: Tensor | None) -> None:
+        self._query = query
+        self.output = query.new_zeros(*query.shape[:-1], value_width, dtype=torch.float32)
+        self.log_sum = query.new_full(query.shape[:-1], -torch.inf, dtype=torch.float32)
+        if sinks is not None:
+            self.log_sum.copy_(sinks[:, None])
+        self.saved: list[Sequence[Any]] = []
+        """What the kernel's backward needs, for each tile."""
+
+    def add(self, kernel: Kernel, tiles: Iterable[Tile], key: Tensor, value: Tensor, seeds: Iterator[int]) -> None:
+        for tile in tiles:
+            part, part_log_sum, *saved = kernel.forward(tile, *_within(tile, self._query, key, value), next(seeds))
+            self.saved.append(saved)
+            earlier = self.log_sum[:, :, tile.queries]
+            self.output[:, :, tile.queries].lerp_(part.float(), (part_log_sum - earlier).sigmoid()[..., None])
+            earlier.copy_(torch.logaddexp(earlier, part_log_sum))
+
+
+def add_gradients(
+    totals: Sequence[Tensor],
+    kernel: Kernel,
+    tiles: Iterable[Tile],
+    operands: Sequence[Tensor],
+    saved: Iterator[Sequence[Any]],
+) -> None:
+    """Add to the `totals` of the query, key and value. `operands` are those of `Kernel.backward`, for all tokens."""
+    d_output, query, key, value, output, log_sum = operands
+    for tile in tiles:
+        rows = [each[:, :, tile.queries] for each in (d_output, output, log_sum)]
+        parts = kernel.backward(tile, [rows[0], *_within(tile, query, key, value), *rows[1:]], next(saved))
+        for total, part in zip(_within(tile, *totals), parts, strict=True):
+            total += part
+
+
+def gradient_of_sinks(sinks: Tensor, d_output: Tensor, output: Tensor, log_sum: Tensor) -> Tensor:
+    return -((sinks[:, None] - log_sum).exp() * (d_output.float() * output).sum(-1)).sum((0, 2))
+
+
+def _within(tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query[:, :, tile.queries], key[:, :, tile.keys], value[:, :, tile.keys]

@@ -1,0 +1,111 @@
+"""Running a model's attention document by document, through transformers' interface for attention functions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function
+
+from hyper_parallel.core.attention.documents import Documents, attend_within
+from hyper_parallel.core.attention.masks import MaskFunction, first_keys
+from hyper_parallel.core.attention.tiles import Kernel
+from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.errors import ModelError
+from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.hollow import configs_of
+from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
+
+_NAME = "hyper_parallel_documents"
+_PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
+
+_batch: ContextVar[MicroBatch] = ContextVar("batch")
+
+
+def uses_dense_masks(model: Any) -> bool:
+    """Flash and flex attention, which a user may have chosen, need none."""
+    return attention_implementation(model.config.get_text_config(decoder=True)) in ("sdpa", "eager")
+
+
+@contextmanager
+def attending_by_document(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
+    """Gives `batch` as the model is to get it. Run its forward, and the backward that may repeat it, in the block."""
+    AttentionInterface.register(_NAME, _attention_function)
+    AttentionMaskInterface.register(_NAME, _mask_function)
+    earlier = _batch.set(batch)
+    try:
+        with attention_named(model, _NAME):
+            # With extras the model is given a mask, and so does not wait for the device to look for documents.
+            yield replace(batch, position_ids=None, extras={"position_ids": batch.positions.contiguous()})
+    finally:
+        _batch.reset(earlier)
+
+
+@contextmanager
+def attention_named(model: nn.Module, name: str) -> Iterator[None]:
+    """This model alone calls the functions that are registered under `name`."""
+    before = [(config, attention_implementation(config)) for config in configs_of(model)]
+    for config, _ in before:
+        set_attention_implementation(config, name)
+    try:
+        yield
+    finally:
+        for config, own in before:
+            set_attention_implementation(config, own)
+
+
+def unknown_operand(arguments: dict[str, Any]) -> str | None:
+    """The first of an attention function's further arguments that would change its result, such as a bias."""
+    for name, given in arguments.items():
+        if name not in _PASSED_THROUGH and tensors_in(given):
+            return name
+    return None
+
+
+def _mask_function(
+    mask_function: MaskFunction = causal_mask_function,
+    local_size: int | None = None,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Documents | None:
+    batch = _batch.get()
+    starts = batch.document_starts
+    if mask_function is causal_mask_function:
+        return Documents(starts) if batch.may_be_packed else None
+    assert attention_mask is not None
+    firsts = first_keys(mask_function, starts.flatten(), attention_mask.device)
+    own = torch.arange(len(firsts), device="cpu")
+    # A mask in chunks makes each of them a document.
+    documents = Documents((own * (firsts == own)).cummax(0).values.view_as(starts), local_size)
+    if not documents.first_keys().equal(firsts):
+        raise ModelError(
+            "This model's attention mask is not causal, a sliding window or chunks. "
+            "Use data.packing=false with model.overrides.attn_implementation=eager."
+        )
+    return documents
+
+
+def _attention_function(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is None:
+        return sdpa_attention_forward(module, query, key, value, None, dropout, scaling, **others)
+    if unknown_operand(others) or not isinstance(attention_mask, Documents):
+        raise ModelError(f"{type(module).__name__} gives its attention a {unknown_operand(others) or 'mask'}.")
+    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return attend_within(attention_mask, query, key, value, s_aux, kernel), None

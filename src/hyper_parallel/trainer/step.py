@@ -1,0 +1,44 @@
+"""One step of training: gradients, their norm, and the update."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.core.fully_shard.cast_back import casting_back
+from hyper_parallel.core.optimizer.base import Optimizer
+from hyper_parallel.core.optimizer.clip import clip_factor, clip_grad_norm_
+from hyper_parallel.distributed import forward_backward
+
+Metrics = dict[str, Any]
+
+
+def take_step(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    micro_batches: Iterable[Mapping[str, Any]],
+    lr: float,
+    clip_norm: float,
+) -> Metrics:
+    """The update is left out if `grad_norm`, which is the same on every rank, is not finite.
+
+    The host waits for the device once, for the metrics. It goes on to the next step while the update runs.
+    """
+    metrics: Metrics = {}
+    loss = forward_backward(model, micro_batches, metrics)
+    parameters = list(model.parameters())
+    metrics = _on_host({"loss": loss, "grad_norm": clip_grad_norm_(parameters, math.inf), **metrics})
+    if math.isfinite(metrics["grad_norm"]):
+        with casting_back(model) as casts:
+            for optimizer in optimizers:
+                optimizer.step(lr, clip_factor(metrics["grad_norm"], clip_norm or math.inf), casts)
+    for param in parameters:
+        param.grad = None
+    return metrics
+
+
+def _on_host(metrics: Metrics) -> Metrics:
+    tensors = {name: value.to(metrics["loss"]) for name, value in metrics.items() if isinstance(value, Tensor)}
+    return metrics | dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))

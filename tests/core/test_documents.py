@@ -1,0 +1,93 @@
+"""Attention by document against one dense softmax."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+from hyper_parallel.core.attention import tiles
+from hyper_parallel.core.attention.documents import Documents, attend_within
+from hyper_parallel.core.attention.tiles import Kernel
+from tests.support.parity import assert_near
+
+
+def random_case(seed, device="cpu", lengths=(1, 2, 7, 30)):
+    draw, rows = random.Random(seed), 1 + seed % 2
+    sizes = torch.tensor([draw.choice(lengths) for _ in range(draw.randint(1, 4))])
+    sizes = torch.cat([sizes, sizes.flip(0)][:rows])
+    starts = (sizes.cumsum(0) - sizes).repeat_interleave(sizes).view(rows, -1)
+    kv_heads, value_width = draw.choice([1, 2, 6]), draw.choice([16, 16, 8, 24])
+    shapes = [(*starts.shape, *each) for each in ((6, 16), (kv_heads, 16), (kv_heads, value_width))]
+    *operands, sinks = [torch.randn(shape, device=device, requires_grad=True) for shape in (*shapes, (6,))]
+    documents = Documents(starts, draw.choice([None, None, 1, 5, 100]))
+    return documents, operands, draw.choice([None, sinks]), Kernel(0.3, draw.choice([None, None, 2.0]))
+
+
+def dense_weights(documents, query, key, sinks, kernel):
+    starts = documents.starts.flatten().to(query.device)
+    index = torch.arange(len(starts), device=query.device)
+    distance = index[:, None] - index
+    is_seen = (starts[:, None] == starts) & (distance >= 0) & (distance < (documents.window or len(starts)))
+    scores = kernel.scale * by_head(query, query) @ by_head(key, query).mT
+    scores = (scores / kernel.softcap).tanh() * kernel.softcap if kernel.softcap else scores
+    scores = scores.masked_fill(~is_seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(starts), 1)], -1)
+    return scores.softmax(-1)[..., : len(starts)]
+
+
+def by_head(tensor, query):
+    return tensor.float().flatten(0, 1).transpose(0, 1).repeat_interleave(query.size(2) // tensor.size(2), 0)
+
+
+def dense_attention(documents, query, key, value, sinks, kernel, factors=1):
+    weights = dense_weights(documents, query, key, sinks, kernel) * factors
+    return (weights @ by_head(value, query)).transpose(0, 1).unflatten(0, query.shape[:2])
+
+
+def with_gradients(output, leaves):
+    d_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    return output, *torch.autograd.grad(output, [leaf for leaf in leaves if leaf is not None], d_output)
+
+
+def dropout_case(device="cpu", dtype=torch.float32):
+    """Ours, and the dense result under the same pattern, which one-hot values show."""
+    documents, kernel = Documents(torch.tensor([[0] * 9 + [9] * 23])), Kernel(0.3, dropout=0.25)
+    operands = [torch.randn(1, 32, 4, 32, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+    def attend(*operands):
+        torch.manual_seed(1)
+        return attend_within(documents, *operands, None, kernel)
+
+    one_hot = torch.eye(32, device=device, dtype=dtype)[None, :, None].repeat(1, 1, 4, 1)
+    is_kept = by_head(attend(*operands[:2], one_hot), one_hot) != 0
+    assert 0.7 < is_kept.sum() / (dense_weights(documents, *operands[:2], None, kernel) != 0).sum() < 0.8
+    expected = dense_attention(documents, *operands, None, kernel, is_kept / 0.75)
+    return zip(with_gradients(attend(*operands), operands), with_gradients(expected, operands), strict=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_documents_window_heads_cap_and_sinks(seed):
+    torch.manual_seed(seed)
+    documents, operands, sinks, kernel = random_case(seed)
+    with mock.patch.multiple(tiles, _MAX_QUERIES=4, _MAX_KEYS=6):
+        ours, theirs = (
+            with_gradients(attend(documents, *operands, sinks, kernel), [*operands, sinks])
+            for attend in (attend_within, dense_attention)
+        )
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_near(actual, expected, floor=0.1)
+
+
+def test_backward_drops_the_weights_that_forward_dropped():
+    for actual, expected in dropout_case():
+        assert_near(actual, expected)
+
+
+def test_the_work_is_the_sum_of_the_documents_squares():
+    sizes = torch.tensor([5, 40, 19])
+    documents = Documents((sizes.cumsum(0) - sizes).repeat_interleave(sizes)[None])
+    with mock.patch.object(tiles, "fused_attention", wraps=tiles.fused_attention) as kernel:
+        attend_within(documents, *torch.randn(3, 1, 64, 2, 8), None, Kernel(1.0))
+    assert [(call.args[0].size(2), call.args[1].size(2)) for call in kernel.mock_calls] == [(5, 5), (40, 40), (19, 19)]
