@@ -14,7 +14,7 @@ from hyper_parallel.codegen.source import ModelingFile, UntransformableError
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.expert_parallel.plan import stacked_experts
-from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of
+from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
 from hyper_parallel.distributed.tensor_parallel.region import joined
 from hyper_parallel.models.hollow import HollowModel
 from hyper_parallel.models.projections import as_projection, is_fused_experts
@@ -120,7 +120,7 @@ class _Finder:
         plan = self._plan
         crossings = list(crossings_of(self._model, plan))
         for block in plan.blocks if plan.strategy.sp else ():
-            crossings += [Crossing(block, "input", "begin_token_split"), Crossing(block, "output", "end_token_split")]
+            crossings += ends_of_stage(block, block)  # any block may be one, so that the cuts do not shape the code
         if crossings or plan.strategy.cp > 1:
             watched = [*(each.module for each in crossings), *(owner for owner, _ in plan.regions)]
             self._trace = Trace(self._hollow, watched, splits_context=plan.strategy.cp > 1)

@@ -10,7 +10,7 @@ from torch import nn
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.apply import own_regions
-from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of
+from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 from hyper_parallel.models.hollow import with_first_tensor
@@ -38,8 +38,7 @@ def connect_with_hooks(model: nn.Module, plan: Plan, peers: Peers) -> None:
     replace_layer_forwards(model, plan, peers.tp, lambda forward: forward)
     crossings = list(crossings_of(model, plan))  # those of other pipeline stages never run
     for blocks in peers.stages if plan.strategy.sp else ():
-        crossings.append(Crossing(blocks[0], "input", "begin_token_split"))
-        crossings.append(Crossing(blocks[-1], "output", "end_token_split"))
+        crossings += ends_of_stage(blocks[0], blocks[-1])
     for crossing in crossings:
         _hook(model.get_submodule(crossing.module), crossing, peers.tp)
 

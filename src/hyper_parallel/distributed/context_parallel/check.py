@@ -1,7 +1,6 @@
 """Whether a model's tokens meet only in its attention function, found out on its hollow copy."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,44 +11,24 @@ from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.distributed.rehearsal import MismatchError, failure_means, refusing, traits_of_divisible_loss
 from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hollow import Call, HollowModel, is_same, recorded
-from hyper_parallel.models.probe import probe
-from hyper_parallel.platform import get_platform
 
 _LENGTH = 18
 _OWN_CHUNKS = [range(2, 8), range(11, 16)]  # 11 tokens: a number that is hardly any model's size
 _OWN = [index for chunk in _OWN_CHUNKS for index in chunk]
 
 
-class _MismatchError(Exception):
-    pass
-
-
 def heads_by_attention(hollow: HollowModel, degree: int) -> dict[str, int]:
     """The query heads of each module that calls the attention function. Refuses a model that would go wrong."""
-    try:
-        _check_loss(hollow)
+    way_out = "parallel.cp=1, and parallel.tp or a shorter data.seq_len to save memory"
+    with refusing(f"parallel.cp={degree}", hollow, way_out):
+        if not traits_of_divisible_loss(hollow).is_causal:
+            raise MismatchError("its tokens see later ones")
         with torch.no_grad():
             return _check_forward(hollow)
-    except _MismatchError as mismatch:
-        raise ConfigError(
-            f"parallel.cp={degree} does not work on {type(hollow.stock).__name__}, because {mismatch}. "
-            "Use parallel.cp=1, and parallel.tp or a shorter data.seq_len to save memory."
-        ) from None
-
-
-def _check_loss(hollow: HollowModel) -> None:
-    with _failure_means("it cannot be tried without its weights"):
-        traits = probe(hollow.model, get_platform("cpu"))
-    if traits.has_balance_loss and traits.routers is None:
-        raise _MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
-    if not traits.loss_is_cross_entropy:
-        raise _MismatchError("its loss has terms of its own")
-    if not traits.is_causal:
-        raise _MismatchError("its tokens see later ones")
 
 
 def _check_forward(hollow: HollowModel) -> dict[str, int]:
@@ -64,9 +43,9 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
     stock_logits = run_model(hollow.model, input_ids=input_ids).logits
     whole = _run(hollow, sequence.part([range(_LENGTH)]), attend_and_record)
     if not results:
-        raise _MismatchError("its layers do not use transformers' attention interface")
+        raise MismatchError("its layers do not use transformers' attention interface")
     if not is_same(whole[""][0].output.logits, stock_logits):
-        raise _MismatchError("its attention or its positions are not the usual ones")
+        raise MismatchError("its attention or its positions are not the usual ones")
 
     # Now as one rank: other ranks' tokens are known only through the attention results recorded above.
     replies = iter(results)
@@ -87,15 +66,15 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
     if wrong or not is_same(own[""][0].output.logits, whole[""][0].output.logits[:, _OWN]):
         culprit = next(_differing(whole, own), wrong[0] if wrong else "")
         kind = type(hollow.model.get_submodule(culprit)).__name__
-        raise _MismatchError(f"tokens depend on each other outside attention, in {culprit} ({kind})")
+        raise MismatchError(f"tokens depend on each other outside attention, in {culprit} ({kind})")
     if counting.has_counted_tokens:
-        raise _MismatchError("it counts positions itself, in place of reading position_ids")
+        raise MismatchError("it counts positions itself, in place of reading position_ids")
     return {names[call.module]: call.query.size(1) for call, _ in results}
 
 
 def _run(hollow: HollowModel, part: MicroBatch, attend: Any) -> dict[str, list[Call]]:
     with (
-        _failure_means("its layers need more than transformers' attention interface"),
+        failure_means("its layers need more than transformers' attention interface"),
         attention_replaced(hollow.model, attend),
         recorded(hollow.model.named_modules()) as calls,
     ):
@@ -112,16 +91,6 @@ def _differing(whole: dict[str, list[Call]], own: dict[str, list[Call]]) -> Iter
             expected = tensors_in(whole[name][0].output)[0]
             if expected.size(1) == _LENGTH and not is_same(results[0], expected[:, _OWN]):
                 yield name
-
-
-@contextmanager
-def _failure_means(meaning: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:  # the model's own code, run in a way that it was not written for
-        raise _MismatchError(f"{meaning} ({type(error).__name__}: {error})") from None
 
 
 class _Counting(TorchFunctionMode):

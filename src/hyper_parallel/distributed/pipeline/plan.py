@@ -12,6 +12,7 @@ from hyper_parallel.config import Strategy
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
+from hyper_parallel.distributed.rehearsal import MismatchError, failure_means, refusing, traits_of_divisible_loss
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.forward import run_model
@@ -24,9 +25,8 @@ from hyper_parallel.models.hollow import (
     recorded,
     upstream,
 )
-from hyper_parallel.models.probe import Traits, probe
+from hyper_parallel.models.probe import Traits
 from hyper_parallel.models.transformers_private import attention_implementation
-from hyper_parallel.platform import get_platform
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,6 @@ class PipelinePlan:
     cuts: Cuts
     traits: Traits
     """Of the hollow copy, since no rank has enough of the model to probe it."""
-
-
-class _MismatchError(Exception):
-    pass
 
 
 def resolve_layers(strategy: Strategy, blocks: int, architecture: str) -> Strategy:
@@ -67,19 +63,14 @@ def plan_pipeline(
     ranks = ranks_of_stages(strategy.pp_schedule, strategy.pp, strategy.chunks)
     bounds = pairwise(accumulate(strategy.pp_layers, initial=0))
     stages = tuple(Stage(rank, *bound) for rank, bound in zip(ranks, bounds, strict=True))
-    try:
+    with refusing(f"parallel.pp={strategy.pp}", flow.hollow, "parallel.pp=1, and parallel.dp_shard to spread it"):
         cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=_passes_on_more(flow))
         try:
             needs = _rehearse(flow, cuts)
-        except _MismatchError:
+        except MismatchError:
             cuts = replace(cuts, carries_whole_result=True)
             needs = _rehearse(flow, cuts)
         traits = _traits(model, flow.hollow)
-    except _MismatchError as mismatch:
-        raise ConfigError(
-            f"parallel.pp={strategy.pp} does not work on {type(flow.hollow.stock).__name__}, because {mismatch}. "
-            "Use parallel.pp=1, and parallel.dp_shard to spread it."
-        ) from None
     stages_of = _stages_by_name(flow.hollow, needs)
     trained = {ranks[s] for name, param in model.named_parameters() if param.requires_grad for s in stages_of[name]}
     for idle in set(ranks) - trained if trained else ():
@@ -94,10 +85,10 @@ def _result_lengths(flow: Dataflow) -> tuple[int | None, ...]:
     blocks = list(flow.hollow.blocks)
     in_call_order = [name for name, calls in flow.calls.items() if name in flow.hollow.blocks for _ in calls]
     if in_call_order != blocks:
-        raise _MismatchError("its blocks do not run once each and in order")
+        raise MismatchError("its blocks do not run once each and in order")
     results = [flow.calls[name][0].output for name in blocks]
     if not all(isinstance(result, Tensor | tuple | list) for result in results):
-        raise _MismatchError("its blocks return neither a tensor nor a tuple")
+        raise MismatchError("its blocks return neither a tensor nor a tuple")
     return tuple(None if isinstance(result, Tensor) else len(result) for result in results)
 
 
@@ -129,7 +120,7 @@ def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
         with _blanks_but_for(hollow, needs[-1]), torch.no_grad():
             carried = list(_run(flow, cuts, number, carried))
     if carried[0] is None or not is_same(carried[0], flow.output.logits):
-        raise _MismatchError("more passes between its blocks than each one's result")
+        raise MismatchError("more passes between its blocks than each one's result")
     return needs
 
 
@@ -138,13 +129,12 @@ def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
     copies = [
         None if each is None else each.detach().requires_grad_(each.is_floating_point()).clone() for each in received
     ]
-    try:
-        with cuts.only(number, hollow.model, list(hollow.blocks), copies), keeping_no_tensors():
-            output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
-    except Exception as error:  # the model's own code, run in a way that it was not written for
-        raise _MismatchError(
-            f"its forward needs more than one stage's blocks ({type(error).__name__}: {error})"
-        ) from None
+    with (
+        failure_means("its forward needs more than one stage's blocks"),
+        cuts.only(number, hollow.model, list(hollow.blocks), copies),
+        keeping_no_tensors(),
+    ):
+        output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
     return [output.logits] if number == len(cuts.stages) - 1 else output.carried
 
 
@@ -174,14 +164,7 @@ def _stages_by_name(hollow: HollowModel, needs: Sequence[set[Tensor]]) -> dict[s
 
 
 def _traits(model: nn.Module, hollow: HollowModel) -> Traits:
-    try:
-        traits = probe(hollow.model, get_platform("cpu"))
-    except Exception as error:
-        raise _MismatchError(f"it cannot be tried without its weights ({type(error).__name__}: {error})") from None
-    if not traits.loss_is_cross_entropy:
-        raise _MismatchError("its loss has terms of its own")
-    if traits.has_balance_loss and traits.routers is None:
-        raise _MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
+    traits = traits_of_divisible_loss(hollow)
     was_tried = all(attention_implementation(config) in ("eager", "sdpa", None) for config in configs_of(model))
     if was_tried:
         return traits

@@ -35,6 +35,11 @@ def crossings_of(model: nn.Module, plan: Plan) -> Iterator[Crossing]:
             yield Crossing(name, "output", "keep_own_tokens")
 
 
+def ends_of_stage(first_block: str, last_block: str) -> list[Crossing]:
+    """Between them, sequence parallelism leaves each rank its own tokens. They wrap all others."""
+    return [Crossing(first_block, "input", "begin_token_split"), Crossing(last_block, "output", "end_token_split")]
+
+
 def _of_region(model: nn.Module, owner: str, region: Region, splits_tokens: bool) -> Iterator[Crossing]:
     for norm in region.wide_norms:
         yield Crossing(joined(owner, norm), "input", "all_reduce_features", takes_layer=True)

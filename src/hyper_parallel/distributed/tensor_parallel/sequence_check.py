@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.distributed.rehearsal import MismatchError, refusing
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region
-from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hollow import is_same, leaves_among, upstream, with_first_tensor
 from hyper_parallel.models.projections import find_projections
@@ -33,19 +33,10 @@ def plan_sequence_split(flow: Dataflow, regions: Sequence[tuple[str, Region]]) -
     gathering = [
         name for prefix, block in hollow.blocks.items() for name in _mixers(block, prefix) if name in flow.calls
     ]
-    try:
+    with refusing("parallel.sp=true", hollow, "parallel.sp=false"):
         _check_blocks(flow, regions, gathering)
         partial_params = _run_on_own_tokens(flow, gathering)
-    except _MismatchError as mismatch:
-        raise ConfigError(
-            f"parallel.sp=true does not work on {type(hollow.stock).__name__}, because {mismatch}. "
-            "Use parallel.sp=false."
-        ) from None
     return SequenceSplit(tuple(gathering), tuple(partial_params))
-
-
-class _MismatchError(Exception):
-    pass
 
 
 def _mixers(module: nn.Module, prefix: str) -> Iterator[str]:
@@ -60,19 +51,19 @@ def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gatheri
     blocks = flow.hollow.blocks
     for name in (*blocks, *gathering):
         if len(flow.calls.get(name, ())) != 1:
-            raise _MismatchError(f"{name} does not run exactly once")
+            raise MismatchError(f"{name} does not run exactly once")
         call = flow.calls[name][0]
         if {call.hidden.shape[:2], tensors_in(call.output)[0].shape[:2]} != {flow.input_ids.shape}:
-            raise _MismatchError(f"{name} does not take and return [rows, tokens, features]")
+            raise MismatchError(f"{name} does not take and return [rows, tokens, features]")
         if any(tensor.requires_grad for tensor in tensors_in((call.args, call.kwargs))[1:]):
-            raise _MismatchError(f"{name} has trained inputs beside the hidden states")
+            raise MismatchError(f"{name} has trained inputs beside the hidden states")
     for earlier, later in pairwise(blocks):
         if tensors_in(flow.calls[earlier][0].output)[0] is not flow.calls[later][0].hidden:
-            raise _MismatchError(f"the model changes the hidden states between {earlier} and {later}")
+            raise MismatchError(f"the model changes the hidden states between {earlier} and {later}")
     in_blocks, in_gathering = (tuple(f"{name}." for name in names) for names in (blocks, gathering))
     for owner, _ in regions:
         if f"{owner}.".startswith(in_blocks) and not f"{owner}.".startswith(in_gathering):
-            raise _MismatchError(f"the split layers of {owner} have no module of their own")
+            raise MismatchError(f"the split layers of {owner} have no module of their own")
 
 
 def _run_on_own_tokens(flow: Dataflow, gathering: Sequence[str]) -> list[str]:
@@ -82,7 +73,7 @@ def _run_on_own_tokens(flow: Dataflow, gathering: Sequence[str]) -> list[str]:
 
     def gather(name: str, whole: Tensor, local: Tensor) -> Tensor:
         if not is_same(local, whole[:, _OWN_TOKENS]):
-            raise _MismatchError(f"tokens depend on each other before {name}")
+            raise MismatchError(f"tokens depend on each other before {name}")
         local_inputs[name] = local
         return whole.detach().clone()
 
@@ -111,14 +102,14 @@ def _run_on_own_tokens(flow: Dataflow, gathering: Sequence[str]) -> list[str]:
         try:
             output = run_model(model, input_ids=flow.input_ids)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise _MismatchError(f"its blocks fail on a part of the tokens ({error})") from None
+            raise MismatchError(f"its blocks fail on a part of the tokens ({error})") from None
     for key in ("logits", "aux_loss"):
         if isinstance(expected := getattr(flow.output, key, None), Tensor) and not is_same(output[key], expected):
-            raise _MismatchError(f"its {key} depend on more than the last block's output")
+            raise MismatchError(f"its {key} depend on more than the last block's output")
 
     used = leaves_among(upstream([ends[0].grad_fn]))
     names = [name for name, param in model.named_parameters() if param in used]
     for name in names:
         if name.startswith(tuple(f"{each}." for each in gathering)) or not flow.is_used_once(name):
-            raise _MismatchError(f"{name} is used both on all tokens and on a part")
+            raise MismatchError(f"{name} is used both on all tokens and on a part")
     return names
