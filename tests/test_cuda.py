@@ -175,7 +175,7 @@ def test_the_optimizer_kernel():
     assert has_triton()
     ours = {str(size): torch.nn.Parameter(torch.randn(size, device="cuda")) for size in (1, 0, 2048, 5001, 2**20 + 3)}
     theirs = [torch.nn.Parameter(param.detach().clone()) for param in ours.values()]
-    casts = {param: param.detach().bfloat16() for param in list(ours.values())[1::2]}
+    casts = {param: param.detach().bfloat16() for param in list(ours.values())[2:4]}
     optimizer, stock = AdamW(ours, 0.1), torch.optim.AdamW(theirs, 0.01, weight_decay=0.1)
     for step in range(120):
         for index, (param, other) in enumerate(zip(ours.values(), theirs, strict=True)):

@@ -50,7 +50,7 @@ def test_blocks_share_one_graph_for_training_alone_and_heed_later_hooks(saved_mo
     assert heard
 
 
-@pytest.mark.parametrize(("family", "strategy"), [("llama", {}), ("gemma2", {}), ("gpt2", {}), ("llama", {"tp": 2})])
+@pytest.mark.parametrize(("family", "strategy"), [("gpt2", {}), ("gemma2", {}), ("llama", {"tp": 2})])
 @on_ranks(2)
 def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy):
     stock, counts = tiny_model(family), []
@@ -60,8 +60,20 @@ def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy)
             rows = [[document(length, 2, seed) for length in lengths] for seed in range(2)]
             assert_step_matches(model, stock, rows, size=1)
             counts.append(graphs.call_count)
-    assert counts == [counts[0]] * 3
-    assert strategy or counts[0] == (2 if family == "gemma2" else 1)  # it has two kinds of block
+    assert counts == [2 if family == "gemma2" else 1] * 3, counts  # it has two kinds of block
+
+
+@pytest.mark.parametrize(("sp", "backend"), [(True, "aot_eager"), (False, "inductor")])
+@on_ranks(3)
+@pytest.mark.one_case_in(2)
+def test_the_collectives_of_unequal_ranks_stay_in_the_graph_and_in_order(sp, backend):
+    stock = tiny_model("deepseek_v3", num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=3)
+    with graphs_compiled_by(backend) as graphs:
+        model, counts = compiled(stock, {"tp": 3, "sp": sp}, recompute="selective"), []
+        for lengths in ([5, 9], [21]):
+            assert_step_matches(model, stock, [[document(length, 2, 0) for length in lengths]])
+            counts.append(graphs.call_count)
+    assert counts == [3 if sp else 1] * 2, counts
 
 
 @on_ranks(1)

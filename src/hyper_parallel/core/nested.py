@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,20 +14,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
     A container in which nothing changes is returned as it is, since modules may write to the ones they are given.
     """
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, tuple | list):
-        items = [map_tensors(change, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        is_named_tuple = hasattr(value, "_fields")
-        return type(value)(*items) if is_named_tuple else type(value)(items)
-    if isinstance(value, dict):
-        return _with_changes(value, dict(value), change, type(value).__setitem__)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _with_changes(value, fields, change, object.__setattr__)
-    return value
+    return _mapped(change, value)[0]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -40,14 +28,35 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
+    """Also whether anything has changed. Hooks in compiled blocks come here, and there `is` works on tensors alone."""
+    if isinstance(value, Tensor):
+        new = change(value)
+        return new, new is not value
+    if isinstance(value, tuple | list):
+        results = [_mapped(change, item) for item in value]
+        if not any(has_changed for _, has_changed in results):
+            return value, False
+        items, is_named_tuple = [item for item, _ in results], hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items), True
+    if isinstance(value, dict):
+        return _with_changes(value, dict(value), change, operator.setitem)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return _with_changes(value, fields, change, object.__setattr__)
+    return value, False
+
+
 def _with_changes(
     container: Any, entries: dict[Any, Any], change: Callable[[Tensor], Tensor], assign: Callable[..., None]
-) -> Any:
-    result = container
-    for key, old in entries.items():
-        new = map_tensors(change, old)
-        if new is not old:
-            if result is container:
-                result = copy.copy(container)
-            assign(result, key, new)
-    return result
+) -> tuple[Any, bool]:
+    results = {key: _mapped(change, old) for key, old in entries.items()}
+    changed = {key: new for key, (new, has_changed) in results.items() if has_changed}
+    if not changed:
+        return container, False
+    if type(container) is dict:  # what follows cannot be compiled
+        return {**container, **changed}, True
+    result = copy.copy(container)
+    for key, new in changed.items():
+        assign(result, key, new)
+    return result, True

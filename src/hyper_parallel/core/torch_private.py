@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._library.effects import EffectType
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
@@ -212,6 +213,16 @@ def mark_variable(tensor: Tensor, dims: list[int]) -> None:
 def tracing_settings(graphs_per_function: int) -> AbstractContextManager[None]:
     """By default torch ignores a hook that is added to a module after its graph was traced."""
     return torch._dynamo.config.patch(recompile_limit=graphs_per_function, skip_nnmodule_hook_guards=False)
+
+
+def keep_in_order(*operators: Any) -> None:
+    """The compiler then never moves, repeats or drops a call of these custom operators."""
+    for operator in operators:
+        operator.register_effect(EffectType.ORDERED)
+
+
+def group_named(name: str) -> ProcessGroup:
+    return distributed_c10d._resolve_process_group(distributed_c10d.GroupName(name))
 
 
 def compile_graph(

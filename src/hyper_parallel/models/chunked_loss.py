@@ -181,13 +181,7 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, summed in fp32."""
     if total is None:
         return times(left, right).float()
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
-    return (
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-        if left.is_cuda
-        else total.add_(left @ right)
-    )
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.add_(left @ right)
 
 
 def _chunks(hidden: Tensor, size: int) -> list[slice]:

@@ -36,7 +36,7 @@ class HollowModel:
         self.model = _copy_without_weights(original).eval()
         self.stock, self.blocks = stock_model(self.model), find_blocks(self.model)
         self.projections = dict(find_projections(self.model))
-        self._noise = torch.randn(_NOISE_LENGTH)
+        self._noise = torch.randn(min(_NOISE_LENGTH, _STAND_IN_RANK * max(map(Tensor.numel, self.model.parameters()))))
         self._positive = self._noise.sigmoid() + 0.5
         for param in self.model.parameters():
             # An alias, so that a change of one parameter is not taken for a change of all in the pool.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.attention import attending_by_document, uses_dense_masks
 from hyper_parallel.models.balance import RouterLog, balance_loss_state
@@ -103,8 +104,8 @@ class LanguageModelLoss:
         if not (self.traits.attends_by_document and batch.padding_is_harmless) or batch.extras:
             return False
         kernel = attention_implementation(stock_model(self._model).config.get_text_config(decoder=True))
-        is_known = self._platform.device_type != "npu"  # there the stock kernel with a mask is the only fused one
-        return is_known and (kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed))
+        is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
+        return is_replaceable and has_document_kernels(self._platform.device)  # a pipeline's traits come from the CPU
 
     def __call__(self, batch: MicroBatch, earlier_tally: Tensor | None = None) -> Losses:
         """`earlier_tally` is from the routers of earlier pipeline stages."""

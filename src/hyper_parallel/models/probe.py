@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.models.attention import attending_by_document, uses_dense_masks
 from hyper_parallel.models.balance import Routers, find_routers
 from hyper_parallel.models.batch import MicroBatch
@@ -122,7 +123,7 @@ def _fit_transform(model: nn.Module, ids: Tensor) -> LogitTransform | None:
 
 
 def _attends_by_document(model: nn.Module, ids: Tensor, second_alone: Tensor) -> bool:
-    if not uses_dense_masks(stock_model(model)) or not (ids.is_cpu or ids.is_cuda):
+    if not uses_dense_masks(stock_model(model)) or not has_document_kernels(ids.device):
         return False
     batch = MicroBatch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
     try:

@@ -28,6 +28,11 @@ class Documents(NamedTuple):
         return starts.maximum(torch.arange(len(starts), device="cpu") - (self.window - 1))
 
 
+def has_document_kernels(device: torch.device) -> bool:
+    """ROCm lays its log-sum-exp out differently, and an NPU has none of these kernels."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
 def attend_within(
     documents: Documents, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: Kernel
 ) -> Tensor:
@@ -136,7 +141,8 @@ def _takes_all_at_once(query: Tensor, value: Tensor, softcap: float | None) -> b
 def _bounds(starts: Tensor, query: Tensor) -> tuple[Tensor, int]:
     """On the query's device, where each document begins and the last one ends; and the longest's length."""
     bounds = functional.pad(starts.unique_consecutive(), (0, 1), value=len(query)).int()
-    return get_platform(query.device.type).send(bounds), int(bounds.diff().max())
+    longest = max(2, int(bounds.diff().max()))  # at 1 the kernel turns to a form for generation
+    return get_platform(query.device.type).send(bounds), longest
 
 
 def _tiles(documents: Documents, kernel: Kernel, query: Tensor, value: Tensor) -> list[Tile]:

@@ -94,8 +94,8 @@ def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Pl
     if planned.recompute == "selective":
         policy = products_policy if plan.strategy.cp > 1 and plan.strategy.cp_mode == "ring" else selective_policy
     if compiler:
-        # Hooks around a part would break the block's graph, be they for saved tensors or for transfers.
-        is_apart = parts or planned.swap == "attention" or plan.strategy.tp > 1
+        # Hooks around a part would break the block's graph, be they for saved tensors or for the split of the tokens.
+        is_apart = parts or planned.swap == "attention" or plan.strategy.sp
         children = [child for _, child in callable_children(block) if any(True for _ in child.parameters())]
         for module in children if is_apart else [block]:
             Compiled(module, compiler, policy).install()

@@ -64,7 +64,6 @@ class TensorRanks:
     def all_gather_tokens_into_region(self, hidden: Tensor) -> Tensor:
         return transfers.gather_into_region(hidden, _TOKENS, self._length, self._group)
 
-    @torch.compiler.disable
     def reduce_scatter_tokens(self, hidden: Any) -> Any:
         return with_first_tensor(partial(transfers.sum_and_split, dim=_TOKENS, group=self._group), hidden)
 

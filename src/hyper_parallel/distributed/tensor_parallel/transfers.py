@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core import collectives
-from hyper_parallel.core.dtensor.layout import replaced
+from hyper_parallel.distributed.tensor_parallel.moves import add_up, gather, own_part, padded, sum_own_part
 
 Move = Callable[[Tensor], Tensor]
 
@@ -25,7 +24,6 @@ class _Paired(torch.autograd.Function):
         return ctx.move_gradient(gradient), None, None
 
 
-@torch.compiler.disable
 def paired(tensor: Tensor, forward: Move, backward: Move) -> Tensor:
     return _Paired.apply(tensor, forward, backward)
 
@@ -34,64 +32,34 @@ def enter_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The same on every rank, and so is its gradient once the ranks' parts of that are summed."""
     if not tensor.requires_grad:
         return tensor
-    return paired(tensor, _unchanged, partial(collectives.summed, group=group))
+    return paired(tensor, _unchanged, partial(add_up, group))
 
 
 def sum_parts(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """Partial to replicated."""
-    return paired(tensor, partial(collectives.summed, group=group), _unchanged)
+    return paired(tensor, partial(add_up, group), _unchanged)
 
 
 def split_along(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     """Replicated to sharded. Every rank gets as much, so the last may get padding."""
-    return paired(tensor, partial(_own_part, dim, group), partial(_gather, dim, tensor.size(dim), group))
+    return paired(tensor, partial(own_part, dim, group), partial(gather, dim, tensor.size(dim), group))
 
 
 def gather_along(tensor: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
     """Sharded to replicated, for a computation that every rank repeats."""
-    padded = _padded(tensor, dim, -(-length // group.size()))
-    return paired(padded, partial(_gather, dim, length, group), partial(_own_part, dim, group))
+    equal = padded(tensor, dim, -(-length // group.size()))
+    return paired(equal, partial(gather, dim, length, group), partial(own_part, dim, group))
 
 
 def gather_into_region(tensor: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
     """`gather_along` and `enter_region` in one transfer each way."""
-    return paired(tensor, partial(_gather, dim, length, group), partial(_sum_own_part, dim, group))
+    return paired(tensor, partial(gather, dim, length, group), partial(sum_own_part, dim, group))
 
 
 def sum_and_split(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     """`sum_parts` and `split_along` in one transfer each way."""
-    return paired(tensor, partial(_sum_own_part, dim, group), partial(_gather, dim, tensor.size(dim), group))
+    return paired(tensor, partial(sum_own_part, dim, group), partial(gather, dim, tensor.size(dim), group))
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor)
-
-
-def _padded(tensor: Tensor, dim: int, length: int) -> Tensor:
-    missing = length - tensor.size(dim)
-    return torch.cat([tensor, tensor.new_zeros(replaced(tensor.shape, dim, missing))], dim) if missing else tensor
-
-
-def _by_rank(tensor: Tensor, dim: int, ranks: int) -> Tensor:
-    dim %= tensor.ndim
-    return _padded(tensor, dim, -(-tensor.size(dim) // ranks) * ranks).unflatten(dim, (ranks, -1)).movedim(dim, 0)
-
-
-def _own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
-    return _by_rank(tensor, dim, group.size())[group.rank()].clone(memory_format=torch.contiguous_format)
-
-
-def _sum_own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
-    parts = _by_rank(tensor, dim, group.size()).contiguous()
-    own = torch.empty_like(parts[0])
-    collectives.reduce_scatter(own.view(-1), parts.view(group.size(), -1), group).wait()
-    return own
-
-
-def _gather(dim: int, length: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
-    dim %= tensor.ndim
-    parts = tensor.new_empty(group.size(), *tensor.shape)
-    parts[group.rank()] = tensor
-    collectives.all_gather(parts.view(group.size(), -1), group).wait()
-    # Detached, because autograd forbids changing a view that a custom function returns.
-    return parts.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, length).contiguous().detach()

@@ -1,0 +1,80 @@
+"""The collectives of split layers, without their backward. Every rank's part is as long, so the last may be padded.
+
+To the compiler each is one operator. Ranks with unequal shares compile different graphs, so it must keep their order.
+"""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core import collectives
+from hyper_parallel.core.dtensor.layout import replaced
+from hyper_parallel.core.torch_private import group_named, keep_in_order
+
+
+def add_up(group: ProcessGroup, tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _add_up(group.group_name, tensor)
+    return collectives.summed(tensor, group)
+
+
+def own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+    return _by_rank(tensor, dim, group.size())[group.rank()].clone(memory_format=torch.contiguous_format)
+
+
+def sum_own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _sum_own_part(dim, group.group_name, tensor)
+    parts = _by_rank(tensor, dim, group.size()).contiguous()
+    own = torch.empty_like(parts[0])
+    collectives.reduce_scatter(own.view(-1), parts.view(group.size(), -1), group).wait()
+    return own
+
+
+def gather(dim: int, length: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _gather(dim, length, group.group_name, tensor)
+    dim %= tensor.ndim
+    parts = tensor.new_empty(group.size(), *tensor.shape)
+    parts[group.rank()] = tensor
+    collectives.all_gather(parts.view(group.size(), -1), group).wait()
+    whole = parts.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, length).contiguous()
+    # Through a flat view, or a single row would keep the padding's stride, which costs a compilation.
+    # Detached, because autograd forbids changing a view that a custom function returns.
+    return whole.view(-1).view(whole.shape).detach()
+
+
+def padded(tensor: Tensor, dim: int, length: int) -> Tensor:
+    missing = length - tensor.size(dim)
+    return torch.cat([tensor, tensor.new_zeros(replaced(tensor.shape, dim, missing))], dim) if missing else tensor
+
+
+def _by_rank(tensor: Tensor, dim: int, ranks: int) -> Tensor:
+    dim %= tensor.ndim
+    return padded(tensor, dim, -(-tensor.size(dim) // ranks) * ranks).unflatten(dim, (ranks, -1)).movedim(dim, 0)
+
+
+@torch.library.custom_op("hyper_parallel::add_up", mutates_args=())
+def _add_up(group: str, tensor: Tensor) -> Tensor:
+    return add_up(group_named(group), tensor)
+
+
+@torch.library.custom_op("hyper_parallel::sum_own_part", mutates_args=())
+def _sum_own_part(dim: int, group: str, tensor: Tensor) -> Tensor:
+    return sum_own_part(dim, group_named(group), tensor)
+
+
+@torch.library.custom_op("hyper_parallel::gather", mutates_args=())
+def _gather(dim: int, length: int, group: str, tensor: Tensor) -> Tensor:
+    return gather(dim, length, group_named(group), tensor)
+
+
+@_sum_own_part.register_fake
+def _(dim: int, group: str, tensor: Tensor) -> Tensor:
+    ranks = group_named(group).size()
+    return tensor.new_empty(replaced(tensor.shape, dim, (tensor.size(dim) + ranks - 1) // ranks))
+
+
+_add_up.register_fake(lambda _group, tensor: tensor.new_empty(tensor.shape))
+_gather.register_fake(lambda dim, length, _group, tensor: tensor.new_empty(replaced(tensor.shape, dim, length)))
+keep_in_order(_add_up, _sum_own_part, _gather)
