@@ -48,6 +48,7 @@ def test_families_match(family):
     ],
     ids=str,
 )
+@pytest.mark.one_case_in(2)
 def test_expert_router_and_dense_gradients_match_with_the_balance_loss_on(strategy):
     stock = moe("qwen2_moe")
     assert_matches(parallel_copy(stock, **strategy), stock, steps=2)

@@ -11,6 +11,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import pytest
 
 from tests.support.collector import forget_survivors
@@ -21,6 +22,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 _pools = {}
 _LARGEST_KEPT = 4  # even idle ranks keep the cores busy, with gloo's threads
+_MOST_BYTES = 1.2 * 2**30
 
 
 def on_ranks(*sizes, device="cpu"):
@@ -50,7 +52,10 @@ def run_on_ranks(size, function, *, device="cpu", **arguments):
     except BaseException:
         pool.close()  # the other ranks may be stuck in a collective
         raise
-    _pools[size, device] = pool
+    if device == "cpu" and pool.is_bloated:
+        pool.close()
+    else:
+        _pools[size, device] = pool
     return results
 
 
@@ -83,6 +88,11 @@ class _Pool:
                 if error:
                     pytest.fail(f"rank {waiting[pipe]}: {error}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
+
+    @property
+    def is_bloated(self):
+        """After a real model. New ranks are forked in a moment."""
+        return any(psutil.Process(process.pid).memory_info().rss > _MOST_BYTES for process in self._processes)
 
     def close(self):
         for process in self._processes:

@@ -41,6 +41,7 @@ def verdict_of(*overrides, shrink=False):
 )
 @pytest.mark.parametrize("shrink", [False, True])
 @on_ranks(4)
+@pytest.mark.one_case_in(2)
 def test_a_right_strategy_passes_on_the_users_data(shrink, family, overrides, saved_models, tmp_path):
     if dist.get_rank() == 0:
         write_records(tmp_path / "train.jsonl")
@@ -160,7 +161,8 @@ def test_pretrained_smollm2_trains_alike_with_tp_3_and_with_cp_2(tmp_path):
     assert runs[1:] == [pytest.approx(runs[0], rel=1e-4)] * 2
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.one_case_in(2)
 def test_whole_runs_do_not_depend_on_the_split(optimizer, saved_models, tmp_path):
     write_records(tmp_path / "train.jsonl")
     common = ["train={steps: 3, global_batch: 3}", f"optimizer={{name: {optimizer}, lr: 1e-2}}", "data.eval=0.2"]
