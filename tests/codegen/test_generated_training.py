@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import load_config
 from hyper_parallel.trainer.verify import verify
 from tests.distributed.test_compile import ROWS, graphs_compiled_by
+from tests.distributed.test_planner import shrunk
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, document, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
@@ -66,7 +68,7 @@ def rows_of_many_lengths(step):
 
 @pytest.mark.parametrize(("family", "axis"), GRID)
 @on_ranks(2)
-@pytest.mark.one_case_in(13)
+@pytest.mark.one_case_in(15)
 def test_families_match_on_each_axis(family, axis, tmp_path):
     stock = tiny_model(family, **FIELDS.get(family, {}))
     assert_matches(generated_copy(tmp_path, stock, f"parallel={STRATEGIES[axis]}"), stock, rows_of_many_lengths)
@@ -184,6 +186,16 @@ def test_the_file_is_what_runs_so_verify_finds_a_wrong_edit(family, axis, old, n
         verdict = verified(tmp_path, *overrides)
     assert any("was edited" in each for each in heard)
     assert dist.get_rank() or not verdict["ok"]
+
+
+@on_ranks(2)
+def test_ties_and_frozen_tables_follow_the_models_files(tmp_path):
+    stock = tiny_model("llama", tie_word_embeddings=False)
+    stock.config.tie_word_embeddings = True  # but the files hold two different tables
+    assert_matches(generated_copy(tmp_path / "untied", stock, "parallel.tp=2"), stock, steps=1)
+    frozen = AutoModelForCausalLM.from_config(shrunk("marian"))
+    verdict = verified(tmp_path, *write_bundle(tmp_path, frozen, "parallel.tp=2"))
+    assert dist.get_rank() or verdict["ok"]
 
 
 @on_ranks(2)

@@ -15,7 +15,7 @@ from hyper_parallel.codegen.formatting import RUFF_SETTINGS, formatted
 from hyper_parallel.codegen.meta import META_FILE, DamagedMetaError, Meta, Signature, digest
 from hyper_parallel.codegen.modeling import parallel_source
 from hyper_parallel.config import MemoryConfig, RunConfig
-from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.build import build_on_meta, load_model_config
 
 Outcome = Literal["written", "reused", "replaced"]
 
@@ -93,7 +93,8 @@ def check(
 def _design(config: RunConfig, world_size: int, replacements: Mapping[str, str]) -> tuple[Design, Signature]:
     model_config = load_model_config(config.model)
     config = config.model_copy(update={"memory": MemoryConfig()})  # a run chooses that, and it shapes no code
-    design = Design.of(config, model_config, world_size, getattr(torch, _planned_in(config)), replacements)
+    stock = build_on_meta(model_config, config.model, getattr(torch, _planned_in(config)))
+    design = Design.of(config, stock, world_size, replacements)
     return design, signature_of_settings(config, model_config, world_size) | design.signature
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from hyper_parallel.codegen.edits import Edits, find_edits
@@ -16,7 +15,6 @@ from hyper_parallel.codegen.source import ModelingFile
 from hyper_parallel.config import RunConfig
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.models.build import build_on_meta
 from hyper_parallel.models.lora import add_adapters
 
 PLACEMENTS, CALLS = "the placements", "the transfers"
@@ -51,11 +49,9 @@ class Design:
     edits: Edits
 
     @classmethod
-    def of(
-        cls, config: RunConfig, model_config: Any, world_size: int, dtype: torch.dtype, replacements: Mapping[str, str]
-    ) -> Self:
+    def of(cls, config: RunConfig, model: nn.Module, world_size: int, replacements: Mapping[str, str]) -> Self:
+        """`model` is a stock one on the meta device, which the design keeps."""
         planner = CodegenShardingPlanner(config.parallel, world_size, config.memory)
-        model: Any = build_on_meta(model_config, config.model, dtype)
         original = planned = ModelingFile.of(model)
         if replacements:
             from hyper_parallel.codegen.replacements import with_replacements  # libcst takes a second to import
@@ -71,8 +67,7 @@ class Design:
     @property
     def signature(self) -> Signature:
         """The part that `signature_of_settings` lacks."""
-        kept = {"regions": True, "whole_sequence": True, "experts": True, "parameters": {"__all__": {"placements"}}}
-        placements = self.plan.model_dump(mode="json", include=kept)  # type: ignore[arg-type]
+        placements = self.plan.model_dump(mode="json", include={"regions", "whole_sequence", "experts"})
         return {
             "parallel.cp_mode": self.plan.strategy.cp_mode,
             f"the installed {self.original.name}": digest(self.original.text)[:16],

@@ -180,16 +180,9 @@ class ClassRewriter(cst.CSTTransformer):
                 sources.append(source_of(value))
             self._hoisted += self._transfers([(edit, [names[each] for each in edit.arguments])], sources)
         for edit in self._at(callee, "instead"):
-            function = cst.parse_expression(f"self.{edit.call}")
-            if self._condition(edit):
-                self._refuse_node(call, "is split in only some instances")
-            comment = cst.EmptyLine(comment=cst.Comment(f"# {COMMENTS[edit.call]}"))
-            name = self._new_name("attend")
-            self._hoisted.append(
-                cst.SimpleStatementLine(
-                    [_assignment(name, cst.Call(function, [cst.Arg(call.func)]))], leading_lines=[comment]
-                )
-            )
+            is_direct = not self._condition(edit)
+            name = self._new_name("attend") if is_direct else self._stored(call.func, "attend").value
+            self._hoisted += self._transfers([(edit, [name])], [callee])
             call = call.with_changes(func=cst.Name(name))
         return call.with_changes(args=arguments)
 

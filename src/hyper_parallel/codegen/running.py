@@ -1,5 +1,6 @@
 """Training with a bundle."""
 
+import copy
 import inspect
 import logging
 import traceback
@@ -87,11 +88,12 @@ class Bundle:
         signature = signature_of_settings(config, load_model_config(config.model), config.parallel.fewest_ranks)
         self._refuse_other(signature, ignored=_DATA_DEGREES if has_fewer_data_ranks else ())
 
-    def load(self, config: RunConfig, model_config: Any, stock: Any, is_stand_in: bool = False) -> Generated:
+    def load(self, config: RunConfig, stock: Any, is_stand_in: bool = False) -> Generated:
         """`stock` is on the meta device. A stand-in, such as a shrunk model, only has to need the same transfers."""
-        planned_in = self._meta.planned_in if config.train.precision == "fp32" else "bfloat16"
-        world_size, replacements = config.parallel.fewest_ranks, self._meta.replacements
-        design = Design.of(config, model_config, world_size, getattr(torch, planned_in), replacements)
+        planned = copy.deepcopy(stock)
+        if self._meta.planned_in == "bfloat16":
+            planned.bfloat16()
+        design = Design.of(config, planned, config.parallel.fewest_ranks, self._meta.replacements)
         self._refuse_other(design.signature, ignored=(PLACEMENTS,) if is_stand_in else ())
         if digest(self._content) != self._meta.files[self._meta.modeling_file]:
             logger.warning("%s was edited, and runs as it stands. `hyper-parallel verify` checks it.", self._path)

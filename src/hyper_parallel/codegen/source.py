@@ -93,6 +93,12 @@ class ModelingFile:
                     "classes must keep the stock parameters, so that weights and checkpoints fit."
                 )
             tensors[name].data = tensors[name].data.to(expected[name].dtype)
+        # A model's files may change which parameters are tied, and loading thaws those that a class froze.
+        twins: dict[nn.Parameter, nn.Parameter] = {}
+        for name, param in stock.named_parameters(remove_duplicate=False):
+            holder, _, slot = name.rpartition(".")
+            twin = twins.setdefault(param, nn.Parameter(torch.empty_like(param), param.requires_grad))
+            model.get_submodule(holder).register_parameter(slot, twin)
         return model.train()
 
 

@@ -69,7 +69,7 @@ class Blueprint:
             source = Source.pretrained(stock, settings.path)
         else:
             source = Source.without_files(stock, stored_dtype)
-        generated = bundle.load(config, model_config, stock, is_stand_in) if bundle else None
+        generated = bundle.load(config, stock, is_stand_in) if bundle else None
         model = copy.deepcopy(generated.model if generated else stock)
         if settings.lora:
             model = add_adapters(model, settings.lora)
