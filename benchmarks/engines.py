@@ -38,8 +38,8 @@ Step = Callable[[Tensor], Tensor]
 
 def ours(model: nn.Module, compile: bool = False, **strategy: object) -> Step:
     """The step of `hyper-parallel train`."""
-    tune_cpu_rank()
     hyper_parallel.parallelize(model, hyper_parallel.Strategy(**strategy), compile=compile)
+    tune_cpu_rank()
     optimizers = [AdamW(dict(model.named_parameters()), WEIGHT_DECAY)]
 
     def step(ids: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError
 from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.collector import without_collector
 from hyper_parallel.trainer.meeting import meet
 from hyper_parallel.trainer.messages import show_messages
 from hyper_parallel.trainer.signals import STOP_SIGNALS, stop_requests
@@ -52,4 +53,6 @@ def run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None, ann
 def _call(entry_point: str, config: RunConfig) -> Any:
     show_messages(get_platform().get_rank())
     module, _, function = entry_point.partition(":")
-    return getattr(import_module(module), function)(config)
+    with without_collector():
+        run = getattr(import_module(module), function)
+    return run(config)
