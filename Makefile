@@ -42,6 +42,7 @@ benchmark: .venv/ready
 	$(BIN)/python benchmarks/activation_memory.py
 	$(BIN)/python benchmarks/prepare_data.py
 	$(BIN)/python benchmarks/save_stall.py
+	$(BIN)/python benchmarks/generated_step.py
 
 config-reference: .venv/ready
 	$(BIN)/python -m tests.config_reference
