@@ -1,11 +1,14 @@
 """Attention by document against one dense softmax."""
 
 import random
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 
+from hyper_parallel.core import torch_private
+from hyper_parallel.core.attention import documents as by_document
 from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.attention.documents import Documents, attend_within
 from hyper_parallel.core.attention.tiles import Kernel
@@ -78,6 +81,44 @@ def test_any_documents_window_heads_cap_and_sinks(seed):
         )
     for actual, expected in zip(ours, theirs, strict=True):
         assert_near(actual, expected, floor=0.1)
+
+
+def like_flash(operands, bounds, longest, window, scale, dropout, random_state=None):
+    """The CUDA kernel's contract, forward or backward, from the CPU's kernel on each document."""
+    is_forward, parts = random_state is None, []
+    for start, stop in pairwise(bounds.tolist()):
+        assert 0 < stop - start <= longest
+        own = [each[start:stop].transpose(0, 1)[None] for each in operands[:5]]
+        if is_forward:
+            parts.append(torch_private.fused_attention(*own, True, scale))
+        else:
+            log_sum = operands[5][None, :, start:stop].contiguous()
+            parts.append(torch_private.fused_attention_backward([*own, log_sum], (), True, scale))
+    joined = [torch.cat(each, 2)[0].transpose(0, 1) for each in zip(*parts, strict=True)]
+    return (joined[0], joined[1].T, torch.zeros(2, dtype=torch.uint64)) if is_forward else joined
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_path_of_the_variable_length_kernel_with_a_stand_in(seed):
+    torch.manual_seed(seed)
+    documents, operands, sinks, _ = random_case(seed)
+    stand_ins = {"varlen_attention": like_flash, "varlen_attention_backward": like_flash, "suits_flash": lambda _: True}
+    with mock.patch.multiple(by_document, **stand_ins):
+        ours, theirs = (
+            with_gradients(attend(Documents(documents.starts), *operands, sinks, Kernel(0.3)), [*operands, sinks])
+            for attend in (attend_within, dense_attention)
+        )
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_near(actual, expected, floor=0.1)
+
+
+def test_the_variable_length_kernel_takes_our_arguments():
+    query, key = (torch.empty(40, heads, 16, dtype=torch.bfloat16, device="meta") for heads in (6, 2))
+    options = torch.empty(3, dtype=torch.int32, device="meta"), 30, 5, 0.3, 0.1
+    output, log_sum, state = torch_private.varlen_attention((query, key, key), *options)
+    assert (output.shape, log_sum.shape, state.shape, state.dtype) == (query.shape, (6, 40), (2,), torch.uint64)
+    gradients = torch_private.varlen_attention_backward((output, query, key, key, output, log_sum), *options, state)
+    assert [each.shape for each in gradients] == [query.shape, key.shape, key.shape]
 
 
 def test_backward_drops_the_weights_that_forward_dropped():

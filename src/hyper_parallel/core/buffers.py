@@ -1,6 +1,6 @@
 """Flat buffers that are reused from step to step."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,18 +19,20 @@ class BufferPool:
 
     def __init__(self, device: torch.device, pinned: bool = False) -> None:
         self._device, self._pinned = device, pinned
-        self._buffers: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._buffers: defaultdict[int, deque[Tensor]] = defaultdict(deque)
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         if self._device.type != "cpu" or self._pinned:
             return torch.empty(numel, dtype=dtype, device=self._device, pin_memory=self._pinned)
         same_size = self._buffers[numel * dtype.itemsize]
-        free = next(filter(is_sole_owner, same_size), None)
-        if free is None:
+        for _ in range(len(same_size)):  # in a circle, so that the next search does not pass the same busy ones
+            same_size.rotate(-1)
+            if is_sole_owner(same_size[-1]):
+                break
+        else:
             with torch.inference_mode(False):
-                free = torch.zeros(numel * dtype.itemsize, dtype=torch.uint8, device=self._device)
-            same_size.append(free)
-        return free[:].view(dtype)
+                same_size.append(torch.zeros(numel * dtype.itemsize, dtype=torch.uint8, device=self._device))
+        return same_size[-1][:].view(dtype)
 
     def empty_like(self, flat: Tensor) -> Tensor:
         return self.empty(flat.numel(), flat.dtype)
