@@ -1,5 +1,6 @@
 """`hyper-parallel codegen`, and what training accepts."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -191,6 +192,13 @@ def test_a_bundle_for_something_else_is_refused_before_it_is_imported(llama, bun
         Blueprint.of(config_of(llama, f"model.generated={bundle}", change))
 
 
+def test_a_bundle_loads_quietly_from_a_folder_of_models(llama, untouched, tmp_path, capfd):
+    folder = shutil.copytree(untouched, tmp_path / "models/mine")
+    model = Blueprint.of(config_of(llama, f"model.generated={folder}")).model
+    assert Path(inspect.getsourcefile(type(model))) == folder.resolve() / "modeling_llama.py"
+    assert (capfd.readouterr().out, names_in(folder)) == ("", FILES)
+
+
 def test_a_missing_or_broken_file_is_named(llama, bundle):
     config, path = config_of(llama, f"model.generated={bundle}"), bundle / "modeling_llama.py"
     append(path, "1 / 0\n")
@@ -230,7 +238,9 @@ def test_text_from_a_config_never_reaches_the_code(llama, untouched, tmp_path):
 
 
 def test_format_1_is_still_read_checked_and_cleaned(llama, tmp_path):
-    folder = BundleFolder(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "bundle"))
+    (folder := BundleFolder(tmp_path / "bundle")).path.mkdir()
+    shutil.copy(Path(__file__).parent / "format_1.json", folder.path / "codegen_meta.json")
+    (folder.path / "ruff.toml").write_text('line-length = 119\nlint.ignore = ["RUF100"]\n')
     meta = folder.meta()
     assert (meta.format_version, meta.modeling_file, meta.made_for["parallel.tp"]) == (1, "modeling_llama.py", 2)
     assert Plan.model_validate(meta.plan).parameters["model.layers.0.mlp.up_proj.weight"].role == "column"

@@ -51,7 +51,7 @@ class ModelingFile:
         name = "hyper_parallel_generated_" + hashlib.sha256(f"{path}\n{text}".encode()).hexdigest()[:12]
         if name not in sys.modules:
             module = sys.modules[name] = ModuleType(name)
-            module.__file__ = filename = str(path.resolve()) if path else f"/not/stored/{name}.py"
+            module.__file__ = filename = _filename_of(path.resolve()) if path else f"/not/stored/{name}.py"
             if path is None:  # transformers reads a model's source
                 linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
             try:
@@ -113,6 +113,11 @@ def working_directory_importable() -> Iterator[None]:
         sys.path.reverse()
         sys.path.remove(folder)
         sys.path.reverse()
+
+
+def _filename_of(path: Path) -> str:
+    """transformers takes a file in `models/NAME/` for one of its own, and prints errors about NAME."""
+    return f"{path.parent}/././{path.name}" if path.parent.parent.name == "models" else str(path)
 
 
 @contextmanager
