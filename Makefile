@@ -13,7 +13,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M
 # The tests start many processes, and without cached bytecode each compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest check benchmark config-reference models llamafactory llamafactory-benchmark
+.PHONY: demo test test-all test-oldest check benchmark cuda-benchmark config-reference models llamafactory llamafactory-benchmark
 
 demo: .venv/ready
 	$(BIN)/python examples/python_reference.py runs/python-reference.jsonl
@@ -38,11 +38,16 @@ check: .venv/ready
 benchmark: .venv/ready
 	$(INSTALL) --editable '.[benchmark]'
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/cpu_step.py
+	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/pipeline_idle.py
 	$(BIN)/python benchmarks/activation_memory.py
 	$(BIN)/python benchmarks/prepare_data.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/generated_step.py
+
+cuda-benchmark: .venv/ready
+	$(BIN)/python benchmarks/cuda_step.py
 
 config-reference: .venv/ready
 	$(BIN)/python -m tests.config_reference
