@@ -72,7 +72,8 @@ def _mask_function(
     local_size: int | None = None,
     attention_mask: Tensor | None = None,
     **_: Any,
-) -> Documents | None:
+) -> Documents | MaskFunction | None:
+    """A mask that is not causal, a window or chunks stays as it is. Some models make masks that no layer uses."""
     batch = _batch.get()
     starts = batch.document_starts
     if mask_function is causal_mask_function:
@@ -82,12 +83,7 @@ def _mask_function(
     own = torch.arange(len(firsts), device="cpu")
     # A mask in chunks makes each of them a document.
     documents = Documents((own * (firsts == own)).cummax(0).values.view_as(starts), local_size)
-    if not documents.first_keys().equal(firsts):
-        raise ModelError(
-            "This model's attention mask is not causal, a sliding window or chunks. "
-            "Use data.packing=false with model.overrides.attn_implementation=eager."
-        )
-    return documents
+    return documents if documents.first_keys().equal(firsts) else mask_function
 
 
 def _attention_function(
@@ -105,7 +101,10 @@ def _attention_function(
     if attention_mask is None:
         return sdpa_attention_forward(module, query, key, value, None, dropout, scaling, **others)
     if unknown_operand(others) or not isinstance(attention_mask, Documents):
-        raise ModelError(f"{type(module).__name__} gives its attention a {unknown_operand(others) or 'mask'}.")
+        raise ModelError(
+            f"The {unknown_operand(others) or 'mask'} that {type(module).__name__} gives its attention is not a usual "
+            "one. Use data.packing=false and model.overrides.attn_implementation=eager."
+        )
     kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return attend_within(attention_mask, query, key, value, s_aux, kernel), None
