@@ -148,6 +148,10 @@ def test_the_model_is_called_generates_and_reports_routers_like_the_stock_one(tm
     assert_near(actual.aux_loss, expected.aux_loss)
     assert_near(torch.stack(actual.router_logits), torch.stack(expected.router_logits))
     options = {"min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0, "output_router_logits": False}
+    try:
+        stock.generate(prompt, **options)
+    except RuntimeError:  # older releases cannot generate while they report routers
+        model.config.output_router_logits = stock.config.output_router_logits = False
     assert model.generate(prompt, **options).tolist() == stock.generate(prompt, **options).tolist()
 
     overrides = "parallel={cp: 2, ep: 2}", "model.init=random"
