@@ -9,6 +9,7 @@ import hyper_parallel
 
 PATHS = {
     "platform": "get_platform",
+    "config": "load_config RunConfig Strategy MemoryConfig refuse_unbuilt refuse_unbuilt_sections",
     "core.dtensor.dtensor": "DTensor distribute_tensor",
     "core.dtensor.placement_types": "Shard Replicate Partial",
     "core.fully_shard.api": "fully_shard HSDPModule",

@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 from collections import Counter
 from unittest import mock
 
@@ -300,6 +301,14 @@ def test_auto_splits_as_evenly_as_it_can(settings, layers):
     assert plan.strategy.pp_layers == layers
     assert plan.parameters["model.embed_tokens.weight"].stages == (0, len(layers) - 1)
     assert Plan.from_json(plan.to_json()) == plan
+
+
+@on_ranks(2)
+def test_a_stored_plan_that_does_not_say_how_attention_behaves_still_trains():
+    stock = tiny_model("llama")
+    stored = json.loads(ShardingPlanner(Strategy(pp=2)).plan(stock).to_json())
+    del stored["pipeline"]["traits"]["attends_by_document"]
+    assert_matches(parallelize(copy.deepcopy(stock), Plan.from_json(json.dumps(stored))), stock, steps=1)
 
 
 @pytest.mark.parametrize(

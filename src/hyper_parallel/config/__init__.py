@@ -6,6 +6,7 @@ from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import LoraSettings, ModelConfig
 from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.run import EstimateConfig, OptimizerConfig, OutputConfig, RunConfig, TrainConfig
+from hyper_parallel.config.unbuilt import refuse_unbuilt, refuse_unbuilt_sections
 
 __all__ = [
     "DataConfig",
@@ -21,4 +22,6 @@ __all__ = [
     "TrainConfig",
     "dump_config",
     "load_config",
+    "refuse_unbuilt",
+    "refuse_unbuilt_sections",
 ]
