@@ -28,7 +28,7 @@ from tests.distributed.test_attention import dense_attention, random_case
 from tests.distributed.test_compile import graphs_compiled_by
 from tests.support.activations import assert_identical, swapping_small_tensors, take_gradients
 from tests.support.models import document, stock_backward, tiny_model, uneven_rows
-from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
+from tests.support.parity import assert_near, assert_rounded_alike, assert_same_gradients, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
 from tests.support.steps import assert_matches, blueprint_of, own_micro_batches
@@ -135,11 +135,6 @@ def test_attention_tiles_with_the_flash_kernel():
             (each, *torch.autograd.grad(each, rounded, d_output.to(each.dtype))) for each in (output, expected)
         )
         assert_rounded_alike(zip(ours, theirs, strict=True), seed)
-
-
-def assert_rounded_alike(pairs, case=None):
-    for index, (actual, exact) in enumerate(pairs):
-        assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1), (case, index)  # a few roundings to bf16
 
 
 @on_ranks(1, device="cuda")

@@ -199,6 +199,12 @@ def test_a_bundle_loads_quietly_from_a_folder_of_models(llama, untouched, tmp_pa
     assert (capfd.readouterr().out, names_in(folder)) == ("", FILES)
 
 
+def test_generating_again_keeps_the_users_classes(llama, tmp_path):
+    generate(config_of(llama), 2, tmp_path, {"*Norm": "tests.codegen.own_layers:Norm"})
+    assert generate(config_of(llama), 2, tmp_path) == "reused"
+    assert generate(config_of(llama), 2, tmp_path, {}) == "replaced"
+
+
 def test_a_missing_or_broken_file_is_named(llama, bundle):
     config, path = config_of(llama, f"model.generated={bundle}"), bundle / "modeling_llama.py"
     append(path, "1 / 0\n")

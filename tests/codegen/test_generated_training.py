@@ -1,6 +1,7 @@
 """Training with a generated file equals the stock model in one process."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import load_config
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.trainer.verify import verify
 from tests.distributed.test_compile import ROWS, graphs_compiled_by
 from tests.distributed.test_planner import shrunk
@@ -190,6 +192,18 @@ def test_the_file_is_what_runs_so_verify_finds_a_wrong_edit(family, axis, old, n
         verdict = verified(tmp_path, *overrides)
     assert any("was edited" in each for each in heard)
     assert dist.get_rank() or not verdict["ok"]
+
+
+@on_ranks(2)
+def test_a_pipeline_runs_an_edit_after_the_head_and_all_ranks_must_have_it(tmp_path):
+    overrides = write_bundle(tmp_path, tiny_model("llama"), "parallel.pp=2")
+    edited = shutil.copytree(tmp_path / "bundle", tmp_path / f"edited-{dist.get_rank()}") / "modeling_llama.py"
+    edited.write_text(edited.read_text().replace("  loss = None\n", "  logits, loss = 2 * logits, None\n"))
+    verdict = verified(tmp_path, *overrides, f"model.generated={edited.parent}")
+    assert dist.get_rank() or not verdict["ok"]
+    on_one_rank = [f"model.generated={edited.parent}"] * dist.get_rank()
+    with pytest.raises(ConfigError, match="different files"):
+        blueprint_of(tmp_path / "model", *overrides, *on_one_rank).build()
 
 
 @on_ranks(2)

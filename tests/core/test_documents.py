@@ -12,7 +12,7 @@ from hyper_parallel.core.attention import documents as by_document
 from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.attention.documents import Documents, attend_within
 from hyper_parallel.core.attention.tiles import Kernel
-from tests.support.parity import assert_near
+from tests.support.parity import assert_near, assert_rounded_alike
 
 
 def random_case(seed, device="cpu", lengths=(1, 2, 7, 30)):
@@ -81,6 +81,18 @@ def test_any_documents_window_heads_cap_and_sinks(seed):
         )
     for actual, expected in zip(ours, theirs, strict=True):
         assert_near(actual, expected, floor=0.1)
+
+
+@pytest.mark.parametrize("seed", [7, 14, 15, 35, 38])
+def test_tiles_in_bf16_where_a_token_sees_only_itself(seed):
+    torch.manual_seed(seed)
+    documents, operands, sinks, kernel = random_case(seed, lengths=(1, 7, 130, 300))
+    rounded = [each.detach().bfloat16().requires_grad_() for each in operands]
+    ours, theirs = (
+        with_gradients(attend(documents, *rounded, sinks, kernel), [*rounded, sinks])
+        for attend in (attend_within, dense_attention)
+    )
+    assert_rounded_alike(zip(ours, theirs, strict=True))
 
 
 def like_flash(operands, bounds, longest, window, scale, dropout, random_state=None):

@@ -76,13 +76,17 @@ def test_the_collectives_of_unequal_ranks_stay_in_the_graph_and_in_order(sp, bac
     assert counts == [3 if sp else 1] * 2, counts
 
 
+@pytest.mark.parametrize(("recompute", "graphs_that_work"), [("selective", 0), ("full", 1)])
 @on_ranks(1)
-def test_a_run_that_need_not_compile_goes_on_if_the_compiler_fails():
-    stock = tiny_model("llama")
+def test_a_run_that_need_not_compile_goes_on_and_recomputes_if_the_compiler_fails(recompute, graphs_that_work):
+    stock, forwards = tiny_model("gemma2"), []
     with graphs_compiled_by() as graphs:
-        graphs.side_effect = RuntimeError("No working C++ compiler found")
-        assert_step_matches(parallelize(copy.deepcopy(stock), compile="if possible"), stock, ROWS)
-    assert graphs.call_count == 1
+        graphs.side_effect = [mock.DEFAULT] * graphs_that_work + [RuntimeError("No working C++ compiler found")]
+        model = parallelize(copy.deepcopy(stock), memory=MemoryConfig(recompute=recompute), compile="if possible")
+        assert_step_matches(model, stock, ROWS[:1])
+        model.model.layers[1].mlp.register_forward_pre_hook(lambda *_: forwards.append(None))
+        step_of(model, ROWS[:1])
+    assert (graphs.call_count, len(forwards)) == (graphs_that_work + 1, 2)
 
 
 @on_ranks(2)

@@ -82,3 +82,8 @@ def assert_trains_alike(model, stock, loss_of, steps=3, optimizer=lambda params:
             each.step()
             each.zero_grad()
     assert_same_weights(model, stock)
+
+
+def assert_rounded_alike(pairs, case=None):
+    for index, (actual, exact) in enumerate(pairs):
+        assert (actual - exact).norm() <= 0.02 * max(exact.norm(), 1), (case, index)  # a few roundings to bf16

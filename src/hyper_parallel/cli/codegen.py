@@ -56,7 +56,7 @@ def _generate(config: RunConfig, out: str, arguments: argparse.Namespace) -> Ans
     from hyper_parallel.codegen.bundle import generate
 
     devices = arguments.devices or config.parallel.fewest_ranks
-    outcome = generate(config, devices, out, dict(arguments.replace or ()), arguments.force)
+    outcome = generate(config, devices, out, dict(arguments.replace) if arguments.replace else None, arguments.force)
     meta = BundleFolder(out).meta()
     assert meta is not None
     done = {"written": "Wrote", "replaced": "Replaced", "reused": "Reused the fresh"}[outcome]

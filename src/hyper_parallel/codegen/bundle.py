@@ -42,9 +42,15 @@ def generate(
 
     Args:
         replacements: From a name or glob, of classes or of modules, to the user's own class as `module:Class`.
+            By default those of the bundle that is there.
         force: Overwrite edits.
     """
-    folder, replacements = BundleFolder(out), dict(replacements or {})
+    folder = BundleFolder(out)
+    if replacements is None:
+        with folder.locked():
+            earlier = _earlier(folder, force=True)
+        replacements = earlier.replacements if earlier else {}
+    replacements = dict(replacements)
     design, signature = _design(config, world_size, replacements)
     with folder.locked():
         if (earlier := _earlier(folder, force)) and _compare(folder, earlier, signature, replacements).ok:

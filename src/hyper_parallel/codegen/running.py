@@ -5,12 +5,13 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel.codegen.design import PLACEMENTS, Design, signature_of_settings
@@ -19,6 +20,7 @@ from hyper_parallel.codegen.folder import BundleFolder
 from hyper_parallel.codegen.meta import META_FILE, Signature, digest
 from hyper_parallel.codegen.source import ModelingFile
 from hyper_parallel.config import RunConfig
+from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.connect import Peers, replace_layer_forwards
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
@@ -39,9 +41,12 @@ class Generated:
     plan: Plan
     file: ModelingFile
     variants: dict[str, str]
+    file_digest: str
 
     def connect(self, model: nn.Module, plan: Plan, peers: Peers) -> None:
         """The file's own calls then make all transfers, so there are no hooks."""
+        if len(set(gather_json(self.file_digest, dist.group.WORLD))) > 1:
+            raise ConfigError("The ranks have different files under model.generated. Give all hosts the same bundle.")
         ranks = {"tp": peers.tp, "cp": ContextRanks(model) if plan.strategy.cp > 1 else None}
         for name, module in model.named_modules():
             if any(map(self.file.defines, type(module).__mro__)):
@@ -95,11 +100,13 @@ class Bundle:
             planned.bfloat16()
         design = Design.of(config, planned, config.parallel.fewest_ranks, self._meta.replacements)
         self._refuse_other(design.signature, ignored=(PLACEMENTS,) if is_stand_in else ())
-        if digest(self._content) != self._meta.files[self._meta.modeling_file]:
+        plan, own_digest = design.plan, digest(self._content)
+        if own_digest != self._meta.files[self._meta.modeling_file]:
+            plan = _without_shortcuts(plan)
             logger.warning("%s was edited, and runs as it stands. `hyper-parallel verify` checks it.", self._path)
         try:
             file = ModelingFile.imported(self._content.decode(), self._path)
-            return Generated(file.build_like(stock, design.original), design.plan, file, design.edits.variants)
+            return Generated(file.build_like(stock, design.original), plan, file, design.edits.variants, own_digest)
         except InputError:
             raise
         except Exception as error:  # the user's own edits
@@ -117,3 +124,11 @@ class Bundle:
                 f"{self._setting} was made for another model or strategy ({'; '.join(found)}). "
                 "Run `hyper-parallel codegen generate` for this one."
             )
+
+
+def _without_shortcuts(plan: Plan) -> Plan:
+    """A pipeline cannot probe the edited model. So its own attention runs, on documents apart, and its own logits."""
+    if plan.pipeline is None:
+        return plan
+    traits = replace(plan.pipeline.traits, transform=None, attends_by_document=False, separates_documents=False)
+    return plan.model_copy(update={"pipeline": replace(plan.pipeline, traits=traits)})

@@ -1,6 +1,6 @@
 """Running a model's attention document by document, through transformers' interface for attention functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -22,6 +22,7 @@ from hyper_parallel.models.hollow import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 
 _NAME = "hyper_parallel_documents"
+_UNCAPPED = "_uncapped"  # stands in for sdpa, which in older releases is given a soft cap and ignores it
 _PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
 
 _batch: ContextVar[MicroBatch] = ContextVar("batch")
@@ -35,11 +36,9 @@ def uses_dense_masks(model: Any) -> bool:
 @contextmanager
 def attending_by_document(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
     """Gives `batch` as the model is to get it. Run its forward, and the backward that may repeat it, in the block."""
-    AttentionInterface.register(_NAME, _attention_function)
-    AttentionMaskInterface.register(_NAME, _mask_function)
     earlier = _batch.set(batch)
     try:
-        with attention_named(model, _NAME):
+        with attention_functions(model, _NAME, _attention_function, _mask_function):
             # With extras the model is given a mask, and so does not wait for the device to look for documents.
             yield replace(batch, position_ids=None, extras={"position_ids": batch.positions.contiguous()})
     finally:
@@ -47,16 +46,28 @@ def attending_by_document(model: nn.Module, batch: MicroBatch) -> Iterator[Micro
 
 
 @contextmanager
-def attention_named(model: nn.Module, name: str) -> Iterator[None]:
-    """This model alone calls the functions that are registered under `name`."""
+def attention_functions(
+    model: nn.Module, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]
+) -> Iterator[None]:
+    """This model alone calls these in place of its own."""
+    for each in (name, name + _UNCAPPED):
+        AttentionInterface.register(each, attend)
+        AttentionMaskInterface.register(each, make_mask)
     before = [(config, attention_implementation(config)) for config in configs_of(model)]
-    for config, _ in before:
-        set_attention_implementation(config, name)
+    for config, own in before:
+        set_attention_implementation(config, name + _UNCAPPED if own == "sdpa" else name)
     try:
         yield
     finally:
         for config, own in before:
             set_attention_implementation(config, own)
+
+
+def kernel_for(module: Any, query: Tensor, scaling: float | None, softcap: float | None, dropout: float) -> Kernel:
+    """From the arguments of one of those `attention_functions`."""
+    if softcap is not None and attention_implementation(module.config).endswith(_UNCAPPED):
+        softcap = None
+    return Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
 
 
 def unknown_operand(arguments: dict[str, Any]) -> str | None:
@@ -105,6 +116,6 @@ def _attention_function(
             f"The {unknown_operand(others) or 'mask'} that {type(module).__name__} gives its attention is not a usual "
             "one. Use data.packing=false and model.overrides.attn_implementation=eager."
         )
-    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
+    kernel = kernel_for(module, query, scaling, softcap, dropout)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return attend_within(attention_mask, query, key, value, s_aux, kernel), None

@@ -103,8 +103,7 @@ class LanguageModelLoss:
     def _attends_by_document(self, batch: MicroBatch) -> bool:
         if not (self.traits.attends_by_document and batch.padding_is_harmless) or batch.extras:
             return False
-        kernel = attention_implementation(stock_model(self._model).config.get_text_config(decoder=True))
-        is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
+        is_replaceable = self._kernel == "sdpa" or (self._kernel == "eager" and batch.may_be_packed)
         return is_replaceable and has_document_kernels(self._platform.device)  # a pipeline's traits come from the CPU
 
     def __call__(self, batch: MicroBatch, earlier_tally: Tensor | None = None) -> Losses:
@@ -126,6 +125,8 @@ class LanguageModelLoss:
             inputs["position_ids"] = batch.position_ids
         # transformers finds packed documents only when there is no mask, and has faster kernels then too.
         needs_mask = not (self.traits.is_causal and batch.padding_is_harmless) or bool(batch.extras)
+        # Eager attention builds one anyway, and that search would wait for the device.
+        needs_mask |= self.traits.attends_by_document and self._kernel == "eager"
         if not batch.is_packed and (needs_mask or self._uses_own_balance_loss):
             inputs["attention_mask"] = batch.is_real.long()
         if self.traits.routers:
@@ -143,6 +144,10 @@ class LanguageModelLoss:
         self._router_log = self._router_log or RouterLog(self._model, routers)
         with self._router_log.recording() as logits:
             yield lambda: routers.tally(logits, self._platform.send(batch.row_members), earlier)
+
+    @property
+    def _kernel(self) -> str:
+        return attention_implementation(stock_model(self._model).config.get_text_config(decoder=True))
 
     @property
     def _uses_own_balance_loss(self) -> bool:

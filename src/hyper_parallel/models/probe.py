@@ -142,7 +142,9 @@ def _separates_documents(model: nn.Module, ids: Tensor, second_alone: Tensor, **
     stock = stock_model(model)
     # A convolution reads across documents, even if its weights happen to hide that today.
     has_convolution = any(isinstance(module, nn.Conv1d) for module in stock.get_decoder().modules())
-    if has_convolution or "position_ids" not in inspect.signature(stock.forward).parameters:
+    # Llama 4 scales queries by their place in the row, which shows only far beyond a probe.
+    counts_places = getattr(stock.config.get_text_config(decoder=True), "attn_temperature_tuning", False)
+    if has_convolution or counts_places or "position_ids" not in inspect.signature(stock.forward).parameters:
         return False
     second = slice(_FIRST_DOCUMENT, None)
     packed, influence = _logits_and_influence(

@@ -104,7 +104,8 @@ class Kernel:
         scores, slope = self._scores(tile.seen, query, key)
         d_output, output, log_sum = (_by_key_head(each, key) for each in (d_output, output, log_sum))
         weights = scores.sub_(log_sum[..., None]).exp_()
-        d_weights = self._dropped((d_output @ value[:, :, None].mT).float(), *saved)
+        # In fp32, like the sum below: where one key has all the weight, the two must cancel.
+        d_weights = self._dropped(d_output.float() @ value[:, :, None].float().mT, *saved)
         expected = (d_output.float() * output).sum(-1, keepdim=True)
         d_scores = d_weights.sub_(expected).mul_(weights).mul_(slope).to(query.dtype)
         d_value = (self._dropped(weights, *saved).to(value.dtype).mT @ d_output).sum(2)

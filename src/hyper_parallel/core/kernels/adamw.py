@@ -27,11 +27,11 @@ class Operands(NamedTuple):
 
     @property
     def suit_kernel(self) -> bool:
-        wide = self[:4] if self.cast is None else self[:5]
-        types = (*[torch.float32] * 4, torch.bfloat16)
-        return all(
-            each is not None and each.dtype == dtype and each.is_contiguous() and not each.data_ptr() % _ALIGNMENT
-            for each, dtype in zip(wide, types, strict=False)
+        types = [(each, torch.float32) for each in self[:4]] + [(self.cast, torch.bfloat16)]
+        return self.step.is_cuda and all(
+            each.is_cuda and each.dtype == dtype and each.is_contiguous() and not each.data_ptr() % _ALIGNMENT
+            for each, dtype in types
+            if each is not None
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy
+from hyper_parallel.core.activation_memory.recompute import Recomputing
 from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.torch_private import (
@@ -46,29 +47,33 @@ class Compiled(ForwardWrapper):
 
     def __init__(self, module: nn.Module, compiler: Compiler, policy: OperatorPolicy | None = None) -> None:
         super().__init__(module)
-        self._compiler = compiler
+        self._compiler, self._has_run = compiler, False
+        self._without_graph = Recomputing(module, policy) if policy else None
         # A recomputation must run the graph that its forward ran, though a more general one may have come since.
         prefer_oldest_compiled_graphs()
         self._run = torch.compile(_run, backend=_Backend(BACKEND, policy))
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._compiler.has_given_up or not (self.module.training and torch.is_grad_enabled()):
+        if not (self.module.training and torch.is_grad_enabled()):
             return self.__wrapped__(*args, **kwargs)
+        if self._compiler.has_given_up and not self._has_run:  # one that has run may have to be recomputed alike
+            return (self._without_graph or self.__wrapped__)(*args, **kwargs)
         _mark_token_dimensions(tensors_in((args, kwargs)))
         try:
             with tracing_settings(_GRAPHS_PER_FUNCTION):
-                return self._run(self.__wrapped__, args, kwargs)
+                output, self._has_run = self._run(self.__wrapped__, args, kwargs), True
+                return output
         except Exception as error:
             if not is_compiler_failure(error):
                 raise
             reason = " ".join(str(error).strip().splitlines()[:2])
             fact = f"{type(self.module).__name__} cannot be compiled here ({reason})."
-            if not self._compiler.is_optional:
+            if self._has_run or not self._compiler.is_optional:
                 raise ConfigError(f"{fact} Use train.compile=false.") from error
         logger.warning("%s The run goes on without compiling.", fact)
         self._compiler.has_given_up = True
-        return self.__wrapped__(*args, **kwargs)
+        return self(*args, **kwargs)
 
 
 def _mark_token_dimensions(tensors: list[Tensor]) -> None:

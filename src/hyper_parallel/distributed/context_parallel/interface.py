@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from hyper_parallel.core.attention.masks import MaskFunction
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.attention import attention_named, unknown_operand
+from hyper_parallel.models.attention import attention_functions, kernel_for, unknown_operand
 
 _NAME = "hyper_parallel_context"
 _ATTRIBUTE = "_hyper_parallel_attend"
@@ -41,13 +40,11 @@ class _Mask:
 @contextmanager
 def attention_replaced(model: nn.Module, attend: Callable[[Attention], Tensor]) -> Iterator[None]:
     """For this model alone. `attend` returns the shape of the query."""
-    AttentionInterface.register(_NAME, _attention_function)
-    AttentionMaskInterface.register(_NAME, _mask_function)
     callers = [module for module in model.modules() if "config" in vars(module)]
     for module in callers:
         vars(module)[_ATTRIBUTE] = attend
     try:
-        with attention_named(model, _NAME):
+        with attention_functions(model, _NAME, _attention_function, _mask_function):
             yield
     finally:
         for module in callers:
@@ -81,6 +78,6 @@ def attend_with(
     if unknown_operand(others) or not isinstance(attention_mask, _Mask | None):
         name, what = type(module).__name__, unknown_operand(others) or "mask"
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
-    kernel = Kernel(query.size(-1) ** -0.5 if scaling is None else scaling, softcap, dropout)
+    kernel = kernel_for(module, query, scaling, softcap, dropout)
     call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)
     return attend(call).transpose(1, 2).contiguous(), None
