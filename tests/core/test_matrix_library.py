@@ -61,5 +61,5 @@ def test_compiled_blocks_use_it_in_one_graph():
     with always_onednn() as calls, graphs_compiled_by() as graphs:
         assert_step_matches(compiled(stock), stock, ROWS)
     assert graphs.call_count == 1
-    assert "hyper_parallel.product" in graphs.call_args.args[1].code
+    assert graphs.call_args.args[1].print_readable(False).count("hyper_parallel.product") == 7 * 3
     assert calls.called

@@ -26,14 +26,15 @@ def prefers_onednn() -> bool:
 def times(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for two matrices."""
     is_large = right.numel() >= LEAST_WEIGHTS or len(left) * right.size(1) >= LEAST_WEIGHTS
-    return _product(left, right) if is_large and _are_plain_fp32(left, right) and prefers_onednn() else left @ right
+    suits_onednn = is_large and _are_plain_fp32(left, right) and not torch.is_grad_enabled()
+    return _product(left, right) if suits_onednn and prefers_onednn() else left @ right
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, is_transposed: bool = False) -> Tensor:
     """`weight` is `[out, in]`, or `[in, out]` if it `is_transposed`."""
     if not _are_plain_fp32(inputs, weight):
         return functional.linear(inputs, weight.T if is_transposed else weight, bias)
-    rows = _product(inputs.reshape(-1, inputs.size(-1)), weight if is_transposed else weight.T)
+    rows = _Linear.apply(inputs.reshape(-1, inputs.size(-1)), weight, is_transposed)
     return (rows if bias is None else rows + bias).view(*inputs.shape[:-1], rows.size(1))
 
 
@@ -42,30 +43,30 @@ def _are_plain_fp32(*tensors: Tensor) -> bool:
     return is_plain and all(each.dtype == torch.float32 for each in tensors) and not torch.is_autocast_enabled("cpu")
 
 
-@torch.library.custom_op("hyper_parallel::product", mutates_args=())
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, is_transposed: bool) -> Tensor:
+        ctx.is_transposed = is_transposed
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return _product(rows, weight if is_transposed else weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), d_rows, d_weight = ctx.saved_tensors, None, None
+        multiply = torch.mm if torch.is_grad_enabled() else _product  # a gradient of the gradient needs autograd
+        if ctx.needs_input_grad[0]:
+            d_rows = multiply(d_output, weight.T if ctx.is_transposed else weight)
+        if rows is not None:
+            d_weight = multiply(rows.T, d_output) if ctx.is_transposed else multiply(d_output.T, rows)
+        return d_rows, d_weight, None
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # the compiler would copy every transposed weight
+        return _opaque_product(left, right)
     is_dense = right.is_contiguous() or right.T.is_contiguous()  # for others oneDNN has only a slow loop
     return onednn_product(left, right) if is_dense and left.numel() and right.numel() else left @ right
 
 
-@_product.register_fake
-def _(left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(left.size(0), right.size(1))
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    left, right = inputs
-    ctx.is_right_transposed = not right.is_contiguous()
-    ctx.save_for_backward(left if right.requires_grad else None, right if left.requires_grad else None)
-
-
-def _backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (left, right), d_left, d_right = ctx.saved_tensors, None, None
-    if ctx.needs_input_grad[0]:
-        d_left = _product(d_output, right.T)
-    if ctx.needs_input_grad[1]:  # laid out like the weight, or autograd would copy it
-        d_right = _product(d_output.T, left).T if ctx.is_right_transposed else _product(left.T, d_output)
-    return d_left, d_right
-
-
-_product.register_autograd(_backward, setup_context=_save)
+_opaque_product = torch.library.custom_op("hyper_parallel::product", _product, mutates_args=())
+_opaque_product.register_fake(lambda left, right: left.new_empty(left.size(0), right.size(1)))

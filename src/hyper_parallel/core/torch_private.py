@@ -134,7 +134,7 @@ def _flash_window(window: int | None) -> dict[str, int]:
 
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, which torch itself gives to oneDNN only in narrower types than fp32."""
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

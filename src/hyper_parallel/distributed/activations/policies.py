@@ -9,7 +9,14 @@ from hyper_parallel.core.activation_memory import CheckpointPolicy
 _LEAST_SWAPPED_BYTES = 2**20
 
 # Batched products are left out: in attention without a fused kernel, they are as large as all the scores.
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_grouped_mm", "aten::_scaled_mm", "hyper_parallel::product")
+_PRODUCTS = (
+    "aten::mm",
+    "aten::addmm",
+    "aten::_grouped_mm",
+    "aten::_scaled_mm",
+    "hyper_parallel::product",
+    "mkldnn::_linear_pointwise",
+)
 _FUSED_ATTENTION = (
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_flash_attention_for_cpu",
