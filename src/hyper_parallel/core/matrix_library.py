@@ -1,6 +1,7 @@
 """Products in fp32 on the CPU, by the library that is faster on this processor."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,25 @@ LEAST_WEIGHTS = 2**16
 """In a smaller matrix, the call costs more than it gains."""
 
 
-@cache
 def prefers_onednn() -> bool:
     """torch's default is MKL, which is tuned for Intel's processors. Nothing is timed here, so that runs repeat."""
+    return _is_amd() and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
+
+
+@cache
+def _is_amd() -> bool:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return torch.backends.mkldnn.is_available() and "AuthenticAMD" in lines.read(1024)
+        return "AuthenticAMD" in lines.read(1024)
     return False
 
 

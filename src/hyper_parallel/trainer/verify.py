@@ -15,6 +15,7 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import Row, collate, load_tokenizer, prepare_data
 from hyper_parallel.distributed import forward_backward, plan_of
@@ -52,6 +53,7 @@ class Verdict(TypedDict):
     strategy: str
 
 
+@without_onednn()  # it rounds otherwise than the stock model's products, and some models magnify that a thousandfold
 def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
     """Call on every rank of one host. The first also runs the stock model, and returns the verdict."""
     platform = get_platform()
