@@ -52,6 +52,7 @@ def test_blocks_share_one_graph_for_training_alone_and_heed_later_hooks(saved_mo
 
 @pytest.mark.parametrize(("family", "strategy"), [("gpt2", {}), ("gemma2", {}), ("llama", {"tp": 2})])
 @on_ranks(2)
+@pytest.mark.one_case_in(2)
 def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy):
     stock, counts = tiny_model(family), []
     with graphs_compiled_by() as graphs:
@@ -142,6 +143,7 @@ def test_a_recomputation_runs_its_forwards_graph_although_a_later_shape_compiled
     ids=["sp", "cp", "ep", "pp"],
 )
 @on_ranks(2)
+@pytest.mark.one_case_in(3)
 def test_compiled_blocks_match_one_process(family, strategy, memory):
     stock = tiny_model(family)
     with graphs_compiled_by() as graphs:

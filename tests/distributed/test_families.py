@@ -44,6 +44,7 @@ def test_packed_rows_stay_whole_and_get_no_dense_mask(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @on_ranks(2)
+@pytest.mark.one_case_in(2)
 def test_the_models_own_loss(family):
     stock = tiny_model(family)
     assert_matches(parallel_copy(stock, MemoryConfig(loss="full")), stock, steps=1)

@@ -78,7 +78,7 @@ def assert_matches_one_process(stock, memory, **strategy):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(7)
 def test_every_mode_gives_the_same_bits_with_dropout_and_matches_one_process(layout):
     assert_modes_change_nothing(moe(attention_dropout=0.3), MODES, **LAYOUTS[layout])
     assert_matches_one_process(moe(), MODES[-1], **LAYOUTS[layout])

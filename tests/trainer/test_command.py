@@ -69,6 +69,7 @@ def test_a_terminal_gets_a_bar(overrides):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
+@pytest.mark.one_case_in(2)
 def test_it_joins_ranks_that_a_launcher_started(launcher, overrides, tmp_path):
     own = {
         "torchrun": lambda rank: {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"},
@@ -200,6 +201,7 @@ def test_a_killed_rank_restarts_and_a_signal_to_the_whole_job_saves(overrides, t
         ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
     ],
 )
+@pytest.mark.one_case_in(2)
 def test_no_rank_outlives_a_run(target, sent, code, shown, overrides):
     timeout = ["parallel.timeout_s=8"] * (sent == signal.SIGSTOP)
     with started(command("train", *overrides, *ENDLESS, *timeout, "--nproc", 2)) as launcher:

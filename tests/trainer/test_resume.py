@@ -13,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from hyper_parallel import clip_grad_norm_
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError, DamagedCheckpointError, RunError, RunStopped
@@ -35,7 +36,7 @@ PIPELINE = ["parallel.pp=2", "parallel.zero=1"]
 
 
 def run_until(overrides, stop_after, sent):
-    """The last rank gets a signal in that step. Also returns the tokens of the rows that this rank was given."""
+    """The last rank gets a signal in that step. Also returns the tokens of the rows that this rank trained on."""
     train_step, rows = loop.TrainingLoop._train_step, []
 
     def signalled_step(self):
@@ -43,13 +44,15 @@ def run_until(overrides, stop_after, sent):
             os.kill(os.getpid(), sent)
         return train_step(self)
 
-    def collate(batch, collate=loop.collate):
-        rows.extend(tuple(collate([row])["input_ids"][0].tolist()) for row in batch)
-        return collate(batch)
+    def take_step(model, optimizers, batches, *others, take_step=loop.take_step):
+        for batch in batches:
+            pairs = zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
+            rows.extend(tuple(ids[is_real].tolist()) for ids, is_real in pairs)
+        return take_step(model, optimizers, batches, *others)
 
     with (
         mock.patch.object(loop.TrainingLoop, "_train_step", signalled_step),
-        mock.patch.object(loop, "collate", collate),
+        mock.patch.object(loop, "take_step", take_step),
     ):
         return *outcome_of(overrides), rows
 
@@ -280,13 +283,13 @@ def outcome_with_bad_steps(overrides, bad_calls):
     """In those steps of this attempt, one value of one rank's gradient is NaN."""
     calls = itertools.count(1)
 
-    def clip(parameters, max_norm, clip=loop.clip_grad_norm_):
+    def clip(parameters, max_norm, clip=clip_grad_norm_):
         parameters = list(parameters)
         if next(calls) in bad_calls and dist.get_rank() == 1:
             parameters[3].grad.to_local()[0] = torch.nan
         return clip(parameters, max_norm)
 
-    with mock.patch.object(loop, "clip_grad_norm_", clip):
+    with mock.patch("hyper_parallel.trainer.step.clip_grad_norm_", clip):
         return outcome_of(overrides)
 
 
