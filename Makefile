@@ -62,14 +62,14 @@ llamafactory-benchmark: $(LLAMAFACTORY)/ready
 	$(LLAMAFACTORY)/bin/python -m benchmarks.llamafactory_step $(MODEL)
 
 # LlamaFactory needs older libraries. Behind those its environment sees .venv, which has torch and this package,
-# but not its `kernels`, which is too new for them.
+# but not its `kernels`, which is too new for them. They are installed first, since their builds must not see .venv.
 # LlamaFactory imports torchaudio even for text, and that has no build for this torch, so an empty module stands in.
 $(LLAMAFACTORY)/ready: .venv/ready tests/llamafactory/requirements.txt
 	$(BIN)/python -m venv --clear --without-pip $(LLAMAFACTORY)
+	$(BIN)/pip --python $(LLAMAFACTORY)/bin/python install --quiet --no-deps --no-compile --requirement tests/llamafactory/requirements.txt
 	echo "import site, sys; site.addsitedir('$$($(BIN)/python $(PRINT_PACKAGES))'); sys.modules['kernels'] = None" \
 		> "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/venv.pth"
 	touch "$$($(LLAMAFACTORY)/bin/python $(PRINT_PACKAGES))/torchaudio.py"
-	$(LLAMAFACTORY)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement tests/llamafactory/requirements.txt
 	touch $@
 
 $(OLDEST)/ready: pyproject.toml tests/oldest.txt
