@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hyper_parallel.trainer.collector import without_collector
+from hyper_parallel.launch.collector import without_collector
 from tests.support.collector import forget_survivors
 
 pytest_plugins = ["pytester", "tests.simulator.plugin", "tests.support.sampling"]

@@ -45,7 +45,7 @@ def test_its_strategy_equals_one_process(example, capfd, tmp_path):
     def on_running_ranks(_entry_point, config, nproc):
         return run_on_ranks(nproc, verify_shrunk, config=config)[0]
 
-    with mock.patch("hyper_parallel.trainer.launch.launch", on_running_ranks):
+    with mock.patch("hyper_parallel.launch.launcher.launch", on_running_ranks):
         verdict = answer_of(example, "verify", capfd, f"data.train={write_records(tmp_path / 'train.jsonl')}")
     assert verdict["ok"]
     assert verdict["parameters"] > 0

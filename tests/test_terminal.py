@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from hyper_parallel.cli import main
 from hyper_parallel.cli.output import figures
-from hyper_parallel.trainer.messages import show_messages
+from hyper_parallel.launch.messages import show_messages
 from tests.support.data import byte_tokenizer
 
 HIDING, SHOWN = "a\x1b[8m\rb\x9b\x08\u202ec", r"a\x1b[8m\rb\x9b\x08\u202ec"

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hyper_parallel.core.fully_shard.states import OptimizerLevel
     from hyper_parallel.core.optimizer.clip import clip_grad_norm_
     from hyper_parallel.distributed import forward_backward, parallelize, plan_of
+    from hyper_parallel.objectives import Objective
 
 __all__ = [
     "CPUOffloadPolicy",
@@ -27,6 +28,7 @@ __all__ = [
     "FSDPModule",
     "HSDPModule",
     "MixedPrecisionPolicy",
+    "Objective",
     "OffloadPolicy",
     "OptimizerLevel",
     "Partial",
@@ -60,6 +62,7 @@ _HOMES = {
     ".core.fully_shard.states": ("OptimizerLevel",),
     ".core.optimizer.clip": ("clip_grad_norm_",),
     ".distributed": ("forward_backward", "parallelize", "plan_of"),
+    ".objectives": ("Objective",),
 }
 
 

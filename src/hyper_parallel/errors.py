@@ -30,6 +30,10 @@ class ModelError(InputError):
     """A model cannot be found, built or loaded."""
 
 
+class ObjectiveError(ConfigError):
+    """An objective breaks the rules of `Objective`, or lacks a field."""
+
+
 class CheckpointError(InputError):
     """A checkpoint cannot be found, or does not fit what it is opened for."""
 

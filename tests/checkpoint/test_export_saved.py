@@ -80,7 +80,7 @@ def test_the_command_exports_split_experts_from_the_middle_of_a_run(run, tmp_pat
     layout = ["parallel.ep=4", "memory.recompute=full"]
     folder = run(4, "qwen2_moe", *layout)
     arguments = ["export", str(folder / "checkpoints/step-1"), str(tmp_path / "export"), "--dtype", "fp16"]
-    with mock.patch("hyper_parallel.trainer.messages.show_messages"):
+    with mock.patch("hyper_parallel.launch.messages.show_messages"):
         assert (main([*arguments, "--merge"]), main(arguments), main(arguments)) == (2, 0, 2)
     assert "Leave out --merge" in capsys.readouterr().err
     run(4, "qwen2_moe", *layout, "train.steps=1", f"output.dir={tmp_path}/short", "output.export_dtype=fp16")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hyper_parallel import Strategy, forward_backward, parallelize
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.errors import ConfigError
 from tests.support.models import tiny_model, uneven_rows
 from tests.support.ranks import on_ranks
@@ -31,5 +31,5 @@ def test_an_optimizer_from_before_parallelize_is_refused(strategy):
 def test_the_probe_leaves_the_trained_parameters_in_the_model(zero):
     model = parallelize(tiny_model("llama"), Strategy(zero=zero))
     trained = list(map(id, model.parameters()))
-    assert parallelism_of(model).loss.traits.is_causal
+    assert probe_on_ranks(model).is_causal
     assert list(map(id, model.parameters())) == trained

@@ -37,7 +37,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def command(model, tmp_path, capfd, monkeypatch):
     """Runs `prepare` in this process, and gives its exit code, output and errors."""
-    monkeypatch.setattr("hyper_parallel.trainer.messages.show_messages", lambda rank: None)
+    monkeypatch.setattr("hyper_parallel.launch.messages.show_messages", lambda rank: None)
 
     def command(records, *arguments):
         write_records(tmp_path / "train.jsonl", records)

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hyper_parallel import forward_backward, plan_of
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import probe_on_ranks
 from tests.support.models import FAMILIES, document, micro_batch, perturbed, tiny_model, uneven_rows
 from tests.support.ranks import on_ranks
 from tests.support.steps import assert_matches, assert_step_matches, blueprint_of, parallel_copy
@@ -34,7 +34,7 @@ def test_replicas_of_shards(family, saved_models):
 @on_ranks(1)
 def test_packed_rows_stay_whole_and_get_no_dense_mask(family):
     model, tensors = parallel_copy(tiny_model(family)), []
-    assert parallelism_of(model).loss.traits.attends_by_document
+    assert probe_on_ranks(model).attends_by_document
     block = model.get_submodule(plan_of(model).blocks[0])
     block.register_forward_pre_hook(lambda _, *given: tensors.extend(tensors_in(given)), with_kwargs=True)
     forward_backward(model, [micro_batch([[document(11, 5, 0), document(26, 5, 1)]])])

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 from hyper_parallel import forward_backward
 from hyper_parallel.config import MemoryConfig
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.errors import ConfigError, DataError
 from tests.support.models import FAMILIES, VOCABULARY, document, micro_batch, perturbed, tiny_model
 from tests.support.parity import assert_near, assert_same_gradients
@@ -115,7 +115,7 @@ def test_packed_and_padded_documents_are_as_alone(kind):
         for key, value in padded.items()
     }
     assert_each_as_alone(model, stock, rows, [on_the_left])
-    assert parallelism_of(model).loss.traits.feels_length == (kind in ("length", "last position"))
+    assert probe_on_ranks(model).feels_length == (kind in ("length", "last position"))
 
 
 @pytest.mark.parametrize(

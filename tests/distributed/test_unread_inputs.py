@@ -93,7 +93,7 @@ def test_the_trainer_names_it_too_unless_its_loss_is_the_users(tmp_path):
 
 
 def test_a_wrapper_of_the_users_reads_what_its_forward_names():
-    from hyper_parallel.models.inputs import refuse_unread
+    from hyper_parallel.models.analysis.inputs import refuse_unread
 
     class Wrapper(torch.nn.Module):
         def forward(self, input_ids, rewards):

@@ -14,7 +14,7 @@ from triton.runtime import JITFunction
 import hyper_parallel
 from hyper_parallel.core.kernels import USUAL_CASES
 from hyper_parallel.core.kernels.twins import TRITON_CROSS_ENTROPY, Vocabulary
-from hyper_parallel.models.chunked_loss import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
+from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 
 CPU = torch.device("cpu")
 VOCABULARIES = (128256, 50257)  # rows that are aligned, and rows that are not

@@ -14,9 +14,9 @@ from transformers import BartConfig, BartForCausalLM, LlamaForCausalLM
 from hyper_parallel import forward_backward
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.collectives import all_ranks, reduce_over
-from hyper_parallel.models import chunked_loss
-from hyper_parallel.models.chunked_loss import LogitTransform, VocabularyRange, linear_cross_entropy
-from hyper_parallel.models.probe import probe
+from hyper_parallel.models.analysis.probe import probe
+from hyper_parallel.models.heads import cross_entropy as chunked_loss
+from hyper_parallel.models.heads.cross_entropy import LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.platform import get_platform
 from tests.support.logs import warnings_heard
 from tests.support.models import VOCABULARY, document, micro_batch, perturbed, tiny_config, tiny_model
@@ -62,9 +62,9 @@ def test_chunks_and_vocabulary_ranges_add_up_to_the_plain_loss(tokens, transform
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_probe_finds_what_a_model_does(family, scale, cap, packs, dtype):
     model, random_state = tiny_model(family).to(dtype), torch.get_rng_state()
-    traits = probe(model, get_platform("cpu"))
-    assert (traits.transform.scale, traits.transform.cap) == (pytest.approx(scale), pytest.approx(cap))
-    assert (traits.loss_is_cross_entropy, traits.is_causal, traits.separates_documents) == (True, True, packs)
+    behaviour = probe(model, get_platform("cpu"))
+    assert (behaviour.transform.scale, behaviour.transform.cap) == (pytest.approx(scale), pytest.approx(cap))
+    assert (behaviour.loss_is_cross_entropy, behaviour.is_causal, behaviour.separates_documents) == (True, True, packs)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(module.training for module in model.modules())
     assert all(param.grad is None for param in model.parameters())

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from hyper_parallel import forward_backward
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.attention import documents
-from hyper_parallel.distributed.apply import parallelism_of
-from hyper_parallel.models import attention
-from hyper_parallel.models.probe import probe
+from hyper_parallel.distributed.apply import probe_on_ranks
+from hyper_parallel.models.analysis.probe import probe
+from hyper_parallel.models.mixers import attention
 from hyper_parallel.platform import get_platform
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_model, uneven_rows
@@ -23,7 +23,7 @@ LEAK = "changing one document changes the next"
 BF16_TOLERANCE = 4 * torch.finfo(torch.bfloat16).eps
 
 
-def traits_of(model):
+def behaviour_of(model):
     return probe(model, get_platform("cpu"))
 
 
@@ -59,12 +59,12 @@ def touchy_model(family):
 def test_a_kernel_that_only_rounds_otherwise_passes_where_that_moves_the_logits_far(family):
     assert change_in_logits(touchy_model(family), one_step_off) > BF16_TOLERANCE
     with kernel_changed(one_step_off):
-        assert traits_of(touchy_model(family)).why_not_by_document is None
+        assert behaviour_of(touchy_model(family)).why_not_by_document is None
 
 
 def test_rounding_under_autocast_is_that_of_its_type():
     with torch.autocast("cpu", torch.bfloat16), kernel_changed(one_step_off):
-        assert traits_of(tiny_model("llama")).why_not_by_document is None
+        assert behaviour_of(tiny_model("llama")).why_not_by_document is None
 
 
 @pytest.mark.parametrize(("family", "has_gradient"), [("llama", True), ("llama", False), ("mixtral", True)])
@@ -74,22 +74,28 @@ def test_a_leak_far_below_the_tolerance_is_found(family, has_gradient, dtype):
         return output + torch.finfo(dtype).eps * (output if has_gradient else output.detach())[:, :1]
 
     with kernel_changed(leak):
-        traits = traits_of(tiny_model(family).to(dtype))
-    assert (traits.attends_by_document, traits.why_not_by_document, traits.separates_documents) == (False, LEAK, True)
+        behaviour = behaviour_of(tiny_model(family).to(dtype))
+    assert (behaviour.attends_by_document, behaviour.why_not_by_document, behaviour.separates_documents) == (
+        False,
+        LEAK,
+        True,
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.5)], ids=str)
 def test_a_kernel_that_is_wrong_without_a_leak_is_found(family, dtype, factor):
     with kernel_changed(lambda output: output * factor):
-        assert "where rounding explains" in traits_of(tiny_model(family).to(dtype)).why_not_by_document
+        assert "where rounding explains" in behaviour_of(tiny_model(family).to(dtype)).why_not_by_document
 
 
 def test_a_model_that_ignores_restarting_positions_is_found_in_bf16():
     model = tiny_model("gpt2").bfloat16()
     model.transformer.wpe.register_forward_pre_hook(lambda _, given: torch.arange(given[0].size(-1))[None])
-    traits = traits_of(model)
-    assert all("where rounding explains" in cause for cause in (traits.why_not_by_document, traits.why_not_separated))
+    behaviour = behaviour_of(model)
+    assert all(
+        "where rounding explains" in cause for cause in (behaviour.why_not_by_document, behaviour.why_not_separated)
+    )
 
 
 @pytest.mark.parametrize(("family", "cause"), [("mamba", "its convolutions"), ("bloom", "takes no position_ids")])
@@ -127,10 +133,10 @@ def test_all_ranks_stop_packing_for_a_fault_on_one_and_still_match(strategy, fau
     model = parallel_copy(stock, MemoryConfig(recompute="selective"), **strategy)
     with kernel_changed(change) if dist.get_rank() == 1 else nullcontext(), warnings_heard() as heard:
         assert_step_matches(model, stock, uneven_rows()[1:])
-    assert not parallelism_of(model).loss.traits.attends_by_document
+    assert not probe_on_ranks(model).attends_by_document
     assert [cause in each for each in heard] == [True][dist.get_rank() :]
     if "tp" not in strategy:  # those ranks share each other's results
-        assert parallelism_of(model).loss.traits.why_not_by_document == f"on rank 1, {cause}"
+        assert probe_on_ranks(model).why_not_by_document == f"on rank 1, {cause}"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
@@ -138,4 +144,4 @@ def test_all_ranks_stop_packing_for_a_fault_on_one_and_still_match(strategy, fau
 @on_ranks(2, device="cuda")
 def test_flash_attention_keeps_documents_apart_in_bf16(family):
     model = parallel_copy(tiny_model(family, hidden_size=32).bfloat16().cuda())
-    assert parallelism_of(model).loss.traits.why_not_by_document is None
+    assert probe_on_ranks(model).why_not_by_document is None

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from hyper_parallel.config import load_config
-from hyper_parallel.trainer import rank as rank_module
+from hyper_parallel.launch import rank as rank_module
 
 TRAIN = "hyper_parallel.trainer.run:train"
 

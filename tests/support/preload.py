@@ -1,6 +1,6 @@
 """Imported once by the process that ranks are forked from, so that a new pool starts in a moment."""
 
-from hyper_parallel.trainer.collector import without_collector
+from hyper_parallel.launch.collector import without_collector
 
 with without_collector():
     import hypothesis  # noqa: F401

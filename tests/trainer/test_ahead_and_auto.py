@@ -10,7 +10,7 @@ from hyper_parallel.auto_parallel import local_run
 from hyper_parallel.config import load_config
 from hyper_parallel.data.steps import Step
 from hyper_parallel.errors import DataError
-from hyper_parallel.trainer.ahead import Ahead
+from hyper_parallel.trainer.prefetch import Ahead
 from tests.distributed.test_compile import graphs_compiled_by
 from tests.support.ranks import on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records

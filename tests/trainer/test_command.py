@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from hyper_parallel.trainer.messages import say
-from hyper_parallel.trainer.slurm import torchrun_variables
+from hyper_parallel.launch.messages import say
+from hyper_parallel.launch.slurm import torchrun_variables
 from tests.support.forked import wait_until
 from tests.support.models import stock_losses, tiny_model
 from tests.support.ranks import run_on_ranks

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.checkpoint import save
+from hyper_parallel.launch.hangs import name_ranks, place_of_threads
 from hyper_parallel.trainer import lock
-from hyper_parallel.trainer.hangs import name_ranks, place_of_threads
 from hyper_parallel.trainer.run import train
 from tests.fault_run import FaultRun
 from tests.support.forked import forked_ranks, wait_until

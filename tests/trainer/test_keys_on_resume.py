@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from hyper_parallel.config import RunConfig, load_config
-from hyper_parallel.trainer.identity import Identity
+from hyper_parallel.trainer.state.identity import Identity
 from tests.checkpoint.test_format_1 import COMMON, FILES
 from tests.config_reference import _sections_in
 from tests.support.ranks import run_on_ranks

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from hyper_parallel import fully_shard
 from hyper_parallel.checkpoint import safetensors_files, save, series
 from hyper_parallel.integration.llamafactory import export_to_hf_format
-from hyper_parallel.trainer import folder
 from hyper_parallel.trainer.run import train
+from hyper_parallel.trainer.state import folder
 from tests.support.forked import forked_ranks
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks

@@ -10,8 +10,8 @@ import pytest
 
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.trainer import launch
-from hyper_parallel.trainer.slurm import check_device_binding
+from hyper_parallel.launch import launcher as launch
+from hyper_parallel.launch.slurm import check_device_binding
 
 
 def batch_script(nodes, tasks, cpus=64):
@@ -109,7 +109,7 @@ def test_binding_is_refused_only_where_it_hides_a_neighbours_device(variable, va
 def test_only_a_command_typed_into_sruns_shell_is_no_task(line, is_task, tmp_path):
     (tmp_path / "ask.py").write_text(
         "import os, pathlib\n"
-        "from hyper_parallel.trainer.slurm import as_in_salloc, torchrun_variables\n"
+        "from hyper_parallel.launch.slurm import as_in_salloc, torchrun_variables\n"
         "pathlib.Path('answer').write_text(str(bool(torchrun_variables(os.environ | as_in_salloc(os.environ)))))"
     )
     ours, theirs = os.openpty()

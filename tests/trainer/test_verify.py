@@ -112,7 +112,7 @@ def test_a_strategy_for_70_billion_parameters_is_verified_on_four_ranks(tmp_path
 
 def test_a_mismatch_exits_with_1(capsys):
     wrong = {"ok": False, "loss_error": 0.0, "gradient_error": float("nan"), "worst_parameter": "w"}
-    with mock.patch("hyper_parallel.trainer.launch.launch", return_value=wrong):
+    with mock.patch("hyper_parallel.launch.launcher.launch", return_value=wrong):
         assert main(["verify", "model.path=any", "--json"]) == 1
     assert json.loads(capsys.readouterr().out) == wrong | {"gradient_error": None}
 
@@ -120,7 +120,7 @@ def test_a_mismatch_exits_with_1(capsys):
 def test_it_takes_the_ranks_that_srun_started(monkeypatch):
     for name, value in {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}.items():
         monkeypatch.setenv(name, value)
-    with mock.patch.dict(os.environ), mock.patch("hyper_parallel.trainer.launch.run_rank", return_value=None) as rank:
+    with mock.patch.dict(os.environ), mock.patch("hyper_parallel.launch.launcher.run_rank", return_value=None) as rank:
         assert main(["verify", "model.path=any"]) == 0
     rank.assert_called_once()
 

@@ -142,7 +142,7 @@ def test_tf32_is_off_only_while_it_compares(saved_models):
 def test_the_command_names_each_precision(saved_models, capsys):
     config = load_config(None, [f"model.path={saved_models / 'llama'}", "train.precision=bf16"])
     verdict = run_on_ranks(1, trial.verify_shrunk, config=config)[0]
-    with mock.patch("hyper_parallel.trainer.launch.launch", return_value=verdict):
+    with mock.patch("hyper_parallel.launch.launcher.launch", return_value=verdict):
         assert main(["verify", "model.path=any"]) == 0
         assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()[::2]] == [
             "OK in fp32",

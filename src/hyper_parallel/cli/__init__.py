@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from hyper_parallel.cli import codegen, doctor, estimate, export, plan, prepare, search, train, verify
 from hyper_parallel.errors import HyperParallelError
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.messages import say
 
 _COMMANDS = {
     "train": train,

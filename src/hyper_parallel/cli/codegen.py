@@ -9,7 +9,7 @@ from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.codegen.folder import BundleFolder
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.messages import say
 
 Answer = tuple[dict[str, Any], str]
 """For programs, and for people."""

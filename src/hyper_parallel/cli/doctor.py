@@ -15,7 +15,7 @@ from hyper_parallel.cli.arguments import (
 from hyper_parallel.cli.files import write_output
 from hyper_parallel.cli.output import print_json
 from hyper_parallel.doctor.supervisor import examine
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

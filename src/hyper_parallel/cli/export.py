@@ -3,8 +3,8 @@
 import argparse
 
 from hyper_parallel.cli.arguments import keyword, location
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import say, show_messages
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import say, show_messages
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

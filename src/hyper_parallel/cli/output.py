@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from hyper_parallel.trainer.messages import escaped
+from hyper_parallel.launch.messages import escaped
 
 
 class _TableOfText(Table):

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_devices_argument, add_json_argument, read_config
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

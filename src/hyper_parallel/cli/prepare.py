@@ -6,8 +6,8 @@ import sys
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import say, show_messages
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import say, show_messages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, 
 from hyper_parallel.cli.files import write_output
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 from hyper_parallel.config.yaml_text import format_yaml
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import say
 
 if TYPE_CHECKING:
     from hyper_parallel.auto_parallel import Ranking

@@ -3,7 +3,7 @@
 import argparse
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_nproc_argument, read_config, whole_number
-from hyper_parallel.trainer.collector import without_collector
+from hyper_parallel.launch.collector import without_collector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments)
     with without_collector():
-        from hyper_parallel.trainer.launch import launch
+        from hyper_parallel.launch.launcher import launch
 
     launch("hyper_parallel.trainer.run:train", config, arguments.nproc, arguments.max_restarts)
     return 0

@@ -4,8 +4,8 @@ import argparse
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, add_nproc_argument, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.messages import say
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import say
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.verdict import describe
 
@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     nproc = arguments.nproc or max(strategy.fewest_ranks, 2 if strategy.dp_shard == "auto" else 1)
     with stdout_kept_for_json(arguments.json):
         with without_collector():
+            from hyper_parallel.launch.launcher import has_launcher, launch, use_cpu_unless_devices_for
             from hyper_parallel.platform import get_platform
-            from hyper_parallel.trainer.launch import has_launcher, launch, use_cpu_unless_devices_for
 
         if config.train.precision == "auto" and get_platform().is_accelerator:  # also if the check falls to the CPU
             config = config.with_values({"train.precision": "bf16-mixed"})

@@ -1,4 +1,4 @@
-"""Which line of source calls each module, and with what, from one run of the hollow model."""
+"""Which line of source calls each module, and with what, from one run of the proxy model."""
 
 import inspect
 import linecache
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.tensor_parallel.dataflow import TRACED_TOKENS
+from hyper_parallel.models.analysis.proxy import Call, ProxyModel, isolated, keeping_no_tensors, recorded
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import Call, HollowModel, isolated, keeping_no_tensors, recorded
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,21 @@ class Caller:
 
 
 class Trace:
-    def __init__(self, hollow: HollowModel, names: Iterable[str], splits_context: bool) -> None:
+    def __init__(self, proxy: ProxyModel, names: Iterable[str], splits_context: bool) -> None:
         self.callers: dict[str, list[Caller]] = {}
         self.attention_callers: list[Caller] = []
-        watched = {name: hollow.model.get_submodule(name) for name in names}
+        watched = {name: proxy.model.get_submodule(name) for name in names}
         with isolated(), keeping_no_tensors(), ExitStack() as hooks:
-            for projection in hollow.projections.values():
+            for projection in proxy.projections.values():
                 hooks.enter_context(projection.module.register_forward_hook(_as_if_trained))
             for name, module in watched.items():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._note_caller, name)))
             self.calls: dict[str, list[Call]] = hooks.enter_context(recorded(watched.items()))
-            inputs = {"input_ids": (ids := hollow.tokens(TRACED_TOKENS))}
+            inputs = {"input_ids": (ids := proxy.tokens(TRACED_TOKENS))}
             if splits_context:
-                hooks.enter_context(attention_replaced(hollow.model, self._attend))
+                hooks.enter_context(attention_replaced(proxy.model, self._attend))
                 inputs |= {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(TRACED_TOKENS)[None]}
-            run_model(hollow.model, **inputs)
+            run_model(proxy.model, **inputs)
 
     def _note_caller(self, name: str, module: nn.Module, _args: Any) -> None:
         self.callers.setdefault(name, []).append(_nearest_caller(lambda caller: caller is not module))
@@ -59,7 +59,7 @@ class Trace:
 
 
 def _as_if_trained(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
-    """The hollow model's linear layers do not read their weights."""
+    """The proxy model's linear layers do not read their weights."""
     return output if output.requires_grad else output.detach().requires_grad_() * 1
 
 

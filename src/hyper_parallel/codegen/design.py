@@ -72,8 +72,8 @@ class Design:
             model = add_adapters(model, config.model.lora)
         findings: dict[Any, Any] = {}
         plan = planner.plan(model, findings)
-        hollow = findings["flow"].hollow if "flow" in findings else None
-        return cls(original, planned, model, plan, find_edits(model, plan, hollow, planned))
+        proxy = findings["flow"].proxy if "flow" in findings else None
+        return cls(original, planned, model, plan, find_edits(model, plan, proxy, planned))
 
     @property
     def signature(self) -> Signature:

@@ -16,9 +16,9 @@ from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.expert_parallel.plan import stacked_experts
 from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
 from hyper_parallel.distributed.tensor_parallel.region import joined
-from hyper_parallel.models.hollow import HollowModel
-from hyper_parallel.models.projections import as_projection, is_fused_experts
-from hyper_parallel.models.structure import is_norm
+from hyper_parallel.models.analysis.projections import as_projection, is_fused_experts
+from hyper_parallel.models.analysis.proxy import ProxyModel
+from hyper_parallel.models.analysis.structure import is_norm
 
 COMMENTS = {
     "tp.all_reduce_features": "tp: Shard(-1) -> Replicate, since this norm spans the heads. Backward all-reduces too.",
@@ -90,8 +90,8 @@ def _worded(edit: Edit) -> str:
     )
 
 
-def find_edits(model: nn.Module, plan: Plan, hollow: HollowModel | None, file: ModelingFile) -> Edits:
-    by_module = _Finder(plan, hollow, file).run() if hollow else {}
+def find_edits(model: nn.Module, plan: Plan, proxy: ProxyModel | None, file: ModelingFile) -> Edits:
+    by_module = _Finder(plan, proxy, file).run() if proxy else {}
     every = dict.fromkeys(edit for own in by_module.values() for edit in own)
     variants: dict[str, str] = {}
     known: dict[tuple[type, frozenset[Edit]], str] = {}
@@ -119,9 +119,9 @@ def _variant_name(module_name: str, taken: list[str]) -> str:
 
 
 class _Finder:
-    def __init__(self, plan: Plan, hollow: HollowModel, file: ModelingFile) -> None:
-        self._plan, self._hollow, self._model, self._file = plan, hollow, hollow.model, file
-        self._names = {module: name for name, module in hollow.model.named_modules()}
+    def __init__(self, plan: Plan, proxy: ProxyModel, file: ModelingFile) -> None:
+        self._plan, self._proxy, self._model, self._file = plan, proxy, proxy.model, file
+        self._names = {module: name for name, module in proxy.model.named_modules()}
         self._found: defaultdict[str, list[Edit]] = defaultdict(list)
 
     def run(self) -> dict[str, list[Edit]]:
@@ -131,7 +131,7 @@ class _Finder:
             crossings += ends_of_stage(block, block)  # any block may be one, so that the cuts do not shape the code
         if crossings or plan.strategy.cp > 1:
             watched = [*(each.module for each in crossings), *(owner for owner, _ in plan.regions)]
-            self._trace = Trace(self._hollow, watched, splits_context=plan.strategy.cp > 1)
+            self._trace = Trace(self._proxy, watched, splits_context=plan.strategy.cp > 1)
             for crossing in crossings:
                 self._place(crossing)
             for caller in self._trace.attention_callers:

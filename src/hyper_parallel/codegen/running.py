@@ -133,5 +133,5 @@ def _without_shortcuts(plan: Plan) -> Plan:
     """A pipeline cannot probe the edited model. So its own attention runs, on documents apart, and its own logits."""
     if plan.pipeline is None:
         return plan
-    traits = replace(plan.pipeline.traits, transform=None, attends_by_document=False, separates_documents=False)
-    return plan.model_copy(update={"pipeline": replace(plan.pipeline, traits=traits)})
+    behaviour = replace(plan.pipeline.traits, transform=None, attends_by_document=False, separates_documents=False)
+    return plan.model_copy(update={"pipeline": replace(plan.pipeline, traits=behaviour)})

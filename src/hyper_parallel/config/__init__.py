@@ -4,6 +4,7 @@ from hyper_parallel.config.data import DataConfig, Source
 from hyper_parallel.config.files import dump_config, load_config
 from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import LoraSettings, ModelConfig
+from hyper_parallel.config.objective import ObjectiveConfig
 from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.run import EstimateConfig, OptimizerConfig, OutputConfig, RunConfig, TrainConfig
 from hyper_parallel.config.unbuilt import refuse_unbuilt, refuse_unbuilt_sections
@@ -14,6 +15,7 @@ __all__ = [
     "LoraSettings",
     "MemoryConfig",
     "ModelConfig",
+    "ObjectiveConfig",
     "OptimizerConfig",
     "OutputConfig",
     "RunConfig",

@@ -27,6 +27,7 @@ RULES: dict[str, dict[OnResume, str]] = {
         FREE: "cache_dir",
     },
     "data.<source>.": {FIXED: "weight", BY_CONTENT: "path name split revision columns"},
+    "objective.": {FIXED: "name"},
     "parallel.": {
         FREE: "dp_replicate dp_shard zero tp sp cp cp_mode ep pp pp_schedule pp_chunks pp_layers pp_regather "
         "transport plan_overrides timeout_s"

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from hyper_parallel.config.data import DataConfig
 from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import ModelConfig
+from hyper_parallel.config.objective import ObjectiveConfig
 from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.section import Section
 from hyper_parallel.config.values import (
@@ -153,6 +154,7 @@ class RunConfig(Section):
 
     model: ModelConfig = Field(description="Set model.path to a Hub name or a folder.")
     data: DataConfig = Field(default=DataConfig(), description="The records, and how they become rows.")
+    objective: ObjectiveConfig = Field(default=ObjectiveConfig(), description="What the run minimises.")
     parallel: Strategy = Field(default=Strategy(), description="How the model is spread over ranks.")
     memory: MemoryConfig = Field(default=MemoryConfig(), description="Ways to trade time for memory.")
     train: TrainConfig = Field(default=TrainConfig(), description="The run's length, batches and arithmetic.")

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hyper_parallel.models.batch import IGNORE
+from hyper_parallel.batch import IGNORE
 
 TOKENS, LABELS, LABELLED, RECORDS = range(4)
 """The columns of `Documents.totals`."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hyper_parallel.batch import IGNORE
 from hyper_parallel.data.documents import Documents
-from hyper_parallel.models.batch import IGNORE
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,9 +25,10 @@ from hyper_parallel.distributed.planner import ShardingPlanner
 from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis.projections import choose_matrix_library
 from hyper_parallel.models.hub_kernels import settle_hub_kernels
 from hyper_parallel.models.loss import LanguageModelLoss
-from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -130,6 +131,11 @@ def plan_of(model: nn.Module) -> Plan:
     return parallelism_of(model).plan
 
 
+def probe_on_ranks(model: nn.Module) -> Behaviour:
+    """The first call runs the model on a few tokens, so all ranks must make it together, once it has weights."""
+    return parallelism_of(model).loss.behaviour
+
+
 def has_plan(model: nn.Module) -> bool:
     return hasattr(model, _ATTRIBUTE)
 
@@ -166,6 +172,6 @@ def _loss(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModelLoss:
         get_platform(),
         chunked=plan.memory.loss == "chunked",
         vocabulary=vocabulary_range(plan, meshes),
-        traits=plan.pipeline.traits if plan.pipeline else None,
+        behaviour=plan.pipeline.traits if plan.pipeline else None,
         sum_over_parts=lambda part: reduce_over(part.clone(), context_groups),
     )

@@ -13,7 +13,7 @@ from hyper_parallel.distributed.tensor_parallel.apply import own_regions
 from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
-from hyper_parallel.models.hollow import with_first_tensor
+from hyper_parallel.models.analysis.proxy import with_first_tensor
 
 
 @dataclass(frozen=True)

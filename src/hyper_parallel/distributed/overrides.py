@@ -12,8 +12,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement, placement_text
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.analysis.structure import enclosing
 from hyper_parallel.models.lora import stock_name
-from hyper_parallel.models.structure import enclosing
 
 _SPEC = TypeAdapter(ModuleShardingSpec)
 _ENDS = ("in_src", "in_dst", "out_src", "out_dst")

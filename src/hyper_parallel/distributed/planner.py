@@ -21,9 +21,9 @@ from hyper_parallel.distributed.tensor_parallel.infer import Inference
 from hyper_parallel.distributed.tensor_parallel.report import report_replicated
 from hyper_parallel.distributed.tensor_parallel.sequence_check import plan_sequence_split
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.hollow import HollowModel, isolated, refuse_if_unrunnable
+from hyper_parallel.models.analysis.proxy import ProxyModel, isolated, refuse_if_unrunnable
+from hyper_parallel.models.analysis.structure import find_blocks, stock_model
 from hyper_parallel.models.lora import refuse_shared_adapters
-from hyper_parallel.models.structure import find_blocks, stock_model
 
 _BUDGET_NOTE = "Only train, estimate and search fit a run to memory.budget_gib. Here recompute=auto recomputes nothing."
 
@@ -70,7 +70,7 @@ class ShardingPlanner:
                 whole_sequence, on_own_tokens = once(("sp", strategy.tp), plan_sequence_split, found.flow, plan.regions)
                 plan = _with(plan, whole_sequence=whole_sequence)
             if found and self.strategy.cp > 1:
-                plan = _with_cp_mode(plan, once("cp", heads_by_attention, found.flow.hollow, strategy.cp))
+                plan = _with_cp_mode(plan, once("cp", heads_by_attention, found.flow.proxy, strategy.cp))
             if found and self.strategy.ep > 1:
                 plan = _with(plan, experts=once(("ep", strategy.ep), plan_experts, model, found.flow, strategy.ep))
             if found and self.strategy.pp > 1:
@@ -90,10 +90,8 @@ class ShardingPlanner:
     ) -> Inference | None:
         """Sharding needs no knowledge of the model's insides, so for that alone this may fail."""
         try:
-            flow, tp = once("flow", lambda: Dataflow(HollowModel(model))), self.strategy.tp
-            return once(
-                ("tp", tp), Inference(model, flow, tp, wanted_splits(flow.hollow.model, asked), self.derive).run
-            )
+            flow, tp = once("flow", lambda: Dataflow(ProxyModel(model))), self.strategy.tp
+            return once(("tp", tp), Inference(model, flow, tp, wanted_splits(flow.proxy.model, asked), self.derive).run)
         except ConfigError:
             raise
         except Exception as error:  # the model's own code, run in a way that it was not written for

@@ -7,9 +7,9 @@ from hyper_parallel.config import load_config
 from hyper_parallel.doctor.report import Report
 from hyper_parallel.doctor.supervisor import BEFORE_THE_RANKS
 from hyper_parallel.errors import HyperParallelError
+from hyper_parallel.launch.launcher import has_launcher, launch
+from hyper_parallel.launch.messages import say
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.launch import has_launcher, launch
-from hyper_parallel.trainer.messages import say
 from hyper_parallel.verify import machine
 
 

@@ -10,8 +10,8 @@ from hyper_parallel import host
 from hyper_parallel.auto_parallel.sapp_nd.time.network import host_link_s
 from hyper_parallel.doctor.check import Check, Finding, gib
 from hyper_parallel.doctor.survey import Survey, largest_buffer, seconds_of
+from hyper_parallel.launch.slurm import ENOUGH_CPUS
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.slurm import ENOUGH_CPUS
 
 _FILES_ALONE, _FILES_FOR_EACH_RANK = 256, 4  # a gloo group keeps a socket for each peer
 _SHARED_FOR_EACH_RANK = 2**27

@@ -21,7 +21,7 @@ from hyper_parallel.doctor.software import software_checks
 from hyper_parallel.doctor.steps import step_checks
 from hyper_parallel.doctor.survey import Survey
 from hyper_parallel.errors import RunError
-from hyper_parallel.trainer.hangs import name_ranks
+from hyper_parallel.launch.hangs import name_ranks
 
 _PATIENCE_S = 15  # of a rank whose check has raised, for the others to end theirs
 _MOST_LINES = 6

@@ -14,8 +14,8 @@ from hyper_parallel.core.agreement import on_first_rank
 from hyper_parallel.data import Row
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.doctor.check import Check, Finding
-from hyper_parallel.models.probe import Traits
-from hyper_parallel.models.structure import ordinary_tokens
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis.structure import ordinary_tokens
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 from hyper_parallel.trainer.step import take_step
@@ -75,8 +75,8 @@ def _train(config: RunConfig, degrees: dict[str, Any]) -> Finding:
         found = trial.compare(rows, precision)
         if not found["ok"]:
             return Finding(describe(found), ok=False)
-        losses, traits = _losses(trial, rows)
-        expected = on_first_rank(partial(_stock_losses, trial, rows, traits), dist.group.WORLD)
+        losses, behaviour = _losses(trial, rows)
+        expected = on_first_rank(partial(_stock_losses, trial, rows, behaviour), dist.group.WORLD)
     limit = TOLERANCE * expected[0] if precision == "fp32" else _SHARE_OF_THE_FALL * (expected[0] - expected[-1])
     fall = f"{_STEPS} steps in {precision} take the loss from {losses[0]:.4f} to {losses[-1]:.4f}"
     return Finding(
@@ -85,18 +85,18 @@ def _train(config: RunConfig, degrees: dict[str, Any]) -> Finding:
     )
 
 
-def _losses(trial: Trial, rows: Sequence[Row]) -> tuple[list[float], Traits]:
+def _losses(trial: Trial, rows: Sequence[Row]) -> tuple[list[float], Behaviour]:
     model = trial.blueprint(trial.config.train.precision).build()
     optimizers, batches = build_optimizers(model, trial.config.optimizer), trial.micro_batches(model, rows)
     losses = [take_step(model, optimizers, batches, _LR, trial.config.train.clip_norm)["loss"] for _ in range(_STEPS)]
-    return losses, parallelism_of(model).loss.traits
+    return losses, parallelism_of(model).loss.behaviour
 
 
-def _stock_losses(trial: Trial, rows: Sequence[Row], traits: Traits) -> list[float]:
+def _stock_losses(trial: Trial, rows: Sequence[Row], behaviour: Behaviour) -> list[float]:
     stock, losses = load_stock(trial.model_config, trial.config.model).to(get_platform().device), []
     optimizer = torch.optim.AdamW(stock.parameters(), _LR, weight_decay=0.0, foreach=False)
     for _ in range(_STEPS):
-        losses.append(stock_backward(stock, rows, traits))
+        losses.append(stock_backward(stock, rows, behaviour))
         torch.nn.utils.clip_grad_norm_(stock.parameters(), trial.config.train.clip_norm)
         optimizer.step()
         optimizer.zero_grad()

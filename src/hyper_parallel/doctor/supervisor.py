@@ -12,8 +12,8 @@ from pathlib import Path
 
 from hyper_parallel.doctor.report import Report, without_secrets
 from hyper_parallel.errors import RunError
-from hyper_parallel.trainer.messages import say
-from hyper_parallel.trainer.slurm import as_in_salloc
+from hyper_parallel.launch.messages import say
+from hyper_parallel.launch.slurm import as_in_salloc
 
 BEFORE_THE_RANKS = "start"
 """The stem of the journal that is written before the rendezvous. Each rank's has its number."""

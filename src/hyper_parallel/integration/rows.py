@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.batch import IGNORE, MicroBatch
 
 
-def read_rows(inputs: Mapping[str, Any], has_flash_attention: bool) -> MicroBatch:
+def read_rows(inputs: Mapping[str, Any], has_flash_attention: bool) -> Batch:
     """Its positions only mark the documents: they count from 0 in each. Without labels, nothing is labelled."""
     input_ids, labels, targets, mask, positions = (
         None if inputs.get(key) is None else inputs[key].cpu()
@@ -34,7 +34,7 @@ def read_rows(inputs: Mapping[str, Any], has_flash_attention: bool) -> MicroBatc
         follows_on = of_text.expand_as(input_ids).diff() == 1
     columns = torch.arange(input_ids.size(1), device="cpu")
     counted = columns - _first_columns(follows_on | ~is_real[:, 1:] | ~is_real[:, :-1])
-    return MicroBatch(input_ids, targets, is_real, None if bool((counted == columns).all()) else counted)
+    return Batch(input_ids, targets, is_real, None if bool((counted == columns).all()) else counted)
 
 
 def _first_columns(follows_on: Tensor) -> Tensor:

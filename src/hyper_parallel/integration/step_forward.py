@@ -17,6 +17,7 @@ from torch.nn import functional
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper
 from hyper_parallel.core.collectives import summed
 from hyper_parallel.core.torch_private import call_after_backward
@@ -25,10 +26,9 @@ from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.tensor_parallel.transfers import gather_along, paired
 from hyper_parallel.integration.media import split_at_decoder, text_decoder
 from hyper_parallel.integration.rows import read_rows
-from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.loss import Losses
-from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class StepForward(ForwardWrapper):
         self._usual_result = usual_result
         self._result: Result | None = None
         self._parallelism, self._backward = parallelism_of(model), ExitStack()
-        self._traits = self._parallelism.loss.traits  # probed now, while all ranks are here
+        self._behaviour = self._parallelism.loss.behaviour  # probed now, while all ranks are here
         self._has_warned = False
 
     @contextmanager
@@ -108,9 +108,9 @@ class StepForward(ForwardWrapper):
         return None
 
     def _loss_alone(self, inputs: dict[str, Any]) -> Any:
-        traits, mask = self._traits, inputs.get("attention_mask")
-        is_plain = traits.loss_is_cross_entropy and traits.shifts_labels and not traits.has_balance_loss
-        if not is_plain or traits.transform is None or any(key not in _TEXT for key in inputs):
+        behaviour, mask = self._behaviour, inputs.get("attention_mask")
+        is_plain = behaviour.loss_is_cross_entropy and behaviour.shifts_labels and not behaviour.has_balance_loss
+        if not is_plain or behaviour.transform is None or any(key not in _TEXT for key in inputs):
             return None
         if mask is not None and (mask.ndim != 2 or "position_ids" in inputs or mask.max() > 1):
             return None
@@ -160,8 +160,8 @@ class StepForward(ForwardWrapper):
         whole = {key: value for key, value in inputs.items() if key not in _LABELS + _DOCUMENT_ENDS}
         return forward(**whole | {key: value for key, value in of_part.items() if not isinstance(value, Tensor)})
 
-    def _with_logits(self, part: MicroBatch) -> tuple[Losses, Tensor]:
-        loss, routers = self._parallelism.loss, self._traits.routers
+    def _with_logits(self, part: Batch) -> tuple[Losses, Tensor]:
+        loss, routers = self._parallelism.loss, self._behaviour.routers
         with loss.tallied(part, None) as tally:
             logits = run_model(self.module, **loss.inputs_for(part)).logits
         targets, total = part.targets[0].to(logits.device), tally()
@@ -169,13 +169,13 @@ class StepForward(ForwardWrapper):
         balance = None if routers is None or total is None else routers.loss(total, add_up)
         return Losses(functional.cross_entropy(logits[0].float(), targets, reduction="sum"), balance), logits
 
-    def _output(self, losses: Losses, batch: MicroBatch, inputs: dict[str, Any], logits: Tensor | None = None) -> Any:
+    def _output(self, losses: Losses, batch: Batch, inputs: dict[str, Any], logits: Tensor | None = None) -> Any:
         balance = None if losses.balance is None else losses.balance / batch.tokens
         if "labels" not in inputs:
             return MoeCausalLMOutputWithPast(aux_loss=balance, logits=logits)
         loss = losses.cross_entropy / inputs.get("num_items_in_batch", batch.labelled_tokens)
         if balance is not None:
-            loss = loss + self._traits.balance_weight * balance
+            loss = loss + self._behaviour.balance_weight * balance
         return MoeCausalLMOutputWithPast(loss=loss, aux_loss=balance, logits=logits)
 
     def _enter_for_backward(self, attention: Callable[[], AbstractContextManager[Any]]) -> None:

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.structure import enclosing, find_blocks
+from hyper_parallel.models.analysis.structure import enclosing, find_blocks
 from hyper_parallel.models.transformers_private import initialise_module
 from hyper_parallel.platform import Platform, get_platform
 

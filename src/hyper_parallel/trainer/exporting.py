@@ -16,8 +16,8 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.core.agreement import on_first_rank
 from hyper_parallel.data import outside_timeout
 from hyper_parallel.errors import CheckpointError, RunError
-from hyper_parallel.trainer.folder import RunFolder
-from hyper_parallel.trainer.state import RunRecord
+from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.trainer.state.records import RunRecord
 
 logger = logging.getLogger(__name__)
 

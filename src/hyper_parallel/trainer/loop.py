@@ -15,15 +15,15 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.data import PreparedData, Row, Rows, collate
 from hyper_parallel.distributed import forward_backward, plan_of
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.initial_values import seed_for
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.ahead import Ahead
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
-from hyper_parallel.trainer.resume import Start
-from hyper_parallel.trainer.state import RunState
+from hyper_parallel.trainer.prefetch import Ahead
+from hyper_parallel.trainer.state.records import RunState
+from hyper_parallel.trainer.state.resume import Start
 from hyper_parallel.trainer.step import Metrics, is_finite_on, take_step
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class TrainingLoop:
         return {name: state for optimizer in self._optimizers for name, state in optimizer.state.items()}
 
     def _prepare_generators(self) -> None:
-        _ = parallelism_of(self._model).loss.traits  # probed now, so that no step differs by being a process's first
+        probe_on_ranks(self._model)  # probed now, so that no step differs by being a process's first
         checkpoint = self._start.checkpoint
         if checkpoint and self._start.state.degrees == self._degrees and restore_random_state(checkpoint):
             return

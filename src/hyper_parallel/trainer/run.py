@@ -25,20 +25,20 @@ from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError, HyperParallelError, RunError, RunStopped
 from hyper_parallel.host import tune_cpu_rank
+from hyper_parallel.launch.hangs import name_ranks
+from hyper_parallel.launch.rendezvous import launch_time
+from hyper_parallel.launch.signals import StopRequest, stop_requests
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
+from hyper_parallel.trainer.callbacks.progress import progress
+from hyper_parallel.trainer.callbacks.reporters import check_reporters, reporters
+from hyper_parallel.trainer.callbacks.saving import Saving, Votes
 from hyper_parallel.trainer.exporting import export_again, export_trained, keep_last_weights
-from hyper_parallel.trainer.folder import RunFolder
-from hyper_parallel.trainer.hangs import name_ranks
 from hyper_parallel.trainer.loop import NotFiniteError, TrainingLoop
-from hyper_parallel.trainer.meeting import launch_time
 from hyper_parallel.trainer.out_of_memory import Expectation, explaining_out_of_memory
-from hyper_parallel.trainer.progress import progress
-from hyper_parallel.trainer.reporters import check_reporters, reporters
-from hyper_parallel.trainer.resume import Start, StartFinder
-from hyper_parallel.trainer.saving import Saving, Votes
-from hyper_parallel.trainer.signals import StopRequest, stop_requests
-from hyper_parallel.trainer.state import RunRecord
+from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.trainer.state.records import RunRecord
+from hyper_parallel.trainer.state.resume import Start, StartFinder
 from hyper_parallel.verify.preflight import check_before_training
 
 logger = logging.getLogger(__name__)

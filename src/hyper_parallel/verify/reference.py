@@ -15,15 +15,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.data import IGNORE, Row
-from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.analysis.probe import Behaviour
 from hyper_parallel.models.build import kernel_choices
 from hyper_parallel.models.hub import pinned
 from hyper_parallel.models.initial_values import seed_for
 from hyper_parallel.models.lora import add_adapters
-from hyper_parallel.models.position_tables import Spans, is_position_table, tables_by_document
-from hyper_parallel.models.probe import Traits
+from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
 from hyper_parallel.platform import get_platform
 
 _NOISE = 0.02
@@ -74,7 +74,7 @@ def rounding_otherwise(stock: Any, seed: int, precision: str) -> AbstractContext
     return stock.get_input_embeddings().register_forward_hook(nudge)
 
 
-def stock_backward(stock: Any, rows: Sequence[Row], traits: Traits) -> float:
+def stock_backward(stock: Any, rows: Sequence[Row], behaviour: Behaviour) -> float:
     """Give `stock` the gradients of a step on `rows`, each document on its own, and return the loss.
 
     A row that is there several times runs once.
@@ -90,16 +90,16 @@ def stock_backward(stock: Any, rows: Sequence[Row], traits: Traits) -> float:
         for document, document_targets in zip(ids, targets, strict=True):
             if (document_targets != IGNORE).any():
                 with _forgetting(tables):
-                    loss = _summed_loss(stock, document, document_targets, traits) * (times / labelled)
+                    loss = _summed_loss(stock, document, document_targets, behaviour) * (times / labelled)
                 loss.backward()
                 total += loss.item()
-        if traits.balance_weight:
+        if behaviour.balance_weight:
             mask = pad_sequence([torch.ones_like(document) for document in ids], batch_first=True)
             inputs = {"input_ids": pad_sequence(list(ids), batch_first=True), "attention_mask": mask}
-            spans = Spans.of(MicroBatch.parse(inputs | {"labels": inputs["input_ids"]}))
+            spans = Spans.of(Batch.parse(inputs | {"labels": inputs["input_ids"]}))
             with _forgetting(tables), tables_by_document(stock, spans):  # the formula needs them in one forward
                 output = stock(**inputs, use_cache=False)
-            (traits.balance_weight * output.aux_loss * (times * len(row) / tokens)).backward()
+            (behaviour.balance_weight * output.aux_loss * (times * len(row) / tokens)).backward()
     return total
 
 
@@ -116,13 +116,13 @@ def _forgetting(tables: Sequence[nn.Module]) -> Iterator[None]:
         vars(table).update(state)
 
 
-def _summed_loss(stock: Any, input_ids: Tensor, targets: Tensor, traits: Traits) -> Tensor:
-    if traits.loss_is_cross_entropy:
+def _summed_loss(stock: Any, input_ids: Tensor, targets: Tensor, behaviour: Behaviour) -> Tensor:
+    if behaviour.loss_is_cross_entropy:
         logits = stock(input_ids=input_ids[None], use_cache=False).logits[0]
         return functional.cross_entropy(logits.float(), targets, reduction="sum")
-    labels = targets.roll(1) if traits.shifts_labels else targets
+    labels = targets.roll(1) if behaviour.shifts_labels else targets
     output = stock(input_ids=input_ids[None], labels=labels[None], use_cache=False)
-    mean = output.loss - (traits.balance_weight * output.aux_loss if traits.has_balance_loss else 0)
+    mean = output.loss - (behaviour.balance_weight * output.aux_loss if behaviour.has_balance_loss else 0)
     return mean * (targets != IGNORE).sum()
 
 

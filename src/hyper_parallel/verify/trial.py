@@ -27,11 +27,11 @@ from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, outside_timeout, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import forward_backward, plan_of
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis.structure import find_blocks, ordinary_tokens
 from hyper_parallel.models.build import build_described, build_on_meta, load_model_config
-from hyper_parallel.models.probe import Traits
 from hyper_parallel.models.shrink import Keep, shrink_config, without_dropout
-from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, Step, compare
@@ -170,11 +170,11 @@ class Trial:
         device: torch.device,
         step: Step,
         choices: list[Choices],
-        traits: Traits,
+        behaviour: Behaviour,
         strategy: str,
     ) -> Comparison:
         load = partial(load_stock, self.model_config, self.config.model, DTYPES[precision])
-        exact = _stock_step(load().to(device).float(), rows, traits, choices)  # on the weights as they were rounded
+        exact = _stock_step(load().to(device).float(), rows, behaviour, choices)  # on the weights as they were rounded
         if precision == "fp32":
             found = compare(step, exact, None, precision, strategy)
             if found["ok"] or not self.allows_for_sensitivity:
@@ -182,25 +182,27 @@ class Trial:
         stock, allowance = load().to(device), Allowance(exact)
         for sample in range(_MOST_SAMPLES):  # its error may be small by luck, so a mismatch has to survive more
             with rounding_otherwise(stock, sample, precision) if sample else nullcontext():
-                allowance.include(_stock_step(stock, rows, traits, choices))
+                allowance.include(_stock_step(stock, rows, behaviour, choices))
             if (found := compare(step, exact, allowance, precision, strategy))["ok"]:
                 break
         return found
 
-    def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[Step, list[Choices], Traits, str]:
+    def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[Step, list[Choices], Behaviour, str]:
         model = self.blueprint(precision).build(tries_compiling=self.tries_compiling)
         for name, param in model.named_parameters():
             if (value := adapter_value(name, layout_of(param).shape)) is not None:
                 layout_of(param).take(value, local_of(param))
-        plan, traits, rank = plan_of(model), parallelism_of(model).loss.traits, dist.get_rank()
+        plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
         is_exact = precision == "fp32"
-        with nullcontext(Choices()) if is_exact else recording(model, plan.blocks_of(rank), traits.routers) as choices:
+        with (
+            nullcontext(Choices()) if is_exact else recording(model, plan.blocks_of(rank), behaviour.routers) as choices
+        ):
             loss = forward_backward(model, self.micro_batches(model, rows)).item()
         place, places = plan.data_rank(rank), plan.data_ranks
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
         has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
         of_ranks = _gathered(dict(choices) if has_news else {}, dist.group.WORLD)
-        return Step(loss, _whole_gradients(model)), of_ranks, traits, plan.summary
+        return Step(loss, _whole_gradients(model)), of_ranks, behaviour, plan.summary
 
 
 @contextmanager
@@ -228,10 +230,10 @@ def _seen_by_all(scratch: str) -> str:
     return scratch
 
 
-def _stock_step(stock: nn.Module, rows: Sequence[Row], traits: Traits, choices: list[Choices]) -> Step:
+def _stock_step(stock: nn.Module, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> Step:
     stock.zero_grad()
     with following(stock, choices):
-        loss = stock_backward(stock, rows, traits)
+        loss = stock_backward(stock, rows, behaviour)
     return Step(loss, {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None})
 
 

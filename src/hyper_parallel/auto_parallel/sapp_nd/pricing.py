@@ -19,7 +19,7 @@ from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.analysis.structure import stock_model
 
 Value = TypeVar("Value")
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hyper_parallel.batch import IGNORE
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document
 from hyper_parallel.data.labelling.answers import RenderedChat
@@ -16,7 +17,6 @@ from hyper_parallel.data.labelling.template import ChatTemplate
 from hyper_parallel.data.long_text import LONG_TEXT_CHARACTERS, encode_long
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import ConfigError, DataError
-from hyper_parallel.models.batch import IGNORE
 
 
 class Draft(NamedTuple):

@@ -7,7 +7,7 @@ from torch import nn
 
 from hyper_parallel.config.memory import BlockPart
 from hyper_parallel.distributed.tensor_parallel.region import Region
-from hyper_parallel.models.structure import is_norm
+from hyper_parallel.models.analysis.structure import is_norm
 
 Parts = dict[BlockPart, tuple[str, ...]]
 

@@ -11,7 +11,7 @@ from hyper_parallel.config.memory import BlockPart, BlockRecompute
 from hyper_parallel.distributed.activations.parts import Parts, find_parts
 from hyper_parallel.distributed.tensor_parallel.region import Region
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.structure import enclosing, stock_model
+from hyper_parallel.models.analysis.structure import enclosing, stock_model
 
 
 class BlockActivations(BaseModel):

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within, has_document_kernels
 from hyper_parallel.core.attention.tiles import Tile, find_tiles, suits_flash
 from hyper_parallel.distributed.context_parallel.interface import Attention, attend_with, attention_replaced
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.context_parallel.ulysses import to_own_heads, to_own_tokens
-from hyper_parallel.models.batch import MicroBatch
-from hyper_parallel.models.hollow import with_first_tensor
-from hyper_parallel.models.position_tables import Spans, tables_by_document
+from hyper_parallel.models.analysis.proxy import with_first_tensor
+from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
 
 _SPLIT_ATTRIBUTE = "_hyper_parallel_split"
 _RANKS_ATTRIBUTE = "_hyper_parallel_context_ranks"
@@ -27,8 +27,8 @@ _RANKS_ATTRIBUTE = "_hyper_parallel_context_ranks"
 
 @contextmanager
 def own_tokens(
-    model: nn.Module, batch: MicroBatch, group: ProcessGroup, mode: str, each_alone: bool = False
-) -> Iterator[MicroBatch]:
+    model: nn.Module, batch: Batch, group: ProcessGroup, mode: str, each_alone: bool = False
+) -> Iterator[Batch]:
     """This rank's part of `batch`. Run its forward, and the backward that may repeat it, inside the block.
 
     Args:
@@ -50,7 +50,7 @@ def own_tokens(
         yield part
 
 
-def _own_spans(batch: MicroBatch, sequence: Sequence, chunks: list[range], each_alone: bool) -> Spans:
+def _own_spans(batch: Batch, sequence: Sequence, chunks: list[range], each_alone: bool) -> Spans:
     def pick(by_token: Tensor) -> Tensor:
         joined = functional.pad(by_token[batch.is_real], (0, len(sequence) - batch.tokens))
         return torch.cat([joined[chunk.start : chunk.stop] for chunk in chunks])[None]

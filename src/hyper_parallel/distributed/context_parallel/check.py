@@ -1,4 +1,4 @@
-"""Whether a model's tokens meet only in its attention function, found out on its hollow copy."""
+"""Whether a model's tokens meet only in its attention function, found out on its proxy model."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,45 +7,45 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
-from hyper_parallel.distributed.rehearsal import MismatchError, failure_means, refusing, traits_of_divisible_loss
-from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.distributed.dry_run import MismatchError, behaviour_of_divisible_loss, failure_means, refusing
+from hyper_parallel.models.analysis.proxy import Call, ProxyModel, is_same, recorded
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import Call, HollowModel, is_same, recorded
-from hyper_parallel.models.position_tables import Spans, tables_by_document
+from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
 
 _LENGTH = 18
 _OWN_CHUNKS = [range(2, 8), range(11, 16)]  # 11 tokens: a number that is hardly any model's size
 _OWN = [index for chunk in _OWN_CHUNKS for index in chunk]
 
 
-def heads_by_attention(hollow: HollowModel, degree: int) -> dict[str, int]:
+def heads_by_attention(proxy: ProxyModel, degree: int) -> dict[str, int]:
     """The query heads of each module that calls the attention function. Refuses a model that would go wrong."""
     way_out = "parallel.cp=1, and parallel.tp or a shorter data.seq_len to save memory"
-    with refusing(f"parallel.cp={degree}", hollow, way_out):
-        traits = traits_of_divisible_loss(hollow)
-        if not traits.is_causal:
+    with refusing(f"parallel.cp={degree}", proxy, way_out):
+        behaviour = behaviour_of_divisible_loss(proxy)
+        if not behaviour.is_causal:
             raise MismatchError("its tokens see later ones")
-        if traits.feels_length:
+        if behaviour.feels_length:
             raise MismatchError("what its layers compute depends on the row's length")
         with torch.no_grad():
-            return _check_forward(hollow)
+            return _check_forward(proxy)
 
 
-def _check_forward(hollow: HollowModel) -> dict[str, int]:
-    input_ids, names = hollow.tokens(_LENGTH), {module: name for name, module in hollow.model.named_modules()}
-    sequence = Sequence.of(MicroBatch.parse({"input_ids": input_ids, "labels": input_ids}), multiple_of=1)
+def _check_forward(proxy: ProxyModel) -> dict[str, int]:
+    input_ids, names = proxy.tokens(_LENGTH), {module: name for name, module in proxy.model.named_modules()}
+    sequence = Sequence.of(Batch.parse({"input_ids": input_ids, "labels": input_ids}), multiple_of=1)
     whole_attention, results = SplitAttention(sequence, None, "ring"), []
 
     def attend_and_record(call: Attention) -> Tensor:
         results.append((call, whole_attention(call)))
         return results[-1][1].clone()
 
-    stock_logits = run_model(hollow.model, input_ids=input_ids).logits
-    whole = _run(hollow, sequence.part([range(_LENGTH)]), attend_and_record)
+    stock_logits = run_model(proxy.model, input_ids=input_ids).logits
+    whole = _run(proxy, sequence.part([range(_LENGTH)]), attend_and_record)
     if not results:
         raise MismatchError("its layers do not use transformers' attention interface")
     if not is_same(whole[""][0].output.logits, stock_logits):
@@ -66,25 +66,25 @@ def _check_forward(hollow: HollowModel) -> dict[str, int]:
 
     wrong: list[str] = []
     with _Counting() as counting:
-        own = _run(hollow, sequence.part(_OWN_CHUNKS), reply)
+        own = _run(proxy, sequence.part(_OWN_CHUNKS), reply)
     if wrong or not is_same(own[""][0].output.logits, whole[""][0].output.logits[:, _OWN]):
         culprit = next(_differing(whole, own), wrong[0] if wrong else "")
-        kind = type(hollow.model.get_submodule(culprit)).__name__
+        kind = type(proxy.model.get_submodule(culprit)).__name__
         raise MismatchError(f"tokens depend on each other outside attention, in {culprit} ({kind})")
     if counting.has_counted_tokens:
         raise MismatchError("it counts positions itself, in place of reading position_ids")
     return {names[call.module]: call.query.size(1) for call, _ in results}
 
 
-def _run(hollow: HollowModel, part: MicroBatch, attend: Any) -> dict[str, list[Call]]:
+def _run(proxy: ProxyModel, part: Batch, attend: Any) -> dict[str, list[Call]]:
     zeros = torch.zeros_like(part.input_ids)
     with (
-        tables_by_document(hollow.model, Spans(zeros + _LENGTH - 1, zeros, _LENGTH - 1, is_part=True)),
+        tables_by_document(proxy.model, Spans(zeros + _LENGTH - 1, zeros, _LENGTH - 1, is_part=True)),
         failure_means("its layers need more than transformers' attention interface"),
-        attention_replaced(hollow.model, attend),
-        recorded(hollow.model.named_modules()) as calls,
+        attention_replaced(proxy.model, attend),
+        recorded(proxy.model.named_modules()) as calls,
     ):
-        run_model(hollow.model, input_ids=part.input_ids, attention_mask=part.is_real.long(), **part.extras)
+        run_model(proxy.model, input_ids=part.input_ids, attention_mask=part.is_real.long(), **part.extras)
     return calls
 
 

@@ -12,7 +12,7 @@ from transformers.masking_utils import causal_mask_function
 from hyper_parallel.core.attention.masks import MaskFunction
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.attention import attention_functions, kernel_for, unknown_operand
+from hyper_parallel.models.mixers.attention import attention_functions, kernel_for, unknown_operand
 
 _NAME = "hyper_parallel_context"
 _ATTRIBUTE = "_hyper_parallel_attend"

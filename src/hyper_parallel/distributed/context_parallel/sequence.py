@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.core.attention.documents import Documents
 from hyper_parallel.core.attention.masks import MaskFunction, first_keys
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.batch import IGNORE, MicroBatch
 
 
 @dataclass
@@ -26,12 +26,12 @@ class Sequence:
     _documents: dict[MaskFunction | None, Documents | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, batch: MicroBatch, multiple_of: int) -> Self:
+    def of(cls, batch: Batch, multiple_of: int) -> Self:
         """Padded with documents of one unlabelled token."""
         gaps = (batch.is_real[:, 1:] & ~batch.is_real[:, :-1]).sum(1) + batch.is_real[:, 0]
         if (gaps > 1).any():
             raise DataError("With parallel.cp, attention_mask may hide tokens only at the start and the end of a row.")
-        documents = batch.documents() or [MicroBatch.filler()]
+        documents = batch.documents() or [Batch.filler()]
         padding = -sum(each.tokens for each in documents) % multiple_of
 
         def joined(parts: list[Tensor], value: int) -> Tensor:
@@ -51,11 +51,11 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    def part(self, chunks: list[range]) -> MicroBatch:
+    def part(self, chunks: list[range]) -> Batch:
         own = torch.cat([torch.arange(chunk.start, chunk.stop, device="cpu") for chunk in chunks])[None]
         # Among the extras, the positions reach the model as they are, and are not taken for documents.
         is_real, extras = torch.ones_like(own, dtype=torch.bool), {"position_ids": self.positions[own]}
-        return MicroBatch(self.input_ids[own], self.targets[own], is_real, None, extras, self.row_members[:, own[0]])
+        return Batch(self.input_ids[own], self.targets[own], is_real, None, extras, self.row_members[:, own[0]])
 
     def first_keys(self, mask: MaskFunction | None) -> Tensor:
         """For each token, the index of the first key that it sees."""

@@ -14,7 +14,7 @@ from hyper_parallel.distributed.expert_parallel.shared import SharedExperts, fin
 from hyper_parallel.distributed.mesh import divisors
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.analysis.projections import is_fused_experts
 
 _STACKS = re.compile(r"(gate_up_proj|up_proj|down_proj)(_bias)?")
 
@@ -31,11 +31,11 @@ class ExpertLayer:
 
 def plan_experts(model: nn.Module, flow: Dataflow, ranks: int) -> tuple[ExpertLayer, ...]:
     def refuse(reason: str, way_out: str = "parallel.ep=1, and parallel.dp_shard to spread it") -> ConfigError:
-        architecture = type(flow.hollow.stock).__name__
+        architecture = type(flow.proxy.stock).__name__
         return ConfigError(f"parallel.ep={ranks} does not work on {architecture}, because {reason}. Use {way_out}.")
 
     layers = []
-    for name in (name for block in flow.hollow.blocks for name in _outermost(model.get_submodule(block), block)):
+    for name in (name for block in flow.proxy.blocks for name in _outermost(model.get_submodule(block), block)):
         module = model.get_submodule(name)
         experts = stacked_experts(module)
         count, is_adapted = len(experts.down_proj), module is not experts

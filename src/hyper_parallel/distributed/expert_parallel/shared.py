@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.models.analysis.projections import as_projection, find_projections
+from hyper_parallel.models.analysis.proxy import is_same
 from hyper_parallel.models.forward import forward_replaced
-from hyper_parallel.models.hollow import is_same
-from hyper_parallel.models.projections import as_projection, find_projections
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class SharedExperts:
 def find_shared_experts(flow: Dataflow, routed: str) -> SharedExperts | None:
     """A sibling of the `routed` experts that maps their parent's input to an output which they do not need."""
     parent, order = routed.rpartition(".")[0], list(flow.calls)
-    if parent in flow.hollow.blocks or len(flow.calls.get(parent, ())) != 1:
+    if parent in flow.proxy.blocks or len(flow.calls.get(parent, ())) != 1:
         return None
     hidden = flow.calls[parent][0].hidden
-    for own, module in flow.hollow.model.get_submodule(parent).named_children():
+    for own, module in flow.proxy.model.get_submodule(parent).named_children():
         name = f"{parent}.{own}"
         is_network = name != routed and not as_projection(module) and any(find_projections(module))
         if is_network and len(flow.calls.get(name, ())) == 1:
@@ -93,7 +93,7 @@ def _is_alias(tensor: Tensor, other: Tensor) -> bool:
 @torch.no_grad()
 def _can_wait(flow: Dataflow, name: str, routed: str) -> bool:
     """Whether nothing reads the output of `name` before the `routed` experts run."""
-    model, parent = flow.hollow.model, name.rpartition(".")[0]
+    model, parent = flow.proxy.model, name.rpartition(".")[0]
     call, real = flow.calls[parent][0], flow.calls[name][0].output
     promised = torch.full_like(real, torch.nan)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.pipeline.links import Links, Message
 from hyper_parallel.distributed.pipeline.reductions import Reductions
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.loss import LanguageModelLoss, Losses
 
@@ -22,8 +22,8 @@ from hyper_parallel.models.loss import LanguageModelLoss, Losses
 class Work:
     """What a step asks for."""
 
-    batches: Sequence[MicroBatch]
-    own_part: Callable[[MicroBatch], AbstractContextManager[MicroBatch]]
+    batches: Sequence[Batch]
+    own_part: Callable[[Batch], AbstractContextManager[Batch]]
     """Gives this rank's tokens. It surrounds the forward, and the backward too, which may repeat that."""
     loss: LanguageModelLoss
     objective: Callable[[Losses], Tensor]

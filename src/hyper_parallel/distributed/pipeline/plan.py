@@ -1,4 +1,4 @@
-"""Cutting a model into stages, and finding out on its hollow copy what each needs."""
+"""Cutting a model into stages, and finding out on its proxy model what each needs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from hyper_parallel.config import Strategy
 from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.distributed.dry_run import MismatchError, behaviour_of_divisible_loss, failure_means, refusing
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
-from hyper_parallel.distributed.rehearsal import MismatchError, failure_means, refusing, traits_of_divisible_loss
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import (
-    HollowModel,
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis.proxy import (
+    ProxyModel,
     configs_of,
     is_same,
     keeping_no_tensors,
@@ -25,16 +25,16 @@ from hyper_parallel.models.hollow import (
     recorded,
     upstream,
 )
-from hyper_parallel.models.probe import Traits
-from hyper_parallel.models.structure import enclosing
+from hyper_parallel.models.analysis.structure import enclosing
+from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
 
 @dataclass(frozen=True)
 class PipelinePlan:
     cuts: Cuts
-    traits: Traits
-    """Of the hollow copy, since no rank has enough of the model to probe it."""
+    traits: Behaviour
+    """Of the proxy model, since no rank has enough of the model to probe it. Stored plans have this name."""
 
 
 def resolve_layers(strategy: Strategy, blocks: int, architecture: str) -> Strategy:
@@ -64,27 +64,27 @@ def plan_pipeline(
     ranks = ranks_of_stages(strategy.pp_schedule, strategy.pp, strategy.chunks)
     bounds = pairwise(accumulate(strategy.pp_layers, initial=0))
     stages = tuple(Stage(rank, *bound) for rank, bound in zip(ranks, bounds, strict=True))
-    with refusing(f"parallel.pp={strategy.pp}", flow.hollow, "parallel.pp=1, and parallel.dp_shard to spread it"):
+    with refusing(f"parallel.pp={strategy.pp}", flow.proxy, "parallel.pp=1, and parallel.dp_shard to spread it"):
         cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=_passes_on_more(flow))
         try:
-            needs = _rehearse(flow, cuts)
+            needs = _dry_run(flow, cuts)
         except MismatchError:
             cuts = replace(cuts, carries_whole_result=True)
-            needs = _rehearse(flow, cuts)
-        traits = _traits(model, flow.hollow)
-    stages_of = _stages_by_name(flow.hollow, needs)
+            needs = _dry_run(flow, cuts)
+        behaviour = _behaviour(model, flow.proxy)
+    stages_of = _stages_by_name(flow.proxy, needs)
     trained = {ranks[s] for name, param in model.named_parameters() if param.requires_grad for s in stages_of[name]}
     for idle in set(ranks) - trained if trained else ():
         raise ConfigError(
             f"With parallel.pp_layers={list(strategy.pp_layers)}, rank {idle} of the pipeline has nothing to train. "
             "Give it a block with a trained parameter."
         )
-    return PipelinePlan(cuts, traits), stages_of
+    return PipelinePlan(cuts, behaviour), stages_of
 
 
 def _result_lengths(flow: Dataflow) -> tuple[int | None, ...]:
-    blocks = list(flow.hollow.blocks)
-    in_call_order = [name for name, calls in flow.calls.items() if name in flow.hollow.blocks for _ in calls]
+    blocks = list(flow.proxy.blocks)
+    in_call_order = [name for name, calls in flow.calls.items() if name in flow.proxy.blocks for _ in calls]
     if in_call_order != blocks:
         raise MismatchError("its blocks do not run once each and in order")
     results = [flow.calls[name][0].output for name in blocks]
@@ -95,7 +95,7 @@ def _result_lengths(flow: Dataflow) -> tuple[int | None, ...]:
 
 def _passes_on_more(flow: Dataflow) -> bool:
     """Whether a block is given more of an earlier one's result than the hidden states."""
-    calls = [flow.calls[name][0] for name in flow.hollow.blocks]
+    calls = [flow.calls[name][0] for name in flow.proxy.blocks]
     extras = {
         tensor
         for call in calls
@@ -104,21 +104,21 @@ def _passes_on_more(flow: Dataflow) -> bool:
     return any(tensor in extras for call in calls for tensor in tensors_in((call.args, call.kwargs)))
 
 
-def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
+def _dry_run(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
     """The parameters that each stage needs. With blanks for all others, the stages must give the model's logits."""
-    hollow, needs = flow.hollow, []
-    blocks, carried = list(hollow.blocks.values()), list[Tensor | None]()
+    proxy, needs = flow.proxy, []
+    blocks, carried = list(proxy.blocks.values()), list[Tensor | None]()
     for number, stage in enumerate(cuts.stages):
-        with recorded((name, each.module) for name, each in hollow.projections.items()) as calls:
+        with recorded((name, each.module) for name, each in proxy.projections.items()) as calls:
             reached = upstream(each.grad_fn for each in _run(flow, cuts, number, carried) if each is not None)
-        # The hollow copy's linear layers do not read their weights.
+        # The proxy model's linear layers do not read their weights.
         used = [
-            hollow.projections[name].module for name in calls if any(c.output.grad_fn in reached for c in calls[name])
+            proxy.projections[name].module for name in calls if any(c.output.grad_fn in reached for c in calls[name])
         ]
         needs.append(
             leaves_among(reached) | {p for m in (*used, *blocks[stage.start : stage.end]) for p in m.parameters()}
         )
-        with _blanks_but_for(hollow, needs[-1]), torch.no_grad():
+        with _blanks_but_for(proxy, needs[-1]), torch.no_grad():
             carried = list(_run(flow, cuts, number, carried))
     if carried[0] is None or not is_same(carried[0], flow.output.logits):
         raise MismatchError("more passes between its blocks than each one's result")
@@ -126,16 +126,16 @@ def _rehearse(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
 
 
 def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
-    hollow = flow.hollow
+    proxy = flow.proxy
     copies = [
         None if each is None else each.detach().requires_grad_(each.is_floating_point()).clone() for each in received
     ]
     with (
         failure_means("its forward needs more than one stage's blocks"),
-        cuts.only(number, hollow.model, list(hollow.blocks), copies),
+        cuts.only(number, proxy.model, list(proxy.blocks), copies),
         keeping_no_tensors(),
     ):
-        output = run_model(hollow.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
+        output = run_model(proxy.model, input_ids=flow.input_ids, **_without_balance_loss(flow))
     return [output.logits] if number == len(cuts.stages) - 1 else output.carried
 
 
@@ -144,29 +144,29 @@ def _without_balance_loss(flow: Dataflow) -> dict[str, bool]:
 
 
 @contextmanager
-def _blanks_but_for(hollow: HollowModel, kept: set[Tensor]) -> Iterator[None]:
+def _blanks_but_for(proxy: ProxyModel, kept: set[Tensor]) -> Iterator[None]:
     with ExitStack() as undo:
-        for param in set(hollow.model.parameters()) - kept:
+        for param in set(proxy.model.parameters()) - kept:
             undo.callback(setattr, param, "data", param.data)
             param.data = blank(param.shape, param.dtype, param.device)
-        for projection in hollow.projections.values():
+        for projection in proxy.projections.values():
             if projection.base.weight not in kept:
                 undo.enter_context(projection.module.register_forward_hook(lambda _m, _a, output: output * torch.nan))
         yield
 
 
-def _stages_by_name(hollow: HollowModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
+def _stages_by_name(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
     """What no stage needs, such as a vision tower, goes to the nearer end."""
     stages_of, nearer_end = {}, 0
-    for name, param in hollow.model.named_parameters():
-        nearer_end = len(needs) - 1 if enclosing(name, hollow.blocks) else nearer_end
+    for name, param in proxy.model.named_parameters():
+        nearer_end = len(needs) - 1 if enclosing(name, proxy.blocks) else nearer_end
         stages_of[name] = tuple(number for number, needed in enumerate(needs) if param in needed) or (nearer_end,)
     return stages_of
 
 
-def _traits(model: nn.Module, hollow: HollowModel) -> Traits:
-    traits = traits_of_divisible_loss(hollow)
+def _behaviour(model: nn.Module, proxy: ProxyModel) -> Behaviour:
+    behaviour = behaviour_of_divisible_loss(proxy)
     was_tried = all(attention_implementation(config) in ("eager", "sdpa", None) for config in configs_of(model))
     if was_tried:
-        return traits
-    return replace(traits, separates_documents=False, separates_in_several_rows=False, attends_by_document=False)
+        return behaviour
+    return replace(behaviour, separates_documents=False, separates_in_several_rows=False, attends_by_document=False)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.models.analysis.proxy import with_first_tensor
 from hyper_parallel.models.forward import forward_replaced
-from hyper_parallel.models.hollow import with_first_tensor
 
 Carried = Sequence[Tensor | None]
 """What passes from one stage to the next: the result of a block, with the hidden states first."""

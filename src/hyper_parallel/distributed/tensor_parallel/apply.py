@@ -14,8 +14,8 @@ from hyper_parallel.distributed.tensor_parallel.random_streams import separate_r
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 from hyper_parallel.distributed.tensor_parallel.region import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import set_sizes
-from hyper_parallel.models.chunked_loss import VocabularyRange
-from hyper_parallel.models.projections import as_projection, find_projections
+from hyper_parallel.models.analysis.projections import as_projection, find_projections
+from hyper_parallel.models.heads.cross_entropy import VocabularyRange
 
 
 def split_tensors(model: nn.Module, plan: Plan, meshes: Meshes) -> TensorRanks | None:

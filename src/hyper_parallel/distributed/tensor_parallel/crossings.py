@@ -8,7 +8,7 @@ from torch import nn
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
-from hyper_parallel.models.projections import as_projection
+from hyper_parallel.models.analysis.projections import as_projection
 
 
 class Crossing(NamedTuple):

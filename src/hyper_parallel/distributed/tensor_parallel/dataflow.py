@@ -1,4 +1,4 @@
-"""Which of a model's linear layers feed which, from one run of its hollow copy."""
+"""Which of a model's linear layers feed which, from one run of its proxy model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,9 +11,9 @@ from torch.autograd.graph import Node
 
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.errors import ModelError
+from hyper_parallel.models.analysis.proxy import ProxyModel, keeping_no_tensors, leaves_among, recorded, upstream
+from hyper_parallel.models.analysis.structure import enclosing
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import HollowModel, keeping_no_tensors, leaves_among, recorded, upstream
-from hyper_parallel.models.structure import enclosing
 
 TRACED_TOKENS = 6
 _MODEL_OUTPUT = ""
@@ -32,18 +32,18 @@ class Candidate:
 
 
 class Dataflow:
-    def __init__(self, hollow: HollowModel) -> None:
-        self.hollow, self.input_ids = hollow, hollow.tokens(TRACED_TOKENS)
-        modules = dict(hollow.model.named_modules())
+    def __init__(self, proxy: ProxyModel) -> None:
+        self.proxy, self.input_ids = proxy, proxy.tokens(TRACED_TOKENS)
+        modules = dict(proxy.model.named_modules())
         self._nodes: defaultdict[str, list[tuple[Node | None, Node | None]]] = defaultdict(list)
         """Of the input and the output, for each call of a linear layer."""
         with recorded(modules.items()) as self.calls, keeping_no_tensors(), ExitStack() as hooks:
-            for name, block in hollow.blocks.items():
+            for name, block in proxy.blocks.items():
                 hooks.enter_context(block.register_forward_hook(partial(self._forget_values, name)))
-            self.output = run_model(hollow.model, input_ids=self.input_ids)
-        if modules != dict(hollow.model.named_modules()):
+            self.output = run_model(proxy.model, input_ids=self.input_ids)
+        if modules != dict(proxy.model.named_modules()):
             raise ModelError("it replaces its own layers as it runs")
-        called = [name for name in self.calls if name in hollow.projections]
+        called = [name for name in self.calls if name in proxy.projections]
         self._note_nodes(called)
         producer = {output: name for name in called for _, output in self._nodes[name]}
         sinks = {name: [hidden for hidden, _ in self._nodes[name]] for name in called}
@@ -53,7 +53,7 @@ class Dataflow:
         entries = {
             name: {each.grad_fn for call in self.calls.get(name, ()) for each in tensors_in((call.args, call.kwargs))}
             - {None}
-            for name in hollow.blocks
+            for name in proxy.blocks
         }
         stops = set(producer).union(*entries.values())
 
@@ -70,21 +70,21 @@ class Dataflow:
                 if node in producer:
                     self.consumers[producer[node]].add(name)
         self._used_outside_stand_ins = leaves_among(upstream(sinks[_MODEL_OUTPUT]))
-        self._slots = Counter(param for _, param in hollow.model.named_parameters(remove_duplicate=False))
+        self._slots = Counter(param for _, param in proxy.model.named_parameters(remove_duplicate=False))
 
     def is_self_contained(self, name: str) -> bool:
         """Whether this layer runs once, and nothing else uses its weights."""
-        params = set(self.hollow.model.get_submodule(name).parameters())
-        is_read_directly = name in self.hollow.projections and params & self._used_outside_stand_ins
+        params = set(self.proxy.model.get_submodule(name).parameters())
+        is_read_directly = name in self.proxy.projections and params & self._used_outside_stand_ins
         return len(self.calls.get(name, ())) == 1 and not is_read_directly and all(self._slots[p] == 1 for p in params)
 
     def is_used_once(self, param_name: str) -> bool:
-        return self._slots[self.hollow.model.get_parameter(param_name)] == 1
+        return self._slots[self.proxy.model.get_parameter(param_name)] == 1
 
     def candidates(self) -> Iterator[Candidate]:
         """The last layer first, so that in a chain the longest region is tried first."""
         for row in reversed(self.sources):
-            block = enclosing(row, self.hollow.blocks)
+            block = enclosing(row, self.proxy.blocks)
             private = {
                 p for p in self.sources[row] if self.consumers[p] == {row} and block and p.startswith(f"{block}.")
             }
@@ -107,8 +107,8 @@ class Dataflow:
             for parent_name, parent in block.named_modules(prefix=prefix)
             if parent is not block and parent_name in self.calls
             for own, module in parent.named_children()
-            if (name := f"{parent_name}.{own}") in self.hollow.projections or not any(True for _ in module.children())
+            if (name := f"{parent_name}.{own}") in self.proxy.projections or not any(True for _ in module.children())
         ]
-        self._note_nodes(name for name in inner if name in self.hollow.projections)
+        self._note_nodes(name for name in inner if name in self.proxy.projections)
         for call in (call for name in inner for call in self.calls.get(name, ())):
-            call.args, call.kwargs, call.output = (), {}, map_tensors(self.hollow.noise_like, call.output)
+            call.args, call.kwargs, call.output = (), {}, map_tensors(self.proxy.noise_like, call.output)

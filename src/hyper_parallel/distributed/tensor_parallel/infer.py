@@ -13,8 +13,8 @@ from hyper_parallel.distributed.tensor_parallel.measure import Measurement, NotU
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.single_layers import experts_region, lone_projection, vocabulary_region
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.projections import is_fused_experts
-from hyper_parallel.models.structure import has_dropout
+from hyper_parallel.models.analysis.projections import is_fused_experts
+from hyper_parallel.models.analysis.structure import has_dropout
 
 
 @dataclass
@@ -36,14 +36,14 @@ class Inference:
         self._has_dropout = has_dropout(self.original)
 
     def run(self) -> "Inference":
-        hollow = self.flow.hollow
+        proxy = self.flow.proxy
         for candidate in self.flow.candidates():
-            row = hollow.projections[candidate.row].base.weight
+            row = proxy.projections[candidate.row].base.weight
             if row not in self._taken and self.wanted.get(row, 0 if self.derive else None) is not None:
                 self._consider(candidate.owner, partial(self._measure, candidate))
-        vocabulary = (hollow.stock.get_input_embeddings(), hollow.stock.get_output_embeddings())
+        vocabulary = (proxy.stock.get_input_embeddings(), proxy.stock.get_output_embeddings())
         dtype = min((p.dtype for p in self.original.parameters()), key=lambda dtype: dtype.itemsize)
-        for name, module in hollow.model.named_modules():
+        for name, module in proxy.model.named_modules():
             if module in vocabulary:
                 self._consider(name, partial(vocabulary_region, self.flow, module, self.ranks), may_share=True)
             elif is_fused_experts(module) and not name.endswith("base_layer") and self.flow.is_self_contained(name):
@@ -75,7 +75,7 @@ class Inference:
                 grouped = f" and {heads.key_value} KV heads" if heads.query % self.ranks == 0 else ""
                 raise ConfigError(
                     f"parallel.tp={self.ranks} does not divide the {heads.query} attention heads{grouped} of "
-                    f"{type(self.flow.hollow.stock).__name__}. Use tp={one_of(degrees)}, or parallel.cp={self.ranks}."
+                    f"{type(self.flow.proxy.stock).__name__}. Use tp={one_of(degrees)}, or parallel.cp={self.ranks}."
                 )
             try:
                 if self._has_dropout and measurement.width % self.ranks:
@@ -94,7 +94,7 @@ class Inference:
     def _kind_of(self, candidate: Candidate) -> Any:
         """Equal for the candidates of blocks that differ only in their weights and their number."""
         flow, prefix = self.flow, f"{candidate.owner}."
-        call, owner = flow.calls[candidate.owner][0], flow.hollow.model.get_submodule(candidate.owner)
+        call, owner = flow.calls[candidate.owner][0], flow.proxy.model.get_submodule(candidate.owner)
         layers = [name for name, _ in owner.named_modules(prefix=candidate.owner) if name in flow.sources]
         return (
             candidate.row.removeprefix(prefix),
@@ -109,13 +109,13 @@ class Inference:
 
     def _split_alone_what_is_still_wanted(self) -> None:
         """An override that fits no region still holds, at the price of a transfer for that one layer."""
-        for name, projection in self.flow.hollow.projections.items():
+        for name, projection in self.flow.proxy.projections.items():
             weight = projection.base.weight
             if self.wanted.get(weight) is not None and weight not in self._taken and self.flow.is_self_contained(name):
                 is_column = self.wanted[weight] == projection.output_dims()[weight]
                 self._consider(name, partial(lone_projection, projection, "column" if is_column else "row", self.ranks))
         split = {self._parameter(owner, name) for owner, region in self.regions for name in region.splits}
-        for name, param in self.flow.hollow.model.named_parameters():
+        for name, param in self.flow.proxy.model.named_parameters():
             if self.wanted.get(param) is not None and param not in split:
                 raise ConfigError(
                     f"parallel.plan_overrides asks for Shard({self.wanted[param]}) on {name}, but it cannot be split "
@@ -123,13 +123,13 @@ class Inference:
                 )
 
     def _parameter(self, owner: str, name: str) -> nn.Parameter:
-        return self.flow.hollow.model.get_parameter(joined(owner, name))
+        return self.flow.proxy.model.get_parameter(joined(owner, name))
 
     def _is_base_weight(self, param: nn.Parameter) -> bool:
         """Biases, adapters and per-head values follow the weights that they belong to."""
-        hollow = self.flow.hollow
-        is_table = param is getattr(hollow.stock.get_input_embeddings(), "weight", None)
-        return is_table or param.ndim == 3 or any(param is each.base.weight for each in hollow.projections.values())
+        proxy = self.flow.proxy
+        is_table = param is getattr(proxy.stock.get_input_embeddings(), "weight", None)
+        return is_table or param.ndim == 3 or any(param is each.base.weight for each in proxy.projections.values())
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Finding out whether, and how, one candidate can be split, by running its module in the hollow model.
+"""Finding out whether, and how, one candidate can be split, by running its module in the proxy model.
 
 Each rank gets an equal part of the row layer's inputs. Gradients then show exactly which outputs of the column
 layers, and which values of other parameters, that part needs. That covers fused and interleaved projections,
@@ -23,10 +23,10 @@ from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
+from hyper_parallel.models.analysis.projections import find_projections
+from hyper_parallel.models.analysis.proxy import is_same, leaves_among, recorded, upstream
+from hyper_parallel.models.analysis.structure import is_norm
 from hyper_parallel.models.forward import forward_replaced
-from hyper_parallel.models.hollow import is_same, leaves_among, recorded, upstream
-from hyper_parallel.models.projections import find_projections
-from hyper_parallel.models.structure import is_norm
 
 
 class NotUnderstoodError(Exception):
@@ -51,7 +51,7 @@ class _RefusingEmptyAttention(TorchFunctionMode):
 class Measurement:
     def __init__(self, flow: Dataflow, candidate: Candidate) -> None:
         self._flow, self._prefix = flow, candidate.owner
-        self._owner = flow.hollow.model.get_submodule(candidate.owner)
+        self._owner = flow.proxy.model.get_submodule(candidate.owner)
         self._projections = dict(find_projections(self._owner))
         self._names = {param: name for name, param in self._owner.named_parameters()}
         self._row = self._relative(candidate.row)
@@ -60,8 +60,8 @@ class Measurement:
         call = flow.calls[candidate.owner][0]
         self._arguments = map_tensors(_as_leaf, (call.args, call.kwargs))
         names = type(self._owner).__name__ + candidate.owner.rpartition(".")[2]
-        is_attention = re.search("attn|attention", names, re.IGNORECASE) and candidate.owner not in flow.hollow.blocks
-        config = flow.hollow.stock.config.get_text_config(decoder=True)
+        is_attention = re.search("attn|attention", names, re.IGNORECASE) and candidate.owner not in flow.proxy.blocks
+        config = flow.proxy.stock.config.get_text_config(decoder=True)
         self.heads = Heads.of(self._owner, config) if is_attention else None
         self.width = self._projections[self._row].in_features
 

@@ -8,14 +8,14 @@ from torch import nn
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.infer import Inference
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.analysis.structure import enclosing, stock_model
 from hyper_parallel.models.lora import stock_name
-from hyper_parallel.models.structure import enclosing, stock_model
 
 
 def report_replicated(model: nn.Module, plan: Plan, found: Inference) -> tuple[str, ...]:
     """A note for each kind of module that one would expect to be split, and that no override keeps whole."""
     planned = {model.get_parameter(name): each for name, each in plan.parameters.items()}
-    overridden = {model.get_parameter(n) for n, p in found.flow.hollow.model.named_parameters() if p in found.wanted}
+    overridden = {model.get_parameter(n) for n, p in found.flow.proxy.model.named_parameters() if p in found.wanted}
     blocks = set(plan.blocks)
     explained = {_group_of(name, blocks) for name in found.reasons}
     expected = {

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.distributed.rehearsal import MismatchError, refusing
+from hyper_parallel.distributed.dry_run import MismatchError, refusing
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region
+from hyper_parallel.models.analysis.projections import find_projections
+from hyper_parallel.models.analysis.proxy import is_same, leaves_among, upstream, with_first_tensor
+from hyper_parallel.models.analysis.structure import enclosing, is_norm
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.hollow import is_same, leaves_among, upstream, with_first_tensor
-from hyper_parallel.models.projections import find_projections
-from hyper_parallel.models.structure import enclosing, is_norm
 
 _OWN_TOKENS = slice(1, 5)
 
@@ -28,12 +28,12 @@ class SequenceSplit(NamedTuple):
 
 
 def plan_sequence_split(flow: Dataflow, regions: Sequence[tuple[str, Region]]) -> SequenceSplit:
-    """Runs the hollow model as one rank would, with what the other ranks would send taken from the traced run."""
-    hollow = flow.hollow
+    """Runs the proxy model as one rank would, with what the other ranks would send taken from the traced run."""
+    proxy = flow.proxy
     gathering = [
-        name for prefix, block in hollow.blocks.items() for name in _mixers(block, prefix) if name in flow.calls
+        name for prefix, block in proxy.blocks.items() for name in _mixers(block, prefix) if name in flow.calls
     ]
-    with refusing("parallel.sp=true", hollow, "parallel.sp=false"):
+    with refusing("parallel.sp=true", proxy, "parallel.sp=false"):
         _check_blocks(flow, regions, gathering)
         partial_params = _run_on_own_tokens(flow, gathering)
     return SequenceSplit(tuple(gathering), tuple(partial_params))
@@ -48,7 +48,7 @@ def _mixers(module: nn.Module, prefix: str) -> Iterator[str]:
 
 
 def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gathering: Sequence[str]) -> None:
-    blocks = flow.hollow.blocks
+    blocks = flow.proxy.blocks
     for name in (*blocks, *gathering):
         if len(flow.calls.get(name, ())) != 1:
             raise MismatchError(f"{name} does not run exactly once")
@@ -67,7 +67,7 @@ def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gatheri
 
 
 def _run_on_own_tokens(flow: Dataflow, gathering: Sequence[str]) -> list[str]:
-    model, (first, *_, last) = flow.hollow.model, (*flow.hollow.blocks, *flow.hollow.blocks)
+    model, (first, *_, last) = flow.proxy.model, (*flow.proxy.blocks, *flow.proxy.blocks)
     local_inputs: dict[str, Tensor] = {}
     ends: list[Tensor] = []
 

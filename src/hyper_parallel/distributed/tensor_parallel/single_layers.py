@@ -10,8 +10,8 @@ from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.distributed.tensor_parallel.measure import NotUnderstoodError
 from hyper_parallel.distributed.tensor_parallel.region import Kind, Region
-from hyper_parallel.models.hollow import leaves_among, upstream
-from hyper_parallel.models.projections import Projection, as_projection
+from hyper_parallel.models.analysis.projections import Projection, as_projection
+from hyper_parallel.models.analysis.proxy import leaves_among, upstream
 from hyper_parallel.models.transformers_private import gate_of_experts
 
 _GROUPED_PRODUCT_ALIGNMENT = 16  # bytes
@@ -55,7 +55,7 @@ def experts_region(experts: Any, dtype: torch.dtype, ranks: int) -> Region:
 
 def vocabulary_region(flow: Dataflow, layer: nn.Module, ranks: int) -> Region:
     """For the embedding or the head. If they are tied, both can be split or neither."""
-    modules, stock = dict(flow.hollow.model.named_modules()), flow.hollow.stock
+    modules, stock = dict(flow.proxy.model.named_modules()), flow.proxy.stock
     embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
     tables = {param for param in layer.parameters() if param.ndim > 1}
     holders = {name: module for name, module in modules.items() if tables & set(module.parameters(recurse=False))}

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from hyper_parallel.batch import IGNORE
 from hyper_parallel.config import Strategy
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.llamafactory.arguments import HyperParallelArguments
 from hyper_parallel.integration.llamafactory.prepare import apply_arguments
 from hyper_parallel.integration.transformers import Seq2SeqTrainer
-from hyper_parallel.models.batch import IGNORE
 from hyper_parallel.platform import get_platform
 
 _NEED_WHOLE_TENSORS = ("use_galore", "use_apollo", "use_badam", "use_adam_mini", "use_muon")

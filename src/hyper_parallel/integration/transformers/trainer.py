@@ -20,7 +20,7 @@ from hyper_parallel.integration.step_forward import StepForward, may_leave_out_l
 from hyper_parallel.integration.transformers.accelerator import ParallelAccelerator
 from hyper_parallel.integration.transformers.refusals import refuse_unsupported
 from hyper_parallel.integration.transformers.trainer_private import TrainerInternals
-from hyper_parallel.models.inputs import refuse_unread
+from hyper_parallel.models.analysis.inputs import refuse_unread
 
 
 class Trainer(TrainerInternals):

@@ -28,11 +28,11 @@ from hyper_parallel.distributed.activations.parts import Parts
 from hyper_parallel.distributed.context_parallel.interface import attention_replaced
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.chunked_loss import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
+from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
+from hyper_parallel.models.analysis.proxy import configs_of, with_first_tensor
+from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import forward_replaced, run_model
-from hyper_parallel.models.hollow import configs_of, with_first_tensor
-from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.transformers_private import set_attention_implementation
 
 _UNMASKED = "hyper_parallel_unmasked"

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from hyper_parallel.trainer.identity import Identity
+from hyper_parallel.trainer.state.identity import Identity
 
 
 class Lineage(BaseModel):

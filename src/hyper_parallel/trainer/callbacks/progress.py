@@ -8,9 +8,9 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from hyper_parallel.launch.messages import say
+from hyper_parallel.trainer.callbacks.reporters import Report
 from hyper_parallel.trainer.loop import Metrics
-from hyper_parallel.trainer.messages import say
-from hyper_parallel.trainer.reporters import Report
 
 _SECONDS_BETWEEN_LINES = 5
 

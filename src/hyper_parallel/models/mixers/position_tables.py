@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in
-from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.analysis.structure import find_blocks
 from hyper_parallel.models.forward import forward_replaced
-from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.platform import get_platform
 
 _ATTRIBUTE = "_hyper_parallel_position_tables"
@@ -43,7 +43,7 @@ class Spans:
     """Whether other ranks have the rest of the documents."""
 
     @classmethod
-    def of(cls, batch: MicroBatch) -> Self:
+    def of(cls, batch: Batch) -> Self:
         skipped = (~batch.is_real).cumprod(1).sum(1, keepdim=True).expand_as(batch.is_real) * (
             batch.position_ids is None
         )

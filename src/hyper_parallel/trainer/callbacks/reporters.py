@@ -8,9 +8,9 @@ from importlib.util import find_spec
 
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.trainer.folder import RunFolder
 from hyper_parallel.trainer.loop import Metrics
-from hyper_parallel.trainer.resume import Start
+from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.trainer.state.resume import Start
 
 Report = Callable[[Metrics], None]
 

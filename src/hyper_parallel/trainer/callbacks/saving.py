@@ -11,10 +11,10 @@ from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.patience import outside_timeout
 from hyper_parallel.errors import RunStopped
+from hyper_parallel.launch.signals import StopRequest, cause_of
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.folder import RunFolder
 from hyper_parallel.trainer.loop import TrainingLoop
-from hyper_parallel.trainer.signals import StopRequest, cause_of
+from hyper_parallel.trainer.state.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
-"""What the checks share that try an axis on a model's hollow copy."""
+"""What the checks share that try an axis on a model's proxy model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.hollow import HollowModel
-from hyper_parallel.models.probe import Traits, probe
+from hyper_parallel.models.analysis.probe import Behaviour, probe
+from hyper_parallel.models.analysis.proxy import ProxyModel
 from hyper_parallel.platform import get_platform
 
 
@@ -14,12 +14,12 @@ class MismatchError(Exception):
 
 
 @contextmanager
-def refusing(setting: str, hollow: HollowModel, way_out: str) -> Iterator[None]:
+def refusing(setting: str, proxy: ProxyModel, way_out: str) -> Iterator[None]:
     """Turns a mismatch into the user's error."""
     try:
         yield
     except MismatchError as mismatch:
-        architecture = type(hollow.stock).__name__
+        architecture = type(proxy.stock).__name__
         raise ConfigError(f"{setting} does not work on {architecture}, because {mismatch}. Use {way_out}.") from None
 
 
@@ -33,12 +33,12 @@ def failure_means(meaning: str) -> Iterator[None]:
         raise MismatchError(f"{meaning} ({type(error).__name__}: {error})") from None
 
 
-def traits_of_divisible_loss(hollow: HollowModel) -> Traits:
+def behaviour_of_divisible_loss(proxy: ProxyModel) -> Behaviour:
     """For an axis on which no rank sees the whole of a forward, so that the model's own loss cannot run."""
     with failure_means("it cannot be tried without its weights"):
-        traits = probe(hollow.model, get_platform("cpu"))
-    if traits.has_balance_loss and traits.routers is None:
+        behaviour = probe(proxy.model, get_platform("cpu"))
+    if behaviour.has_balance_loss and behaviour.routers is None:
         raise MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
-    if not traits.loss_is_cross_entropy:
+    if not behaviour.loss_is_cross_entropy:
         raise MismatchError("its loss has terms of its own")
-    return traits
+    return behaviour

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from hyper_parallel.errors import RunError
 from hyper_parallel.host import raise_open_files_limit
+from hyper_parallel.launch.hangs import name_ranks
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.hangs import name_ranks
 
 _POLL_S = 0.02
 _STORE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")

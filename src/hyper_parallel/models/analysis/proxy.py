@@ -23,12 +23,12 @@ from torch.autograd.graph import Node
 from hyper_parallel.core.buffers import alias_of
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.host import make_room_on_stack
+from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
+from hyper_parallel.models.analysis.structure import find_blocks, random_tokens, stock_model
 from hyper_parallel.models.config_checks import unusable
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hub_kernels import without_hub_kernels
 from hyper_parallel.models.initial_values import draw_initial_values
-from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import find_blocks, random_tokens, stock_model
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 from hyper_parallel.platform import get_platform
 
@@ -38,7 +38,7 @@ _STACK_FOR_A_BLOCK = 2**16  # torch frees a graph by recursion, once Python has 
 _STOCK_CODE = tuple(f"{package.__path__[0]}/" for package in (torch, transformers))
 
 
-class HollowModel:
+class ProxyModel:
     """`model` has the names and shapes of the original. Use it inside `isolated`."""
 
     def __init__(self, original: nn.Module) -> None:
@@ -80,7 +80,7 @@ class HollowModel:
 
 
 def refuse_if_unrunnable(original: nn.Module, error: Exception, tokens: int) -> None:
-    """`error` came from the hollow copy. If shapes alone fail on the same line, the stand-ins are not the cause."""
+    """`error` came from the proxy model. If shapes alone fail on the same line, the stand-ins are not the cause."""
     if (place := _place_in_stock_code(error)) is None:
         return
     try:

@@ -8,13 +8,13 @@ from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.errors import ConfigError, HyperParallelError
+from hyper_parallel.launch import slurm
+from hyper_parallel.launch.local_ranks import start_local_ranks
+from hyper_parallel.launch.messages import say
+from hyper_parallel.launch.rank import run_alone, run_rank
+from hyper_parallel.launch.rendezvous import meet_launchers
 from hyper_parallel.network import use_loopback
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer import slurm
-from hyper_parallel.trainer.local_ranks import start_local_ranks
-from hyper_parallel.trainer.meeting import meet_launchers
-from hyper_parallel.trainer.messages import say
-from hyper_parallel.trainer.rank import run_alone, run_rank
 
 
 def launch(entry_point: str, config: RunConfig, nproc: int | None, max_restarts: int = 0) -> Any:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.pipeline.executor import Work
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.batch import MicroBatch
 from hyper_parallel.models.loss import Losses
-from hyper_parallel.models.position_tables import Spans, tables_by_document
+from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def forward_backward(
         metrics: Receives the step's `tokens` and `labelled_tokens`, `aux_loss` if the model has one, and under
             expert parallelism `expert_imbalance` and `ep_imbalance`.
     """
-    _ = parallelism_of(model).loss.traits  # probed here: a rank with no rows must take part too
+    _ = parallelism_of(model).loss.behaviour  # probed here: a rank with no rows must take part too
     with parallelism_of(model).activations.step(metrics):
         return _step(model, micro_batches, metrics)
 
@@ -50,9 +50,9 @@ def _step(
 ) -> Tensor:
     parallelism, platform = parallelism_of(model), get_platform()
     loss, meshes = parallelism.loss, parallelism.meshes
-    if parallelism.plan.strategy.cp > 1 and loss.traits.has_balance_loss and loss.traits.routers is None:
+    if parallelism.plan.strategy.cp > 1 and loss.behaviour.has_balance_loss and loss.behaviour.routers is None:
         raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
-    batches = [MicroBatch.parse(batch) for batch in micro_batches]
+    batches = [Batch.parse(batch) for batch in micro_batches]
     for batch in batches:
         loss.check_extras(batch)
     if parallelism.plan.strategy.cp == 1:  # context parallelism keeps documents apart itself
@@ -71,10 +71,10 @@ def _step(
         totals[0] += value.detach()
         if losses.balance is not None:
             totals[1] += losses.balance.detach() / tokens
-            value = value + losses.balance * (loss.traits.balance_weight / tokens)
+            value = value + losses.balance * (loss.behaviour.balance_weight / tokens)
         return value
 
-    batches = batches[:rounds] + [MicroBatch.filler()] * (rounds - len(batches))
+    batches = batches[:rounds] + [Batch.filler()] * (rounds - len(batches))
     work = Work(batches, partial(_own_part, model), loss, objective)
     with scheduler_of(cast(HSDPModule, model)).multiplying_gradients(meshes.sharding.size()):  # the ranks' parts add up
         if parallelism.pipeline is None:
@@ -88,12 +88,12 @@ def _step(
     imbalances = parallelism.expert_loads.take_metrics()
     if metrics is not None:
         metrics.update(tokens=tokens, labelled_tokens=labelled_tokens, **imbalances)
-        if loss.traits.has_balance_loss:
+        if loss.behaviour.has_balance_loss:
             metrics["aux_loss"] = balance_loss
     return mean_loss
 
 
-def _count(batches: Sequence[MicroBatch], groups: Sequence[ProcessGroup]) -> tuple[int, int, int]:
+def _count(batches: Sequence[Batch], groups: Sequence[ProcessGroup]) -> tuple[int, int, int]:
     """The tokens and labelled tokens of all ranks, and the most micro-batches that one has. No device is waited for."""
     counts = [sum(batch.tokens for batch in batches), sum(batch.labelled_tokens for batch in batches), len(batches)]
     for group in groups:
@@ -125,7 +125,7 @@ def _declared(model: nn.Module, is_last: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _own_part(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
+def _own_part(model: nn.Module, batch: Batch) -> Iterator[Batch]:
     parallelism = parallelism_of(model)
     strategy, part = parallelism.plan.strategy, batch
     with ExitStack() as contexts:

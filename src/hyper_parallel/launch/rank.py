@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError
+from hyper_parallel.launch.collector import without_collector
+from hyper_parallel.launch.messages import show_messages
+from hyper_parallel.launch.rendezvous import meet
+from hyper_parallel.launch.signals import STOP_SIGNALS, stop_requests
+from hyper_parallel.launch.slurm import check_device_binding
+from hyper_parallel.launch.watchdog import Announce, Watchdog
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.collector import without_collector
-from hyper_parallel.trainer.meeting import meet
-from hyper_parallel.trainer.messages import show_messages
-from hyper_parallel.trainer.signals import STOP_SIGNALS, stop_requests
-from hyper_parallel.trainer.slurm import check_device_binding
-from hyper_parallel.trainer.watchdog import Announce, Watchdog
 
 _SHOW_CURSOR = "\x1b[?25h"
 

@@ -18,7 +18,7 @@ from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, RUN_SUBFO
 from hyper_parallel.config import RunConfig, dump_config
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.trainer.lock import lock_folder, sign
-from hyper_parallel.trainer.state import RunRecord
+from hyper_parallel.trainer.state.records import RunRecord
 
 
 class RunFolder:

@@ -15,9 +15,9 @@ from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.agreement import on_first_rank
 from hyper_parallel.errors import CheckpointError, ConfigError, DamagedCheckpointError
-from hyper_parallel.trainer.folder import RunFolder
-from hyper_parallel.trainer.identity import BATCH, Identity
-from hyper_parallel.trainer.state import Lineage, RunRecord, RunState
+from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.trainer.state.identity import BATCH, Identity
+from hyper_parallel.trainer.state.records import Lineage, RunRecord, RunState
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from hyper_parallel.errors import HyperParallelError, RunError, RunStopped, error_named
+from hyper_parallel.launch.hangs import WATCHDOG, Pulse, hang_report, place_of_threads
+from hyper_parallel.launch.lifeline import Lifeline
 from hyper_parallel.network import interface_advice
 from hyper_parallel.platform import get_platform, leave_timeouts_to_watchdog
-from hyper_parallel.trainer.hangs import WATCHDOG, Pulse, hang_report, place_of_threads
-from hyper_parallel.trainer.lifeline import Lifeline
 
 Announce = Callable[[HyperParallelError, bool], None]
 """Gets the first cause on every rank, and whether this rank is the one of its host to show it."""

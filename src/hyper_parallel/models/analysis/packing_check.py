@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import has_document_kernels
-from hyper_parallel.models.attention import attending_by_document, uses_dense_masks
-from hyper_parallel.models.batch import MicroBatch
+from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.position_tables import Spans, is_position_table, tables_by_document
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.mixers.attention import attending_by_document, uses_dense_masks
+from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
 from hyper_parallel.models.transformers_private import attention_implementation
 
 NO_DOCUMENT_KERNEL = "this device has no attention kernel for documents"
@@ -63,7 +63,7 @@ class PackingCheck:
             return "it has an attention kernel of its own"
         if obstacle := _obstacle_in(stock):
             return obstacle
-        batch = MicroBatch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
+        batch = Batch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
         errors: list[Exception] = []
         try:
             with attending_by_document(self._model, batch), _noting_errors_of_attention(stock, errors):

@@ -16,7 +16,7 @@ IGNORE = -100
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class Batch:
     """All tensors are `[rows, length]` and on the host, where looking at them stalls no device."""
 
     input_ids: Tensor

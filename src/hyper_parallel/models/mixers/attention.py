@@ -12,14 +12,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within
 from hyper_parallel.core.attention.masks import MaskFunction, first_keys
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.core.kernels.attention import outruns_sdpa
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.batch import MicroBatch
-from hyper_parallel.models.hollow import configs_of
+from hyper_parallel.models.analysis.proxy import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 from hyper_parallel.platform import get_platform
 
@@ -27,7 +27,7 @@ _NAME = "hyper_parallel_documents"
 _UNCAPPED = "_uncapped"  # stands in for sdpa, which in older releases is given a soft cap and ignores it
 _PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
 
-_batch: ContextVar[MicroBatch] = ContextVar("batch")
+_batch: ContextVar[Batch] = ContextVar("batch")
 
 
 def uses_dense_masks(model: Any) -> bool:
@@ -36,7 +36,7 @@ def uses_dense_masks(model: Any) -> bool:
 
 
 @contextmanager
-def attending_by_document(model: nn.Module, batch: MicroBatch) -> Iterator[MicroBatch]:
+def attending_by_document(model: nn.Module, batch: Batch) -> Iterator[Batch]:
     """Gives `batch` as the model is to get it. Run its forward, and the backward that may repeat it, in the block."""
     earlier = _batch.set(batch)
     try:

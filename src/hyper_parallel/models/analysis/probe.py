@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
+from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance
+from hyper_parallel.models.analysis.structure import random_tokens, stock_model
 from hyper_parallel.models.balance import Routers, find_routers
-from hyper_parallel.models.chunked_loss import LogitTransform
 from hyper_parallel.models.forward import forward_replaced, run_model
-from hyper_parallel.models.packing_check import PackingCheck, root_cause, tolerance
-from hyper_parallel.models.structure import random_tokens, stock_model
+from hyper_parallel.models.heads.cross_entropy import LogitTransform
 from hyper_parallel.platform import Platform
 
 _LENGTH = 12
@@ -26,7 +26,7 @@ _KEY_LIMIT_FIELDS = ("index_topk", "keep_window_size")  # they apply only to row
 
 
 @dataclass(frozen=True)
-class Traits:
+class Behaviour:
     vocabulary_size: int
     transform: LogitTransform | None
     """What follows the head. `None` if that is not the same scale and cap for every token."""
@@ -54,7 +54,7 @@ class Traits:
     """Whether a token's result depends on the length of its row, even inside `tables_by_document`."""
 
 
-def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = None) -> Traits:
+def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = None) -> Behaviour:
     """All ranks of `group` call this, and get the same answer. Weights, gradients and random state stay as they are."""
     stock = stock_model(model)
     text_config = stock.config.get_text_config(decoder=True)
@@ -80,7 +80,7 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
             module.reshard()
     by_question = zip(*gather_json(causes, group), strict=True)
     why_not_separated, why_not_in_rows, why_not_by_document = map(root_cause, by_question)
-    return Traits(
+    return Behaviour(
         vocabulary_size=output.logits.size(-1),
         transform=transform if has_transform else None,
         loss_is_cross_entropy=is_cross_entropy,

@@ -1,0 +1,1 @@
+"""Starting ranks and watching them: rendezvous, Slurm, signals and the watchdog."""

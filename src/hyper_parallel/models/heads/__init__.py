@@ -1,0 +1,1 @@
+"""From hidden states to a few numbers a token, without the full logits."""

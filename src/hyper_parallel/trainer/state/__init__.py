@@ -1,0 +1,1 @@
+"""What a run stores: its folder, its identity, and where it resumes."""
