@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import Strategy, forward_backward, parallelize
 from hyper_parallel.distributed.pipeline.executor import Executor
-from hyper_parallel.distributed.pipeline.links import Message
+from hyper_parallel.distributed.pipeline.links import StageMessage
 from hyper_parallel.distributed.pipeline.schedule import Action, make_schedule
 
 # SmolLM2-135M's blocks. The vocabulary is small, so that the stages are nearly equal.
@@ -73,7 +73,7 @@ def timed_step(model: torch.nn.Module, rows: torch.Tensor) -> dict[Action, tuple
     """The start and end of every rank's actions, by the clock that the host's processes share."""
     own, perform = {}, Executor.perform
 
-    def timed(executor: Executor, action: Action, message: Message) -> None:
+    def timed(executor: Executor, action: Action, message: StageMessage) -> None:
         start = time.monotonic()
         perform(executor, action, message)
         own[action] = start, time.monotonic()

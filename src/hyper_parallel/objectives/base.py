@@ -33,9 +33,7 @@ class Outputs:
         vars(self).update(outputs)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"The outputs have {', '.join(vars(self))}, and no {name}. See Objective.needs."
-        )
+        raise AttributeError(f"The outputs have {', '.join(vars(self))}, and no {name}. See Objective.needs.")
 
 
 class Objective(ABC):

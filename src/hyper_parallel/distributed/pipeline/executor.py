@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.products import WeightGradients
-from hyper_parallel.distributed.pipeline.links import Links, Message
+from hyper_parallel.distributed.pipeline.links import Links, StageMessage
 from hyper_parallel.distributed.pipeline.reductions import Reductions
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind
 from hyper_parallel.distributed.plan import Plan
@@ -61,7 +61,7 @@ class Executor:
             self.perform(action, self._links.receive(action))
         self._links.close()
 
-    def perform(self, action: Action, message: Message) -> None:
+    def perform(self, action: Action, message: StageMessage) -> None:
         if action.kind is Kind.FORWARD:
             self._forward(action, message)
         elif action.kind is Kind.BACKWARD:
@@ -71,7 +71,7 @@ class Executor:
                 product()
             self._reductions.reduce_if_due(action)
 
-    def _forward(self, action: Action, message: Message) -> None:
+    def _forward(self, action: Action, message: StageMessage) -> None:
         """The routers' tally, if any, travels behind the blocks' result."""
         work, state = self._work, _Pass(input_gradients=[None] * len(message.tensors))
         *received, tally = _arrive(message, state.input_gradients) or [None]
@@ -106,7 +106,7 @@ class Executor:
             self._passes[action[1:]] = _Pass(weight_products=weight_products)
 
 
-def _arrive(message: Message, gradients: list[Tensor | None]) -> list[Tensor | None]:
+def _arrive(message: StageMessage, gradients: list[Tensor | None]) -> list[Tensor | None]:
     """The message's tensors, whose backward fills `gradients`. As non-leaves, they may be changed in place."""
     anchor = torch.zeros((), requires_grad=True)
     return [

@@ -19,7 +19,7 @@ from hyper_parallel.platform import Platform
 _HEADER_BYTES = 1024
 
 
-class Message(NamedTuple):
+class StageMessage(NamedTuple):
     tensors: list[Tensor | None]
     needs_gradient: list[bool]
     arrival: Transfer = Transfer()
@@ -54,7 +54,7 @@ class Wires:
         parts = [sendable(header, group), *(tensor.detach().contiguous() for tensor in tensors if tensor is not None)]
         return transfer_of(*(dist.isend(part, group=group, group_dst=peer) for part in parts), holding=parts)
 
-    def receive(self, peer: int) -> Message:
+    def receive(self, peer: int) -> StageMessage:
         group = self._groups[self.rank > peer]
         header = sendable(torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu"), group)
         dist.recv(header, group=group, group_src=peer)
@@ -65,7 +65,7 @@ class Wires:
             works = [dist.irecv(each, group=group, group_src=peer) for each in tensors if each is not None]
         for tensor in (each for each in tensors if self._stream and each is not None):
             tensor.record_stream(torch.accelerator.current_stream())
-        return Message(tensors, [bool(form and form[2]) for form in forms], transfer_of(*works, holding=tensors))
+        return StageMessage(tensors, [bool(form and form[2]) for form in forms], transfer_of(*works, holding=tensors))
 
 
 class Links:
@@ -88,7 +88,7 @@ class Links:
             cycle([a for a in own if a in self._reader and self._ranks[self._reader[a].stage] == wires.rank])
             for own in schedule.actions
         ]
-        self._arriving: dict[Action, Message] = {}
+        self._arriving: dict[Action, StageMessage] = {}
         self._sending: defaultdict[int, dict[Action, Transfer]] = defaultdict(dict)
 
     def send(self, action: Action, tensors: Sequence[Tensor | None]) -> None:
@@ -99,14 +99,14 @@ class Links:
             self._sending[peer][reader] = self._wires.send(peer, tensors)
             return
         detached = [None if tensor is None else tensor.detach().clone() for tensor in tensors]
-        self._arriving[reader] = Message(detached, [t is not None and t.requires_grad for t in tensors])
+        self._arriving[reader] = StageMessage(detached, [t is not None and t.requires_grad for t in tensors])
 
-    def receive(self, action: Action) -> Message:
+    def receive(self, action: Action) -> StageMessage:
         """What `action` needs from the stage before or after its own, if anything."""
         for source in self._receipts.get(action, ()):
             self._start_receiving(self._ranks[source.stage])
         if action not in self._readers:
-            return Message([], [])
+            return StageMessage([], [])
         while action not in self._arriving:
             self._start_receiving(self._ranks[action.stage + (-1 if action.kind is Kind.FORWARD else 1)])
         self._arriving[action].arrival.wait()
