@@ -17,12 +17,13 @@ from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, DTYPES
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.dtensor.layout import layout_of
-from hyper_parallel.core.patience import in_background, outside_timeout
+from hyper_parallel.core.patience import outside_timeout
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.lora import adapter_keys
 from hyper_parallel.platform import get_platform
+from hyper_parallel.threads import in_background
 
 _WRITER = 0
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
 from hyper_parallel.checkpoint.exported_config import save_config
-from hyper_parallel.checkpoint.publish import published
 from hyper_parallel.checkpoint.safetensors_files import write_file, write_model_files
 from hyper_parallel.checkpoint.source import KeyGroup, Source
+from hyper_parallel.disk import published
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.lora import save_adapter_config, stock_name
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 import xxhash
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hyper_parallel.checkpoint.publish import sync
+from hyper_parallel.disk import sync
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT_VERSION = 1

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 import shutil
 import threading
 import uuid
@@ -28,15 +27,16 @@ from hyper_parallel.checkpoint.manifest import (
     file_name,
     new_checksum,
 )
-from hyper_parallel.checkpoint.publish import publish, sync_tree
 from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, bytes_of, lay_out
 from hyper_parallel.checkpoint.snapshot import OptimizerState, Part, Snapshots
 from hyper_parallel.core.agreement import broadcast_json, gather_json
-from hyper_parallel.core.patience import in_background, outside_timeout
+from hyper_parallel.core.patience import outside_timeout
 from hyper_parallel.core.side_group import side_group
 from hyper_parallel.core.torch_private import set_timeout
+from hyper_parallel.disk import flush, publish, sync_tree
 from hyper_parallel.errors import RunError
 from hyper_parallel.platform import backend_seconds
+from hyper_parallel.threads import in_background
 
 Receipt = dict[str, Any]
 """What a rank wrote, or why it could not."""
@@ -169,8 +169,7 @@ def _write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> StoredFile:
         for piece in pieces:
             checksum.update(piece)
             file.write(piece)
-        file.flush()
-        os.fsync(file.fileno())
+        flush([file])
         return StoredFile(bytes=file.tell(), xxh128=checksum.hexdigest())
 
 

@@ -4,15 +4,14 @@ A new bundle is written to a hidden draft inside the folder. One rename makes th
 move up one by one. Readers look there first, so after a crash at any point they see all old files or all new ones.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from hyper_parallel.checkpoint.publish import sync, sync_tree
 from hyper_parallel.codegen.meta import META_FILE, DamagedMetaError, Meta, digest
+from hyper_parallel.disk import lock, opened, publish, sync, sync_tree
 from hyper_parallel.errors import ConfigError
 
 
@@ -25,15 +24,10 @@ class BundleFolder:
     def locked(self) -> Iterator[None]:
         """Against other commands on a folder that exists. File errors in the block become ours."""
         try:
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY) if self.path.exists() else None
-            try:
-                if descriptor is not None:
-                    with suppress(OSError):  # some network file systems have no locks
-                        fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with ExitStack() as held:
+                if self.path.exists():
+                    lock(held.enter_context(opened(self.path, os.O_DIRECTORY)))
                 yield
-            finally:
-                if descriptor is not None:
-                    os.close(descriptor)
         except OSError as error:
             raise ConfigError(f"{self.path} cannot be used as a bundle's folder: {error}") from None
 
@@ -59,8 +53,7 @@ class BundleFolder:
             for name, text in files.items():
                 (self._draft / name).write_bytes(text.encode())
             sync_tree(self._draft)
-            self._draft.rename(self._arriving)
-            sync(self.path)
+            publish(self._draft, self._arriving)
         finally:
             self.settle()
 

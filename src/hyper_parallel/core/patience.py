@@ -1,8 +1,7 @@
 """Work that takes as long as it takes, such as a disk's. Only a rank that is dead or frozen meets a timeout."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed import ProcessGroup
 from hyper_parallel.core.agreement import broadcast_json, gather_json
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.errors import HyperParallelError, error_named
+from hyper_parallel.threads import in_background
 
 Result = TypeVar("Result")
 
@@ -48,17 +48,3 @@ def on_first_rank_outside_timeout(work: Callable[[], Result]) -> Result:
     """Call on every rank. Each gets what `work` returns, as JSON, or raises."""
     world = dist.group.WORLD
     return broadcast_json(outside_timeout(lambda: None if world and world.rank() else work()), world)
-
-
-def in_background(work: Callable[[], Result], name: str | None = None) -> Future[Result]:
-    """On a thread that, unlike a pool's, does not keep the process from ending."""
-    outcome: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return outcome

@@ -15,6 +15,7 @@ from queue import Full, Queue
 from typing import Any, TypeVar
 
 from hyper_parallel.errors import RunError
+from hyper_parallel.threads import in_background
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -73,7 +74,7 @@ def read_ahead(items: Iterable[Item], depth: int) -> Iterator[Item]:
                     break
 
     # Not a daemon, which would be killed at exit inside a tokenizer or Arrow, and take the process down with it.
-    threading.Thread(target=fill, daemon=False).start()
+    in_background(fill, "stream", daemon=False)
     try:
         while True:
             yield ready.get().result()
@@ -101,11 +102,11 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    in_background(_exit_with_parent)
 
 
 def _exit_with_parent() -> None:
-    """An orphan would wait for work for ever, and keep the cache's lock."""
+    """An orphan would wait for work for ever."""
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)
 

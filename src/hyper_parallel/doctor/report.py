@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hyper_parallel.disk import replace_text
+
 _SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|KEY|COOKIE|JWT", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # hiding every `1` or `true` would leave nothing to read
 _LOOKS_SECRET = re.compile(
@@ -64,9 +66,7 @@ class Report:
         self.unfinished.pop(name, None)
 
     def save(self, journal: Path) -> None:
-        draft = journal.with_suffix(".draft")
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(journal)
+        replace_text(journal, json.dumps(asdict(self)))
 
     @classmethod
     def load(cls, journal: Path) -> "Report":

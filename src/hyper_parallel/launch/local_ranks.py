@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -23,6 +23,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from hyper_parallel.config import RunConfig
+from hyper_parallel.disk import replace_text
 from hyper_parallel.errors import HyperParallelError, RunError, error_named
 from hyper_parallel.host import physical_cores
 from hyper_parallel.launch.messages import say
@@ -31,6 +32,7 @@ from hyper_parallel.launch.rendezvous import HostInWorld
 from hyper_parallel.launch.signals import STOP_SIGNALS, StopRequest, aborted, stop_requests
 from hyper_parallel.launch.watchdog import death_of, unexpected
 from hyper_parallel.platform import get_platform
+from hyper_parallel.threads import in_background
 from hyper_parallel.trainer.out_of_memory import host_memory_advice
 
 _POLL_S = 0.05
@@ -42,7 +44,6 @@ class Attempt:
 
     def __init__(self, scratch: Path, number: int) -> None:
         self._scratch, self.number = scratch, number
-        self._cause_file = scratch / f"{number}.cause"
 
     def pid_file(self) -> Path:
         return self._scratch / f"{self.number}.{os.getpid()}.pid"
@@ -52,13 +53,12 @@ class Attempt:
         return {int(path.name.split(".")[1]) for path in self._scratch.glob(f"{self.number}.*.pid")}
 
     def announce(self, cause: HyperParallelError, _is_speaker: bool = True) -> None:
-        if not self._cause_file.exists():
-            draft = self._scratch / f"{os.getpid()}.draft"
-            draft.write_text(json.dumps([type(cause).__name__, str(cause)]))
-            draft.rename(self._cause_file)
+        if not self.cause():
+            replace_text(self.pid_file().with_suffix(".cause"), json.dumps([type(cause).__name__, str(cause)]))
 
     def cause(self) -> HyperParallelError | None:
-        return error_named(*json.loads(self._cause_file.read_text())) if self._cause_file.exists() else None
+        file = min(self._scratch.glob(f"{self.number}.*.cause"), default=None)
+        return error_named(*json.loads(file.read_text())) if file else None
 
     def shifted(self, by: int) -> "Attempt":
         return Attempt(self._scratch, self.number + by)
@@ -75,11 +75,15 @@ def start_local_ranks(
     with (
         tempfile.TemporaryDirectory(prefix="hyper-parallel-") as folder,
         stop_requests(is_deferred=True, can_abort=False) as request,
-        ThreadPoolExecutor(initializer=_block_stop_signals) as thread,
     ):
         scratch = Path(folder)
         start = elastic_launch(_agent_settings(scratch, nproc, max_restarts), _local_rank)
-        agent = thread.submit(start, entry_point, config, scratch, host)
+
+        def run_agent() -> Any:
+            _block_stop_signals()
+            return start(entry_point, config, scratch, host)
+
+        agent = in_background(run_agent, "agent", daemon=False)
         _supervise(agent, Attempt(scratch, 0), request)
         logging.disable(logging.NOTSET)
         try:

@@ -22,6 +22,7 @@ from hyper_parallel.launch.hangs import WATCHDOG, Pulse, hang_report, place_of_t
 from hyper_parallel.launch.lifeline import Lifeline
 from hyper_parallel.network import interface_advice
 from hyper_parallel.platform import get_platform, leave_timeouts_to_watchdog
+from hyper_parallel.threads import in_background
 
 Announce = Callable[[HyperParallelError, bool], None]
 """Gets the first cause on every rank, and whether this rank is the one of its host to show it."""
@@ -47,13 +48,13 @@ class Watchdog:
         self._ending, self._is_finishing, self._finished = threading.Lock(), False, threading.Event()
         self._lifeline: Lifeline | None = None
         leave_timeouts_to_watchdog()
-        self._threads = [_started(self._watch), _started(self._watch_pulse)]
+        self._threads = [in_background(self._watch, WATCHDOG), in_background(self._watch_pulse, WATCHDOG)]
 
     def watch_neighbour(self) -> None:
         """Once the world has formed."""
         if self._size > 1:
             lifeline = self._lifeline = Lifeline(self._timeout_s)
-            self._threads.append(_started(lambda: self._watch_neighbour(lifeline)))
+            self._threads.append(in_background(lambda: self._watch_neighbour(lifeline), WATCHDOG))
 
     def finish(self) -> None:
         """Stop watching, once every rank has succeeded."""
@@ -63,7 +64,7 @@ class Watchdog:
             self._lifeline.say_farewell()
         self._finished.set()
         for thread in self._threads:
-            thread.join()
+            thread.result()
 
     def fail(self, error: Exception) -> NoReturn:
         """For what the main thread raised."""
@@ -136,9 +137,12 @@ class Watchdog:
         """Offer a cause, and exit with whichever was offered first."""
         self._ending.acquire()  # for good: the first thread to get here ends the process
         cause, is_speaker = _lost_store(), self._rank == 1 or os.environ.get("LOCAL_RANK") == "0"
-        deadline = threading.Timer(_ENDING_S, lambda: self._exit(cause, is_speaker))  # a frozen store never answers
-        deadline.name = WATCHDOG
-        deadline.start()
+
+        def exit_in_time() -> None:  # a frozen store never answers
+            time.sleep(_ENDING_S)
+            self._exit(cause, is_speaker)
+
+        in_background(exit_in_time, WATCHDOG)
         try:
             with suppress(dist.DistError):
                 own = own_cause()
@@ -160,12 +164,6 @@ class Watchdog:
             sys.stdout.flush()
         finally:
             os._exit(cause.exit_code)  # a clean exit would wait for collectives that will never finish
-
-
-def _started(watch: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=watch, name=WATCHDOG, daemon=True)
-    thread.start()
-    return thread
 
 
 def unexpected(error: Exception, rank: int) -> RunError:

@@ -2,8 +2,8 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError, RunError
 from hyper_parallel.platform import get_platform
+from hyper_parallel.threads import in_background
 
 _ON_THE_HOST = re.compile(r"(can't|cannot) allocate memory", re.IGNORECASE)
 _ON_A_DEVICE = re.compile(r"out of memory|CU\w+_STATUS_ALLOC_FAILED", re.IGNORECASE)  # NCCL says it in a later line
@@ -83,10 +84,9 @@ def _account(expectation: Expectation, message: str) -> str:
         facts += " CUDA says the same when the host can pin no more, so look at the host's memory too."
         changes = [change for change in changes if _PARKING.isdisjoint(change)]
     if peaks:  # the estimate was too low or was not heeded, so aim below both figures
-        arguments = (config, changes, _SAFE_SHARE * min(reached_gib, max(peaks)), priced)
-        pricing = threading.Thread(target=_price, args=arguments, daemon=True)
-        pricing.start()
-        pricing.join(min(_PRICING_S, config.parallel.timeout_s / 2))
+        target_gib = _SAFE_SHARE * min(reached_gib, max(peaks))
+        pricing = in_background(lambda: _price(config, changes, target_gib, priced))
+        wait([pricing], min(_PRICING_S, config.parallel.timeout_s / 2))
     if not priced:
         return f"{facts}\n{_listed([*map(_typed, changes), *_other_remedies(config)])}"
     best, peak_gib = priced[-1]

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from threading import Thread
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hyper_parallel.data.rows import Row
 from hyper_parallel.data.steps import Position, Steps
+from hyper_parallel.threads import in_background
 
 MicroBatches = list[Mapping[str, Tensor]]
 
@@ -39,14 +39,8 @@ class Ahead:
         return self._steps.notes()
 
     def _start(self) -> Future[Prepared]:
-        future: Future[Prepared] = Future()
+        def prepare() -> Prepared:
+            rows, epoch = next(self._steps)
+            return Prepared(self._collate(rows), epoch, self._steps.position)
 
-        def prepare() -> None:
-            try:
-                rows, epoch = next(self._steps)
-                future.set_result(Prepared(self._collate(rows), epoch, self._steps.position))
-            except BaseException as error:
-                future.set_exception(error)
-
-        Thread(target=prepare, name="data", daemon=True).start()  # a stream that hangs must not keep a rank alive
-        return future
+        return in_background(prepare, "data")

@@ -5,7 +5,6 @@ import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -16,6 +15,7 @@ from torch.distributed import ProcessGroup
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.kernels.comparison import Comparison
 from hyper_parallel.platform import get_platform
+from hyper_parallel.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +82,7 @@ class FastKernel:
         if obstacle := self.obstacle(device) if device.type == "cuda" else "it needs a CUDA device":
             return "unavailable", obstacle
         # A new thread has none of the caller's autocast, grad mode, dispatch modes or hooks on saved tensors.
-        with ThreadPoolExecutor(1, f"check_{self.name}") as thread:
-            return thread.submit(self._compared, device, case).result()
+        return in_background(lambda: self._compared(device, case), f"check_{self.name}", daemon=False).result()
 
     def _compared(self, device: torch.device, case: Any) -> tuple[Any, str]:
         largest = 0.0

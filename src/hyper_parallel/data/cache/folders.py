@@ -4,19 +4,22 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock, Timeout
-
+from hyper_parallel.disk import lock, publish
 from hyper_parallel.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _DIGEST_VERSION = 2  # Saved runs hold digests, so this stays.
 _SILENT_WAIT_S = 10
+_turns = defaultdict[Path, threading.Lock](threading.Lock)  # a file's lock does not keep a process's threads apart
 
 
 def cache_root(cache_dir: str) -> Path:
@@ -34,11 +37,13 @@ def built_once(folder: Path, draft: Path, build: Callable[[Path], None]) -> Path
     try:
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(draft.with_suffix(".lock")):
+            with _turns[draft], draft.with_suffix(".lock").open("ab") as file:
+                if not _wait_for(file, folder.parent):  # without locks each builds its own, and the first is kept
+                    draft = draft.with_suffix(f".{uuid.uuid4().hex}.partial")
                 if not folder.exists():
                     draft.mkdir(exist_ok=True)
                     build(draft)
-                    draft.rename(folder)
+                    _publish_first(draft, folder)
     except OSError as error:
         raise DataError(
             f"Cannot write the token cache in {folder.parent}: {error}. Make room, or set data.cache_dir elsewhere."
@@ -46,21 +51,18 @@ def built_once(folder: Path, draft: Path, build: Callable[[Path], None]) -> Path
     return folder
 
 
-def sync(files: Iterable[IO[Any]]) -> None:
-    for file in files:
-        file.flush()
-        os.fsync(file.fileno())
+def _wait_for(file: IO[bytes], cache: Path) -> bool:
+    try:
+        return lock(file.fileno(), _SILENT_WAIT_S)
+    except TimeoutError:
+        logger.info("Waiting for the process that is building the token cache in %s.", cache)
+        return lock(file.fileno())
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path)
+def _publish_first(draft: Path, folder: Path) -> None:
     try:
-        lock.acquire(timeout=_SILENT_WAIT_S)
-    except Timeout:
-        logger.info("Waiting for the process that is building the token cache in %s.", path.parent)
-        lock.acquire(poll_interval=1)
-    try:
-        yield
-    finally:
-        lock.release()
+        publish(draft, folder, replaces_folder=False)
+    except OSError:
+        if not folder.exists():
+            raise
+        shutil.rmtree(draft, ignore_errors=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data.cache.folders import built_once, digest, sync
+from hyper_parallel.data.cache.folders import built_once, digest
 from hyper_parallel.data.cache.sealed import Mapped, read_summary, seal, write_summary
 from hyper_parallel.data.cache.tokens import CachedTokens
 from hyper_parallel.data.documents import RECORDS, Documents
@@ -17,6 +17,7 @@ from hyper_parallel.data.order import Permutation
 from hyper_parallel.data.packing import rows_of, windows
 from hyper_parallel.data.rows import Rows
 from hyper_parallel.data.workers import map_in_processes
+from hyper_parallel.disk import flush
 
 _SETS = ("kept", "held_out")
 _SUMMARY = "summary.json"
@@ -79,7 +80,7 @@ def write_rows(folder: Path, packed_windows: Iterable[list[Rows]]) -> None:
                 sums["tokens"] += rows.tokens
                 sums["labelled_tokens"] += rows.labelled_tokens
                 sums["longest"] = max(sums["longest"], rows.longest)
-        sync(files.values())
+        flush(files.values())
     for file in files.values():
         seal(Path(file.name))
     write_summary(folder / _SUMMARY, summary)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.cache.folders import sync
+from hyper_parallel.disk import flush
 from hyper_parallel.errors import DataError
 
 BLOCK_BYTES = 4096  # a page, so that checking a row reads no more of the file than the row does
@@ -42,7 +42,7 @@ def seal(path: Path, skipped: int = 0) -> int:
         while block := file.read(BLOCK_BYTES):
             sums.write(np.uint32(zlib.crc32(block)).tobytes())
             whole, skipped = zlib.crc32(block[skipped:], whole), 0
-        sync([sums])
+        flush([sums])
     return whole
 
 
@@ -55,7 +55,7 @@ def read_summary(path: Path) -> Any:
 def write_summary(path: Path, summary: Any) -> None:
     with path.open("w") as file:
         json.dump(summary, file)
-        sync([file])
+        flush([file])
     seal(path)
 
 

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.cache.folders import built_once, digest, sync
+from hyper_parallel.data.cache.folders import built_once, digest
 from hyper_parallel.data.cache.sealed import Mapped, damaged, read_summary, seal, write_summary
 from hyper_parallel.data.documents import LABELS, TOKENS, Document, Documents
 from hyper_parallel.data.labelling.labeller import Labelled, Labeller
 from hyper_parallel.data.reading.chunks import Cursor, read_chunks
 from hyper_parallel.data.reading.sources import OpenSource
 from hyper_parallel.data.workers import map_in_processes
+from hyper_parallel.disk import flush
 
 logger = logging.getLogger(__name__)
 
@@ -107,13 +108,13 @@ def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labe
             for labelled in stack.enter_context(closing(map_in_processes(labeller, chunks, workers))):
                 done = _append(files, labelled, done)
                 if time.monotonic() - saved >= _SECONDS_BETWEEN_SAVES and done.cursor:
-                    sync(files)
+                    flush(files)
                     journal.add(done)
                     saved = time.monotonic()
                     part = f", in part {done.cursor.part + 1:,} of {source.parts:,}" if source.parts > 1 else ""
                     logger.info(f"Tokenizing {name}: {done.totals[TOKENS]:,} tokens so far{part}.")
         finally:
-            sync(files)
+            flush(files)
             journal.add(done)
     for (file_name, unwritten), checksum in zip(_NOTHING.file_sizes.items(), done.checksums, strict=True):
         if seal(folder / file_name, unwritten) != checksum:  # while an interrupted build lay there
@@ -160,7 +161,7 @@ class _Journal:
                         break
                     usable, size = done, size + len(line)
             file.truncate(size)
-            sync([file])
+            flush([file])
         return usable
 
     def _has(self, done: Progress) -> bool:

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hyper_parallel.checkpoint.publish import sync
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.patience import outside_timeout
+from hyper_parallel.disk import sync
 from hyper_parallel.errors import RunStopped
 from hyper_parallel.launch.signals import StopRequest, cause_of
 from hyper_parallel.platform import get_platform
