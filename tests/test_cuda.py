@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, Strategy, forward_backward, parallelize
-from hyper_parallel.checkpoint.load import fill_model
+from hyper_parallel.checkpoint.huggingface.load import fill_model
 from hyper_parallel.config import OptimizerConfig
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
 from hyper_parallel.core.attention.documents import attend_within

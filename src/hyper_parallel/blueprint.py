@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from hyper_parallel.checkpoint.description import Description
-from hyper_parallel.checkpoint.load import fill_model
+from hyper_parallel.checkpoint.huggingface.load import fill_model
+from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.checkpoint.restore import check_fits, restore_weights
 from hyper_parallel.checkpoint.saved import Checkpoint
-from hyper_parallel.checkpoint.source import Source
 from hyper_parallel.codegen.running import Bundle, Generated
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
@@ -67,7 +67,7 @@ class Blueprint:
     """All that can be known of the model before the ranks meet, and without memory for its weights."""
 
     config: RunConfig
-    source: Source
+    source: WeightSource
     model: nn.Module
     """On the meta device, with its adapters and in its training types."""
     generated: Generated | None = None
@@ -81,9 +81,9 @@ class Blueprint:
         stored_dtype = model_config.dtype or torch.float32
         stock = build_on_meta(model_config, settings, DTYPES[config.train.precision])
         if settings.init == "pretrained":
-            source = Source.pretrained(stock, settings.path)
+            source = WeightSource.pretrained(stock, settings.path)
         else:
-            source = Source.without_files(stock, stored_dtype)
+            source = WeightSource.without_files(stock, stored_dtype)
         if is_described and settings.overrides:
             source.stored_config = config_to_build(read_model_config(settings.path, settings.trust_remote_code))
         generated = bundle.load(config, stock, is_stand_in) if bundle else None

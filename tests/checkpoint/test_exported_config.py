@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from hyper_parallel.checkpoint.description import Description
-from hyper_parallel.checkpoint.hub_folder import HubFolder
+from hyper_parallel.checkpoint.huggingface.folder import HubFolder
 from hyper_parallel.errors import RunError
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_model

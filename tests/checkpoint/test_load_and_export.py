@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaForCausalLM
 
 from hyper_parallel import forward_backward
-from hyper_parallel.checkpoint import lazy, safetensors_files
 from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.export import _Stages, export_model
-from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface import lazy, safetensors_files
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import assemble
 from hyper_parallel.errors import ConfigError, ModelError, RunError
 from hyper_parallel.models.initial_values import draw_initial_values

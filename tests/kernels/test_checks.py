@@ -8,7 +8,7 @@ import torch
 
 from hyper_parallel.core.activation_memory import checkpoint_wrapper
 from hyper_parallel.core.kernels import USUAL_CASES, attention, check_kernels, twins
-from hyper_parallel.core.kernels.attention import FLASH_2, Heads
+from hyper_parallel.core.kernels.attention import FLASH_2, AttentionCase
 from hyper_parallel.core.kernels.verdicts import SWITCH, FastKernel
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.distributed.activations.policies import selective_policy
@@ -34,7 +34,7 @@ def _triton(request):
 
 def verdict_on(name):
     kernel, case = USUAL_CASES[NAMES.index(name)]
-    return check_kernels((), [(kernel, case._replace(width=16) if isinstance(case, Heads) else case)])[0]
+    return check_kernels((), [(kernel, case._replace(width=16) if isinstance(case, AttentionCase) else case)])[0]
 
 
 def test_no_kernel_is_left_out_of_the_list_or_of_the_planted_faults():
@@ -68,7 +68,10 @@ def test_a_misspelt_name_is_refused(monkeypatch):
 @pytest.mark.cuda
 @on_ranks(1, device="cuda")
 def test_every_kernel_matches_its_twin_and_no_random_number_is_drawn():
-    before, with_dropout = get_platform().random_state(), (FLASH_2, Heads(torch.float16, 64, 3, has_dropout=True))
+    before, with_dropout = (
+        get_platform().random_state(),
+        (FLASH_2, AttentionCase(torch.float16, 64, 3, has_dropout=True)),
+    )
     with checked_anew(*NAMES), torch.inference_mode(), torch.autocast("cuda"):
         verdicts = check_kernels((), [*USUAL_CASES, with_dropout])
     may_lack = OPTIONAL if torch.cuda.get_device_capability()[0] in (9, 10) else {*OPTIONAL, "grouped_mm"}

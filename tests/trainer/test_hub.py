@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, dynamic_module_utils
 
-from hyper_parallel.checkpoint.safetensors_files import open_stored_tensors
+from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors
 from hyper_parallel.config import DataConfig, ModelConfig, load_config
 from hyper_parallel.data import load_tokenizer, prepare_data, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks

@@ -12,7 +12,8 @@ import pytest
 import torch.distributed as dist
 
 from hyper_parallel import fully_shard
-from hyper_parallel.checkpoint import safetensors_files, save, series
+from hyper_parallel.checkpoint import save, series
+from hyper_parallel.checkpoint.huggingface import safetensors_files
 from hyper_parallel.integration.llamafactory import export_to_hf_format
 from hyper_parallel.trainer.run import train
 from hyper_parallel.trainer.state import folder

@@ -15,11 +15,16 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hyper_parallel.checkpoint.exported_config import lasting_overrides, save_config
-from hyper_parallel.checkpoint.hub_folder import BASE_CONFIG_FOLDER, stored_shapes
+from hyper_parallel.checkpoint.huggingface.config import lasting_overrides, save_config
+from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER, stored_shapes
+from hyper_parallel.checkpoint.huggingface.safetensors_files import (
+    DTYPE_NAMES,
+    bytes_of,
+    find_model_file,
+    open_stored_tensors,
+)
+from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
-from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, bytes_of, find_model_file, open_stored_tensors
-from hyper_parallel.checkpoint.source import Source
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.hub import read_json_object
@@ -37,7 +42,7 @@ _SAMPLED_LENGTH = 16
 
 @dataclass(frozen=True)
 class Description:
-    source: Source
+    source: WeightSource
     lora: LoraSettings | None = None
     tokenizer: Any = None
     export_dtype: torch.dtype | None = None

@@ -12,8 +12,8 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.description import Description
-from hyper_parallel.checkpoint.hub_folder import Fetch, HubFolder
-from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, DTYPES
+from hyper_parallel.checkpoint.huggingface.folder import Fetch, HubFolder
+from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, DTYPES
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.dtensor.layout import layout_of

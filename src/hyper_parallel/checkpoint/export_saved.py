@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.description import weights_fingerprint
-from hyper_parallel.checkpoint.hub_folder import HubFolder
-from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.folder import HubFolder
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.merge import Merger
+from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPES, open_stored_tensors
+from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import CONFIG_FOLDER, ModelRecord
-from hyper_parallel.checkpoint.merge import Merger
 from hyper_parallel.checkpoint.restore import check_fits
-from hyper_parallel.checkpoint.safetensors_files import DTYPES, open_stored_tensors
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.checkpoint.snapshot import named_tensors
-from hyper_parallel.checkpoint.source import Source
 from hyper_parallel.config import LoraSettings, ModelConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, ModelError
 from hyper_parallel.models.build import build_on_meta, is_text_part, load_model_config
@@ -98,10 +98,12 @@ def _adapted(stock: Any, lora: LoraSettings, base: str | None) -> nn.Module:
     return add_adapters(twin, lora)
 
 
-def _source(stock: Any, record: ModelRecord, base: str | None) -> Source:
+def _source(stock: Any, record: ModelRecord, base: str | None) -> WeightSource:
     """With the keys and types of the files that the run started from. Only a `base` has their values."""
     if base is None:
-        source = Source(stock, {key: LazyTensor(t.shape, DTYPES[t.dtype], _absent) for key, t in record.keys.items()})
+        source = WeightSource(
+            stock, {key: LazyTensor(t.shape, DTYPES[t.dtype], _absent) for key, t in record.keys.items()}
+        )
         if not record.base:
             source.tensors.clear()
         return source
@@ -113,10 +115,10 @@ def _source(stock: Any, record: ModelRecord, base: str | None) -> Source:
         ) from None
     if not is_same:
         raise CheckpointError(f"{base} does not hold the model that this adapter was trained on. Name that in --base.")
-    return Source(stock, open_stored_tensors(base))
+    return WeightSource(stock, open_stored_tensors(base))
 
 
-def _tensors(model: nn.Module, saved: Mapping[str, LazyTensor], source: Source) -> dict[str, LazyTensor]:
+def _tensors(model: nn.Module, saved: Mapping[str, LazyTensor], source: WeightSource) -> dict[str, LazyTensor]:
     """Under every name that they have in `model`: from the checkpoint, or else from the base model."""
     everything = model.state_dict(keep_vars=True)
     found = {

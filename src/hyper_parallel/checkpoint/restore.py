@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.random_state import random_states, set_random_states
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.snapshot import named_tensors

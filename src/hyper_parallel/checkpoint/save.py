@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, bytes_of, lay_out
 from hyper_parallel.checkpoint.manifest import (
     CONFIG_FOLDER,
     Manifest,
@@ -27,7 +28,6 @@ from hyper_parallel.checkpoint.manifest import (
     file_name,
     new_checksum,
 )
-from hyper_parallel.checkpoint.safetensors_files import DTYPE_NAMES, bytes_of, lay_out
 from hyper_parallel.checkpoint.snapshot import OptimizerState, Part, Snapshots
 from hyper_parallel.core.agreement import broadcast_json, gather_json
 from hyper_parallel.core.patience import outside_timeout

@@ -29,7 +29,7 @@ def frozen_end_token_warning(model: Any, tokenizer: Tokenizer | None, end_token_
 
 
 def _eos_token_ids(config: Any) -> set[int]:
-    from hyper_parallel.checkpoint.safetensors_files import find_model_file  # it takes seconds to import
+    from hyper_parallel.checkpoint.huggingface.safetensors_files import find_model_file  # it takes seconds to import
 
     listed = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config(decoder=True))]
     if path := find_model_file(config.name_or_path, "generation_config.json"):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from huggingface_hub import constants
 
 from hyper_parallel.checkpoint.description import COMPANION_FILES
-from hyper_parallel.checkpoint.safetensors_files import weight_files
+from hyper_parallel.checkpoint.huggingface.safetensors_files import weight_files
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.agreement import broadcast_json
 from hyper_parallel.core.patience import outside_timeout

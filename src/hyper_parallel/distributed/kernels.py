@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core.collectives import all_ranks, groups_of
 from hyper_parallel.core.kernels import check_kernels
-from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, Heads
+from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, AttentionCase
 from hyper_parallel.core.kernels.twins import (
     FUSED_ADAMW,
     GRADIENT_PACKING,
@@ -91,7 +91,7 @@ def _cases_of_a_step(
     for name in plan.blocks_of(get_platform().get_rank()):
         for heads in (heads for heads in _heads_in(model.get_submodule(name), dtype) if heads.suit_flash):
             yield from ((kernel, heads) for kernel in VARLEN)
-            yield FLASH_TILES, Heads(heads.dtype, heads.width)
+            yield FLASH_TILES, AttentionCase(heads.dtype, heads.width)
     # In any precision, since autocast may come later: ranks that share a vocabulary must cut the same chunks.
     if plan.memory.loss == "chunked" and hasattr(head := stock_model(model).get_output_embeddings(), "weight"):
         yield TRITON_CROSS_ENTROPY, Vocabulary((vocabulary and vocabulary.most_rows) or len(head.weight))
@@ -103,13 +103,13 @@ def head_widths(model: nn.Module) -> set[int]:
     return {heads.width for heads in _heads_in(model, None)}
 
 
-def _heads_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[Heads]:
+def _heads_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[AttentionCase]:
     """Only a guess at what to check early."""
     for module in model.modules():
         widths = (width for name in _WIDTH_ATTRIBUTES if isinstance(width := vars(module).get(name), int))
         own_dtypes = (param.dtype for param in module.parameters() if param.is_floating_point())
         if (width := next(widths, None)) and (own_dtype := next(own_dtypes, None)):
-            yield Heads(dtype or own_dtype, width, vars(module).get("num_key_value_groups", 1))
+            yield AttentionCase(dtype or own_dtype, width, vars(module).get("num_key_value_groups", 1))
 
 
 def _withdraw(model: nn.Module, rejected: set[str]) -> None:

@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy
 from hyper_parallel.core.activation_memory.saved import Kept
 from hyper_parallel.core.activation_memory.selective import Recording, Replaying, Results
-from hyper_parallel.core.activation_memory.snapshot import Snapshot
+from hyper_parallel.core.activation_memory.snapshot import HeldValue
 from hyper_parallel.core.activation_memory.surroundings import Surroundings
 from hyper_parallel.core.activation_memory.swap import MaySwap, SwapLayer
 from hyper_parallel.core.activation_memory.wrapper import Module
@@ -45,7 +45,7 @@ class Recomputing(MaySwap):
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         platform = self.platform_for(args, kwargs)
-        frame = _Frame(type(self.module).__name__, forward, Snapshot((args, kwargs)), platform)
+        frame = _Frame(type(self.module).__name__, forward, HeldValue((args, kwargs)), platform)
         if self._policy is None or self.layer is None:
             with saved_tensors_hooks(frame.pack, _Dropped.unpack):
                 return forward(*args, **kwargs)
@@ -84,7 +84,7 @@ class _AllSaved(Exception):
 class _Frame:
     """One forward. Only its dropped tensors own it, so it goes when backward has used them all."""
 
-    def __init__(self, name: str, forward: Callable[..., Any], arguments: Snapshot, platform: Platform) -> None:
+    def __init__(self, name: str, forward: Callable[..., Any], arguments: HeldValue, platform: Platform) -> None:
         self._name, self._forward, self._arguments, self._platform = name, forward, arguments, platform
         self._surroundings = Surroundings(platform)
         self.saves: list[tuple[ref[_Dropped], str]] = []

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy, checked
 from hyper_parallel.core.activation_memory.saved import has_plain_storage
-from hyper_parallel.core.activation_memory.snapshot import Snapshot
+from hyper_parallel.core.activation_memory.snapshot import HeldValue
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.torch_private import OperatorMode, written_arguments
 from hyper_parallel.platform import Platform
@@ -43,7 +43,7 @@ class _Result:
 Results = dict[_Call, _Result]
 
 
-class _Counting(OperatorMode):
+class _NumberingCalls(OperatorMode):
     """`saves` grows as autograd saves tensors."""
 
     def __init__(self, platform: Platform, saves: Sized) -> None:
@@ -57,7 +57,7 @@ class _Counting(OperatorMode):
         return _Call(*place, self._counts[place])
 
 
-class Recording(_Counting):
+class Recording(_NumberingCalls):
     """Entered around the forward."""
 
     def __init__(self, policy: OperatorPolicy, platform: Platform, saves: Sized) -> None:
@@ -92,13 +92,13 @@ class Recording(_Counting):
     def saved(self, decision: CheckpointPolicy) -> Results:
         """Save the results with this `decision` for backward, but for those after the recomputation's end."""
         return {
-            call: replace(result, output=Snapshot(map_tensors(Tensor.detach, result.output)))
+            call: replace(result, output=HeldValue(map_tensors(Tensor.detach, result.output)))
             for call, result in self._results.items()
             if result.decision is decision and call.saves_before < len(self._saves)
         }
 
 
-class Replaying(_Counting):
+class Replaying(_NumberingCalls):
     """Entered around the recomputation."""
 
     def __init__(self, results: Results, platform: Platform, saves: Sized) -> None:

@@ -17,7 +17,7 @@ class _Slot:
     index: int
 
 
-class Snapshot:
+class HeldValue:
     """Containers and objects are copied, since a forward may write to those it is given, such as a cache of keys."""
 
     def __init__(self, value: Any) -> None:

@@ -13,7 +13,7 @@ from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, SwapP
 from hyper_parallel.core.activation_memory.saved import Kept, has_plain_storage
 from hyper_parallel.core.activation_memory.stash import Swapped
 from hyper_parallel.core.activation_memory.swap_group import SwapGroup
-from hyper_parallel.core.activation_memory.weights import Weights
+from hyper_parallel.core.activation_memory.weights import ModuleWeights
 from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper, Module
 from hyper_parallel.core.buffers import BufferPool
 from hyper_parallel.core.torch_private import backward_id
@@ -105,7 +105,7 @@ class SwapLayer:
                 yield
             return
         group = SwapGroup(self._claim_earlier(), platform, self.manager.pool(platform), self._is_joint)
-        with saved_tensors_hooks(partial(self._pack, group, Weights(module)), _unpack):
+        with saved_tensors_hooks(partial(self._pack, group, ModuleWeights(module)), _unpack):
             yield
         group.end_forward(is_last=self.next is None)
         self.swapped_bytes += group.sent_bytes
@@ -121,7 +121,7 @@ class SwapLayer:
         return group
 
     @torch.compiler.disable
-    def _pack(self, group: SwapGroup, weights: Weights, tensor: Tensor) -> _Packed:
+    def _pack(self, group: SwapGroup, weights: ModuleWeights, tensor: Tensor) -> _Packed:
         ends_chain = self.previous is not None and self.next is None  # backward needs it straight away
         can_leave = has_plain_storage(tensor) and tensor.device.type == group.platform.device_type and tensor.numel()
         if can_leave and tensor not in weights and self._wants_swap(tensor) and not ends_chain:

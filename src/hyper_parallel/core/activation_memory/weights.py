@@ -6,7 +6,7 @@ from hyper_parallel.core.activation_memory.saved import has_plain_storage
 from hyper_parallel.core.torch_private import local_of, parameter_slots, view_base
 
 
-class Weights:
+class ModuleWeights:
     """A module's parameters and buffers in any form: views, gathered copies, and autocast's casts."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
 from hyper_parallel.core.attention.tiles import Kernel, Tile, find_tiles, suits_flash
-from hyper_parallel.core.kernels.attention import Heads, VarlenKernel, fastest_varlen
+from hyper_parallel.core.kernels.attention import AttentionCase, VarlenKernel, fastest_varlen
 from hyper_parallel.errors import ModelError
 from hyper_parallel.platform import get_platform
 
@@ -145,7 +145,7 @@ _attend.register_autograd(_backward, setup_context=_save)
 def _varlen_kernel(query: Tensor, value: Tensor, kernel: Kernel) -> VarlenKernel | None:
     if not _suits_varlen(query, value, kernel.softcap):
         return None
-    heads = Heads(value.dtype, value.size(-1), query.size(1) // value.size(1), bool(kernel.dropout))
+    heads = AttentionCase(value.dtype, value.size(-1), query.size(1) // value.size(1), bool(kernel.dropout))
     return fastest_varlen(value.device, heads)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.kernels.attention import FLASH_TILES, Heads
+from hyper_parallel.core.kernels.attention import FLASH_TILES, AttentionCase
 from hyper_parallel.core.torch_private import fused_attention, fused_attention_backward
 
 # The most queries and keys for which scores are held at once, where no fused kernel applies.
@@ -82,7 +82,9 @@ class Kernel:
     def can_fuse(self, width: int, value: Tensor) -> bool:
         if self.softcap is not None or self.dropout or value.size(-1) != width:
             return False
-        return value.is_cpu or (suits_flash(value) and FLASH_TILES.runs_on(value.device, Heads(value.dtype, width)))
+        return value.is_cpu or (
+            suits_flash(value) and FLASH_TILES.runs_on(value.device, AttentionCase(value.dtype, width))
+        )
 
     def forward(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor, seed: int) -> tuple[Any, ...]:
         """The output and each query's log-sum-exp within the tile, and then what `backward` needs: at most `seed`."""
@@ -130,7 +132,7 @@ class Kernel:
 
 
 def suits_flash(value: Tensor) -> bool:
-    is_flash_size = Heads(value.dtype, value.size(-1)).suit_flash
+    is_flash_size = AttentionCase(value.dtype, value.size(-1)).suit_flash
     return value.is_cuda and is_flash_size and torch.cuda.get_device_capability(value.device)[0] >= 8
 
 

@@ -64,11 +64,11 @@ class Site:
 
 
 @dataclass(eq=False)
-class Call:
+class SiteCall:
     """One forward of a site. The hooks on its outputs keep it alive for as long as its graph."""
 
     site: Site
-    parent: "Call | None"
+    parent: "SiteCall | None"
     first_node: int
     first_to_use: Sequence[Unit]
     """Units that no earlier call of this pass used. Their gradients are complete when this call's backward is."""
@@ -81,8 +81,8 @@ class Driver:
     def __init__(self, sites: Sequence[Site]) -> None:
         self.sites = tuple(sites)
         self.scheduler = Scheduler([site.unit for site in sites])
-        self._forward_calls: list[Call] = []
-        self._backward_calls: list[Call] = []
+        self._forward_calls: list[SiteCall] = []
+        self._backward_calls: list[SiteCall] = []
         self._in_backward = False
         self._users: Counter[Unit] = Counter()  # calls under way in either list
         self._used: set[Unit] = set()
@@ -116,7 +116,7 @@ class Driver:
             first_to_use = [unit for unit in site.units if unit not in self._used]
             self._used.update(first_to_use)
             self._seen_after[self._last_entered], self._last_entered = site, site
-        self._forward_calls.append(Call(site, parent, next_node_number(), first_to_use))
+        self._forward_calls.append(SiteCall(site, parent, next_node_number(), first_to_use))
         self._users.update(site.units)
         upcoming = _to_prefetch(site.forward_prefetch, self._seen_after.get(site))
         self._unshard(site, upcoming if task is None else ())
@@ -215,7 +215,7 @@ class Driver:
         for other in upcoming:
             self.scheduler.prefetch(other.units)
 
-    def _watch(self, call: Call, output: Any) -> tuple[Any, bool]:
+    def _watch(self, call: SiteCall, output: Any) -> tuple[Any, bool]:
         """Arrange to hear when backward reaches `output`, and say whether it can."""
         weights = {id(param.unsharded) for unit in call.site.units for param in unit.params}
         nodes = set()
@@ -242,12 +242,12 @@ class Driver:
             call_after_backward(self._end_backward)
 
     @torch.compiler.disable
-    def _enter_backward(self, call: Call, _gradients: object) -> None:
+    def _enter_backward(self, call: SiteCall, _gradients: object) -> None:
         if call in self._backward_calls:
             return
         self._begin_backward()
-        opening: list[Call] = []
-        enclosing: Call | None = call
+        opening: list[SiteCall] = []
+        enclosing: SiteCall | None = call
         while enclosing is not None and enclosing not in self._backward_calls:
             opening.insert(0, enclosing)
             enclosing = enclosing.parent
@@ -259,7 +259,7 @@ class Driver:
             self._backward_calls.append(new)
             self._unshard(new.site, _to_prefetch(new.site.backward_prefetch, self._seen_before.get(new.site)))
 
-    def _leave_backward_down_to(self, enclosing: Call | None) -> None:
+    def _leave_backward_down_to(self, enclosing: SiteCall | None) -> None:
         while self._backward_calls and self._backward_calls[-1] is not enclosing:
             call = self._backward_calls.pop()
             call.site.phase = FSDPSchedulerState.BACKWARD

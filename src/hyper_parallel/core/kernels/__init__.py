@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, Heads
+from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, AttentionCase
 from hyper_parallel.core.kernels.twins import (
     FUSED_ADAMW,
     GRADIENT_PACKING,
@@ -23,7 +23,7 @@ from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.platform import get_platform
 
 USUAL_CASES: list[Case] = [
-    *((kernel, Heads(torch.bfloat16, 128)) for kernel in (*VARLEN, FLASH_TILES, SDPA)),
+    *((kernel, AttentionCase(torch.bfloat16, 128)) for kernel in (*VARLEN, FLASH_TILES, SDPA)),
     (TRITON_CROSS_ENTROPY, Vocabulary(9001)),
     *((kernel, "") for kernel in (TRITON_ADAMW, FUSED_ADAMW, GROUPED_PRODUCTS, GRADIENT_PACKING)),
 ]

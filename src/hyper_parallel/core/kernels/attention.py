@@ -25,7 +25,7 @@ _OF_A_MEAN = 0.05  # over 5 of its standard errors
 _RESULTS = ("output", "gradient of the query", "gradient of the key", "gradient of the value")
 
 
-class Heads(NamedTuple):
+class AttentionCase(NamedTuple):
     dtype: torch.dtype
     width: int
     group: int = 2
@@ -49,7 +49,7 @@ class VarlenKernel(FastKernel):
     backward: Callable[..., Sequence[Tensor]]
 
 
-def fastest_varlen(device: torch.device, heads: Heads) -> VarlenKernel | None:
+def fastest_varlen(device: torch.device, heads: AttentionCase) -> VarlenKernel | None:
     kernels = [FLASH_2] if heads.has_dropout else VARLEN
     return next((kernel for kernel in kernels if kernel.runs_on(device, heads)), None)
 
@@ -63,7 +63,7 @@ def _compare_varlen(
     forward: Callable[..., tuple[Tensor, Tensor, Tensor]],
     backward: Callable[..., Sequence[Tensor]],
     device: torch.device,
-    heads: Heads,
+    heads: AttentionCase,
 ) -> Iterator[Comparison]:
     tokens = sum(_DOCUMENTS)
     d_output, *operands = _operands(device, heads, tokens, tokens)
@@ -87,7 +87,7 @@ def _compare_varlen(
         yield Comparison("gradient under dropout", *sums, IN_16_BITS)
 
 
-def _compare_tiles(device: torch.device, heads: Heads) -> Iterator[Comparison]:
+def _compare_tiles(device: torch.device, heads: AttentionCase) -> Iterator[Comparison]:
     for is_causal, queries in ((True, _KEYS), (False, _QUERIES)):
         d_output, *operands = tensors = _operands(device, heads, queries, _KEYS)
         _, query, key, value = by_head = [each.transpose(0, 1)[None] for each in tensors]
@@ -98,7 +98,7 @@ def _compare_tiles(device: torch.device, heads: Heads) -> Iterator[Comparison]:
         yield from _against_dense(results, log_sum[0], d_output, operands, is_seen, heads)
 
 
-def _compare_sdpa(device: torch.device, heads: Heads) -> Iterator[Comparison]:
+def _compare_sdpa(device: torch.device, heads: AttentionCase) -> Iterator[Comparison]:
     """As transformers calls it: causal with grouped heads, or with a mask and repeated heads."""
     d_output, *operands = _operands(device, heads, _KEYS, _KEYS)
     causal = torch.ones(_KEYS, _KEYS, dtype=torch.bool, device=device).tril()
@@ -116,13 +116,13 @@ def _compare_sdpa(device: torch.device, heads: Heads) -> Iterator[Comparison]:
         yield from _against_dense(_with_gradients(output, leaves, d_output), None, d_output, operands, is_seen, heads)
 
 
-def _operands(device: torch.device, heads: Heads, queries: int, keys: int) -> list[Tensor]:
+def _operands(device: torch.device, heads: AttentionCase, queries: int, keys: int) -> list[Tensor]:
     """The output's gradient, the query, key and value, as `[tokens, heads, features]`."""
     of_query, of_key = (queries, _KEY_HEADS * heads.group, heads.width), (keys, _KEY_HEADS, heads.width)
     return random_tensors(device, heads.dtype, of_query, of_query, of_key, of_key)
 
 
-def _scale(heads: Heads) -> float:
+def _scale(heads: AttentionCase) -> float:
     return 1.25 * heads.width**-0.5  # not the kernels' default
 
 
@@ -132,7 +132,7 @@ def _against_dense(
     d_output: Tensor,
     operands: Sequence[Tensor],
     is_seen: Tensor,
-    heads: Heads,
+    heads: AttentionCase,
 ) -> Iterator[Comparison]:
     leaves = [each.detach().float().requires_grad_() for each in operands]
     query, key, value = (each.transpose(0, 1) for each in leaves)

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
-from hyper_parallel.checkpoint.safetensors_files import MAX_FILE_BYTES
+from hyper_parallel.checkpoint.huggingface.safetensors_files import MAX_FILE_BYTES
 from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, RUN_SUBFOLDER, Series
 from hyper_parallel.config import RunConfig, dump_config
 from hyper_parallel.disk import delete, replace_text

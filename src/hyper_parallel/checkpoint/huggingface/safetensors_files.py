@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hyper_parallel.checkpoint.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.hub import model_folder, read_json_object, refuse_if_only_uncached

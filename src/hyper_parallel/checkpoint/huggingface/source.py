@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.checkpoint.lazy import LazyTensor
-from hyper_parallel.checkpoint.safetensors_files import open_stored_tensors, weight_files
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors, weight_files
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.hub import model_files
@@ -41,7 +41,7 @@ class KeyGroup:
     """The one key, unless the tensors are converted."""
 
 
-class Source:
+class WeightSource:
     """Where the weights of `stock`, a model on the meta device, come from, and so the form to export them in."""
 
     def __init__(self, stock: Any, stored: Mapping[str, LazyTensor]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.checkpoint.huggingface.source import WeightSource
 
 _FOR_TRAINING = re.compile(
     r"use_cache|return_dict|gradient_checkpointing|output_(router_logits|attentions|hidden_states)"
@@ -20,7 +20,7 @@ _PREDICTION_LAYERS = re.compile(r"num_nextn_predict_layers|num_mtp_(layers|modul
 _PREDICTION_MODULE = re.compile(r"mtp|nextn")
 
 
-def exported_config(source: Source) -> Any:
+def exported_config(source: WeightSource) -> Any:
     config = copy.deepcopy(source.stock.config)
     for part, stored in zip(_parts(config), _parts(source.stored_config or config), strict=False):
         for name in filter(_FOR_TRAINING.fullmatch, vars(stored)):
@@ -29,7 +29,7 @@ def exported_config(source: Source) -> Any:
     return config
 
 
-def lasting_overrides(source: Source) -> list[str]:
+def lasting_overrides(source: WeightSource) -> list[str]:
     """The fields in which the trained model differs from its files' config."""
     if source.stored_config is None:
         return []
@@ -37,7 +37,7 @@ def lasting_overrides(source: Source) -> list[str]:
     return sorted(_differences(ours, stored))
 
 
-def save_config(source: Source, dtype: torch.dtype, folder: Path) -> None:
+def save_config(source: WeightSource, dtype: torch.dtype, folder: Path) -> None:
     stock, config = source.stock, exported_config(source)
     config.architectures = [type(stock).__name__]
     has_prediction_layers = any(_PREDICTION_MODULE.search(name) for name, _ in stock.named_parameters())

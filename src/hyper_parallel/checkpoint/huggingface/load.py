@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.checkpoint.source import Source
+from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.core.dtensor.layout import Sliceable, assemble, layout_of
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.models.initial_values import draw_initial_values
@@ -13,7 +13,7 @@ from hyper_parallel.models.lora import draw_adapters, stock_name
 from hyper_parallel.platform import get_platform
 
 
-def fill_model(model: nn.Module, source: Source, seed: int, adapted_twin: nn.Module | None = None) -> None:
+def fill_model(model: nn.Module, source: WeightSource, seed: int, adapted_twin: nn.Module | None = None) -> None:
     """Move `model` off the meta device. What `source` does not hold is initialised as transformers would.
 
     Args:

@@ -8,9 +8,9 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS_NAME
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
-from hyper_parallel.checkpoint.exported_config import save_config
-from hyper_parallel.checkpoint.safetensors_files import write_file, write_model_files
-from hyper_parallel.checkpoint.source import KeyGroup, Source
+from hyper_parallel.checkpoint.huggingface.config import save_config
+from hyper_parallel.checkpoint.huggingface.safetensors_files import write_file, write_model_files
+from hyper_parallel.checkpoint.huggingface.source import KeyGroup, WeightSource
 from hyper_parallel.disk import published
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.lora import save_adapter_config, stock_name
@@ -28,7 +28,7 @@ class HubFolder:
 
     def __init__(
         self,
-        source: Source,
+        source: WeightSource,
         tensors: Mapping[str, Tensor],
         adapter_keys: Mapping[str, str],
         dtype: torch.dtype | None,
@@ -82,7 +82,7 @@ class HubFolder:
         return ((name, self._adapter[key].dtype) for key, name in self._adapter_keys.items())
 
 
-def stored_shapes(source: Source, dtype: torch.dtype | None) -> dict[str, Tensor]:
+def stored_shapes(source: WeightSource, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """The keys of the model's files, with their shapes and types."""
     tensors = source.stock.state_dict()
     return dict(_stored(source, dtype, lambda name, dtype: _on_meta(tensors[name], dtype)))
@@ -106,7 +106,7 @@ def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
-def _stored(source: Source, dtype: torch.dtype | None, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+def _stored(source: WeightSource, dtype: torch.dtype | None, fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
     for group in source.groups:
         fetched = {name: fetch(name, _stored_dtype(group, dtype)) for name in group.names}
         yield from source.to_stored(group, fetched).items()

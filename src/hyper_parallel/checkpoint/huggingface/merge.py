@@ -9,14 +9,14 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from hyper_parallel.checkpoint.lazy import LazyTensor
-from hyper_parallel.checkpoint.source import KeyGroup, Source
+from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.source import KeyGroup, WeightSource
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.lora import stock_name
 
 
 class Merger:
-    def __init__(self, model: nn.Module, source: Source, tensors: Mapping[str, LazyTensor]) -> None:
+    def __init__(self, model: nn.Module, source: WeightSource, tensors: Mapping[str, LazyTensor]) -> None:
         """`model` is on the meta device, and `tensors` has its values. `source` is untied where the adapter unties."""
         self._model, self._tensors = model, tensors
         self._layers = [name for name, module in model.named_modules() if isinstance(module, LoraLayer)]
@@ -48,7 +48,7 @@ class Merger:
                     raise ConfigError(f"peft cannot merge {stock_name(name)}: {error} Leave out --merge.") from None
         return layer.state_dict(prefix=f"{name}.")
 
-    def _untie(self, source: Source) -> None:
+    def _untie(self, source: WeightSource) -> None:
         names_of = defaultdict(list)
         for name, param in source.stock.named_parameters(remove_duplicate=False):
             names_of[param].append(name)
