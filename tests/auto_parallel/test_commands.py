@@ -9,7 +9,7 @@ import pytest
 from benchmarks.known_runs import model_folder
 from hyper_parallel.auto_parallel import estimate, load_device, local_run
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, transfer_s
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
 from hyper_parallel.trainer.run import train
@@ -93,7 +93,7 @@ def test_the_local_device_is_there_from_python_too(overrides):
 
 def test_a_devices_measured_all_reduce_is_used():
     device = load_device("h100").model_copy(update={"measured_allreduce_busbw_gb_s": 100, "latency_us": 0})
-    assert transfer_s(device, Work.ALL_REDUCE, Group(8, 1), 1e9) == pytest.approx(2 * 7 / 8 / 100)
+    assert transfer_s(device, WorkKind.ALL_REDUCE, Group(8, 1), 1e9) == pytest.approx(2 * 7 / 8 / 100)
 
 
 def test_train_runs_what_search_writes(capfd, overrides, tmp_path):

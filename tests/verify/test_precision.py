@@ -12,7 +12,7 @@ from transformers import DogeConfig
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
 from hyper_parallel.verify import trial
-from hyper_parallel.verify.comparison import Allowance, Step, compare
+from hyper_parallel.verify.comparison import Allowance, StepOutcome, compare
 from tests.support.ranks import on_ranks, run_on_ranks
 
 
@@ -111,9 +111,9 @@ def test_scale_shows_what_noise_hides_and_what_neither_shows_is_named():
     def step(**factors):
         noisy = {name: each * (1 + 0.06 * torch.randn(each.shape, generator=generator)) for name, each in exact.items()}
         noisy["single"] = torch.tensor([1.06])
-        return Step(1.0, {name: [each * factors.get(name, 1)] for name, each in noisy.items()})
+        return StepOutcome(1.0, {name: [each * factors.get(name, 1)] for name, each in noisy.items()})
 
-    allowance = Allowance(reference := Step(1.0, {name: [each] for name, each in exact.items()}))
+    allowance = Allowance(reference := StepOutcome(1.0, {name: [each] for name, each in exact.items()}))
     allowance.include(step())
     right = compare(step(), reference, allowance, "bf16", "")
     assert (right["ok"], right["unresolved"]) == (True, ["single"])

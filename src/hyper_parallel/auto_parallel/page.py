@@ -58,7 +58,7 @@ def _by_stage(estimate: Estimate) -> str:
 
 
 def _over_step(estimate: Estimate) -> str:
-    moments, height = estimate.placement.books[estimate.fullest.stage].moments, 220
+    moments, height = estimate.placement.allocations[estimate.fullest.stage].moments, 220
     run = -(-len(moments) // _MOST_POINTS)
     points = [max(moments[at : at + run], key=lambda moment: moment[1]) for at in range(0, len(moments), run)]
     most, width, shapes = estimate.peak_gib * GIB * 1.08, _PLOT / len(points), []

@@ -19,7 +19,7 @@ from hyper_parallel.core.kernels.twins import (
     TRITON_CROSS_ENTROPY,
     Vocabulary,
 )
-from hyper_parallel.core.kernels.verdicts import Case, Verdict
+from hyper_parallel.core.kernels.verdicts import Case, KernelVerdict
 from hyper_parallel.core.products import suits_grouped_kernel
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.analysis.projections import is_fused_experts
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _WIDTH_ATTRIBUTES = ("qk_head_dim", "head_dim", "head_size")
 
 
-def choose_kernels(model: nn.Module, dtype: torch.dtype | None, mesh: DeviceMesh) -> list[Verdict]:
+def choose_kernels(model: nn.Module, dtype: torch.dtype | None, mesh: DeviceMesh) -> list[KernelVerdict]:
     """For a model that is only sharded. Every rank of `mesh` calls it.
 
     `dtype` is the type that the model computes in, if that is not its parameters' own.
@@ -47,7 +47,7 @@ def _choose(
     device_type: str,
     groups: Sequence[ProcessGroup],
     further: Iterable[Case] = (),
-) -> list[Verdict]:
+) -> list[KernelVerdict]:
     """Check the kernels that any sharded model calls, and the `further` ones."""
     if not all(_is_aligned(module, dtype) for module in model.modules() if _multiplies_in_groups(module)):
         stock_model(model).set_experts_implementation("eager")

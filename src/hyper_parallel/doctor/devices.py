@@ -55,7 +55,7 @@ def _devices(survey: Survey) -> Finding:
 
 
 def _speed(survey: Survey) -> Finding:
-    """A rank counts as slow only if it is so in every round, since a busy host disturbs any single one."""
+    """A rank counts as slow only if it is so every time, since a busy host disturbs any single one."""
     best = dict.fromkeys(_RATES, 0.0)
     for _ in range(_ROUNDS):
         device = measure_local(survey.ranks_here)

@@ -31,39 +31,39 @@ _REMEDIES = {
 }
 
 
-def _all_gather(rows: Tensor, group: ProcessGroup) -> Tensor:
-    collectives.all_gather(rows, group).wait()
-    return rows
+def _all_gather(parts: Tensor, group: ProcessGroup) -> Tensor:
+    collectives.all_gather(parts, group).wait()
+    return parts
 
 
-def _reduce_scatter(rows: Tensor, group: ProcessGroup) -> Tensor:
-    collectives.reduce_scatter(out := torch.empty_like(rows[0]), rows, group).wait()
+def _reduce_scatter(parts: Tensor, group: ProcessGroup) -> Tensor:
+    collectives.reduce_scatter(out := torch.empty_like(parts[0]), parts, group).wait()
     return out
 
 
-def _all_reduce(rows: Tensor, group: ProcessGroup) -> Tensor:
-    collectives.all_reduce(rows, group).wait()
-    return rows
+def _all_reduce(parts: Tensor, group: ProcessGroup) -> Tensor:
+    collectives.all_reduce(parts, group).wait()
+    return parts
 
 
-def _all_to_all(rows: Tensor, group: ProcessGroup) -> Tensor:
-    return collectives.all_to_all(rows, group)
+def _all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
+    return collectives.all_to_all(parts, group)
 
 
-def _broadcast(rows: Tensor, group: ProcessGroup) -> Tensor:
-    dist.broadcast(rows, group=group, group_src=0)
-    return rows
+def _broadcast(parts: Tensor, group: ProcessGroup) -> Tensor:
+    dist.broadcast(parts, group=group, group_src=0)
+    return parts
 
 
-def _send_and_receive(rows: Tensor, group: ProcessGroup) -> Tensor:
-    collectives.pass_along(rows, into := torch.empty_like(rows), group).wait()
+def _send_and_receive(parts: Tensor, group: ProcessGroup) -> Tensor:
+    collectives.pass_along(parts, into := torch.empty_like(parts), group).wait()
     return into
 
 
 class _Collective(NamedTuple):
     run: Callable[[Tensor, ProcessGroup], Tensor]
     expected: Callable[[Tensor, int], Tensor]
-    """From one number for each rank and row, `[ranks, rows]`: what a rank's rows then start from."""
+    """From one number for each rank and part, `[ranks, parts]`: what a rank's parts then start from."""
     traffic: Callable[[int], float]
     """What crosses a rank's link, as a share of the tensor. This gives the bus bandwidth of NCCL's own tests."""
     is_sum: bool = False
@@ -120,12 +120,12 @@ class _Links:
         given = torch.randint(251, (ranks, ranks), generator=torch.Generator().manual_seed(0), device="cpu").float()
         while True:
             along = (torch.arange(size // 4 // ranks, device=device) % 61).float()  # whole numbers add up exactly
-            rows = given[group.rank(), :, None].to(device) + along
+            parts = given[group.rank(), :, None].to(device) + along
             starts = collective.expected(given, group.rank())[..., None].to(device)
-            wrong += int((collective.run(rows, group) != starts + along * (ranks if collective.is_sum else 1)).sum())
-            seconds = seconds_of(partial(collective.run, rows, group), group)
+            wrong += int((collective.run(parts, group) != starts + along * (ranks if collective.is_sum else 1)).sum())
+            seconds = seconds_of(partial(collective.run, parts, group), group)
             if seconds > _LONG_ENOUGH_S or 4 * size > most:
-                return wrong, rows.nbytes * collective.traffic(ranks) / seconds / 1e9
+                return wrong, parts.nbytes * collective.traffic(ranks) / seconds / 1e9
             size *= 4
 
     def _note(self, name: str, rate: float) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyper_parallel.verify.verdict import Comparison
+from hyper_parallel.verify.verdict import StepComparison
 
 TOLERANCE = 1e-4
 
@@ -23,7 +23,7 @@ _BF16_STEP = torch.finfo(torch.bfloat16).eps
 _NONE = [torch.zeros(())]
 
 
-class Step(NamedTuple):
+class StepOutcome(NamedTuple):
     loss: float
     gradients: Mapping[str, list[Tensor]]
     """Whole, and on the host. Where a gradient has replicas, the lowest and the highest of their values."""
@@ -43,20 +43,22 @@ class _Error(NamedTuple):
 class Allowance:
     """The largest errors that the stock model has made by rounding, against its `exact` step in fp32."""
 
-    def __init__(self, exact: Step) -> None:
+    def __init__(self, exact: StepOutcome) -> None:
         self._exact = exact
         self.loss = 0.0
         self.distances: defaultdict[str, float] = defaultdict(float)
         self.scales: defaultdict[str, float] = defaultdict(float)
 
-    def include(self, rounded: Step) -> None:
+    def include(self, rounded: StepOutcome) -> None:
         self.loss = max(self.loss, _loss_error(rounded, self._exact))
         for name in self._exact.gradients:
             self.distances[name] = max(self.distances[name], _distance(rounded, self._exact, name))
             self.scales[name] = max(self.scales[name], _scale_error(rounded, self._exact, name))
 
 
-def compare(step: Step, exact: Step, allowance: Allowance | None, precision: str, strategy: str) -> Comparison:
+def compare(
+    step: StepOutcome, exact: StepOutcome, allowance: Allowance | None, precision: str, strategy: str
+) -> StepComparison:
     """`exact` is the stock model's step in fp32. A `step` in bf16 needs an `allowance`, and one in fp32 may have it."""
     floor = _NOISE_FLOOR * max(_norm(gradient) for (gradient,) in exact.gradients.values())
     sizes = {name: max(_norm(_of(exact, name)), floor) for name in (*exact.gradients, *step.gradients)}
@@ -74,7 +76,7 @@ def compare(step: Step, exact: Step, allowance: Allowance | None, precision: str
         resolved = {each.parameter for each in errors if each.measure == "scale" and each.size + each.limit < _FAULT}
         unresolved = [name for name in sizes if name not in resolved and _norm(_of(exact, name)) > _ZERO * floor]
     worst, loss_error = max(errors, key=lambda error: error.share_of_limit), _loss_error(step, exact)
-    return Comparison(
+    return StepComparison(
         ok=loss_error <= loss_limit and worst.share_of_limit <= 1,
         precision=precision,
         loss_error=loss_error,
@@ -90,7 +92,9 @@ def compare(step: Step, exact: Step, allowance: Allowance | None, precision: str
     )
 
 
-def _errors_in_bf16(step: Step, exact: Step, allowance: Allowance, sizes: Mapping[str, float]) -> Iterator[_Error]:
+def _errors_in_bf16(
+    step: StepOutcome, exact: StepOutcome, allowance: Allowance, sizes: Mapping[str, float]
+) -> Iterator[_Error]:
     """Rounding points every way, so it hardly changes a gradient's scale, even where its distance is large."""
     usual = max(statistics.median(allowance.distances[name] / size for name, size in sizes.items()), _BF16_STEP)
     for name, size in sizes.items():
@@ -101,11 +105,11 @@ def _errors_in_bf16(step: Step, exact: Step, allowance: Allowance, sizes: Mappin
             yield _Error(name, "scale", _scale_error(step, exact, name), limit)
 
 
-def _distance(step: Step, exact: Step, name: str) -> float:
+def _distance(step: StepOutcome, exact: StepOutcome, name: str) -> float:
     return _largest([_norm(each.float() - _of(exact, name)) for each in step.gradients.get(name, _NONE)])
 
 
-def _scale_error(step: Step, exact: Step, name: str) -> float:
+def _scale_error(step: StepOutcome, exact: StepOutcome, name: str) -> float:
     """How far from 1 the factor is that best turns the exact gradient into this one."""
     reference = _of(exact, name)
     if not (length := _norm(reference)):
@@ -118,11 +122,11 @@ def _largest(values: list[float]) -> float:
     return math.nan if any(map(math.isnan, values)) else max(values)
 
 
-def _loss_error(step: Step, exact: Step) -> float:
+def _loss_error(step: StepOutcome, exact: StepOutcome) -> float:
     return abs(step.loss - exact.loss) / abs(exact.loss)
 
 
-def _of(exact: Step, name: str) -> Tensor:
+def _of(exact: StepOutcome, name: str) -> Tensor:
     return exact.gradients.get(name, _NONE)[0]
 
 

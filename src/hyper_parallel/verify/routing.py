@@ -19,7 +19,7 @@ from hyper_parallel.models.analysis.structure import find_blocks
 from hyper_parallel.models.balance import Routers
 
 Choices = dict[tuple[str, int, int], list[tuple[Tensor, Tensor]]]
-"""For a block, a number of candidates and `k`: each call's scores and chosen indices, with a row for each token."""
+"""For a block, a number of candidates and `k`: each call's scores and chosen indices, token by token."""
 
 _BALANCE = "outside the blocks"
 _TOKENS_AT_ONCE = 1024
@@ -90,7 +90,7 @@ class _TopK(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func not in (torch.topk, Tensor.topk) or not args or result.indices.shape[:-1] != args[0].shape[:-1]:
             return result
-        if args[0].ndim > 3:  # keys for each head and query, whose scores are too alike to tell the rows apart
+        if args[0].ndim > 3:  # keys for each head and query, whose scores are too alike to tell them apart
             return result
         scores, own = args[0], result.indices.reshape(-1, result.indices.size(-1))
         chosen = self._choose(scores.detach().float().nan_to_num(0, 0, 0).reshape(len(own), -1), own)

@@ -34,7 +34,7 @@ from hyper_parallel.models.build import build_described, build_on_meta, load_mod
 from hyper_parallel.models.shrink import Keep, shrink_config, without_dropout
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
-from hyper_parallel.verify.comparison import TOLERANCE, Allowance, Step, compare
+from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.reference import (
     adapter_value,
@@ -45,7 +45,7 @@ from hyper_parallel.verify.reference import (
 )
 from hyper_parallel.verify.routing import Choices, following, recording
 from hyper_parallel.verify.rows import SHORT_ROW, first_rows, row_count, shortened, synthetic_rows
-from hyper_parallel.verify.verdict import Comparison, Verdict
+from hyper_parallel.verify.verdict import StepComparison, Verdict
 
 __all__ = ["TOLERANCE", "Trial", "Verdict", "verify", "verify_shrunk"]
 
@@ -156,7 +156,7 @@ class Trial:
             del batch["position_ids"]
         return batches
 
-    def compare(self, rows: Sequence[Row], precision: str) -> Comparison:
+    def compare(self, rows: Sequence[Row], precision: str) -> StepComparison:
         """Call on every rank, with the same rows. Each gets the result."""
         # oneDNN rounds otherwise than the stock model's products, and some models magnify that a thousandfold.
         with without_onednn() if precision == "fp32" else nullcontext(), _without_tf32():
@@ -168,11 +168,11 @@ class Trial:
         rows: Sequence[Row],
         precision: str,
         device: torch.device,
-        step: Step,
+        step: StepOutcome,
         choices: list[Choices],
         behaviour: Behaviour,
         strategy: str,
-    ) -> Comparison:
+    ) -> StepComparison:
         load = partial(load_stock, self.model_config, self.config.model, DTYPES[precision])
         exact = _stock_step(load().to(device).float(), rows, behaviour, choices)  # on the weights as they were rounded
         if precision == "fp32":
@@ -187,7 +187,7 @@ class Trial:
                 break
         return found
 
-    def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[Step, list[Choices], Behaviour, str]:
+    def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[StepOutcome, list[Choices], Behaviour, str]:
         model = self.blueprint(precision).build(tries_compiling=self.tries_compiling)
         for name, param in model.named_parameters():
             if (value := adapter_value(name, layout_of(param).shape)) is not None:
@@ -202,7 +202,7 @@ class Trial:
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
         has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
         of_ranks = _gathered(dict(choices) if has_news else {}, dist.group.WORLD)
-        return Step(loss, _whole_gradients(model)), of_ranks, behaviour, plan.summary
+        return StepOutcome(loss, _whole_gradients(model)), of_ranks, behaviour, plan.summary
 
 
 @contextmanager
@@ -230,11 +230,13 @@ def _seen_by_all(scratch: str) -> str:
     return scratch
 
 
-def _stock_step(stock: nn.Module, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> Step:
+def _stock_step(stock: nn.Module, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> StepOutcome:
     stock.zero_grad()
     with following(stock, choices):
         loss = stock_backward(stock, rows, behaviour)
-    return Step(loss, {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None})
+    return StepOutcome(
+        loss, {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None}
+    )
 
 
 def _whole_gradients(model: nn.Module) -> Mapping[str, list[Tensor]]:

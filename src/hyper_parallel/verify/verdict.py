@@ -3,7 +3,7 @@
 from typing import Any, TypedDict
 
 
-class Comparison(TypedDict):
+class StepComparison(TypedDict):
     """Of one precision. Errors are relative."""
 
     ok: bool
@@ -23,15 +23,15 @@ class Comparison(TypedDict):
     strategy: str
 
 
-class Verdict(Comparison):
+class Verdict(StepComparison):
     """The first comparison that fails, or else that in fp32."""
 
-    precisions: dict[str, Comparison]
+    precisions: dict[str, StepComparison]
     auto: dict[str, Any]
     """The values that `train` would choose for keys that are `auto`, and that the step ran with."""
 
 
-def describe(found: Comparison) -> str:
+def describe(found: StepComparison) -> str:
     is_exact, unresolved = found["precision"] == "fp32", found["unresolved"]
     loss_limit = "" if is_exact else f", of {found['loss_tolerance']:.1e} allowed"
     measure = " in scale" * (found["measure"] == "scale")

@@ -8,11 +8,9 @@ from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrid
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
-from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
 
 Change = dict[str, Any]
-with_values = RunConfig.with_values
 
 _MOST_DOUBLINGS = 10
 _ONLY_OURS = {"memory.loss", "memory.swap", "memory.offload", "parallel.zero"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from hyper_parallel.auto_parallel.sapp_nd.engines.host import offloaded_bytes
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.host import offloaded_bytes
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Model, Pricing
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
@@ -15,7 +15,7 @@ from hyper_parallel.auto_parallel.sapp_ppb import Block, Option, Room, balance
 from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.pipeline.plan import resolve_layers
 
-LEVELS: tuple[BlockRecompute, ...] = ("none", ("norm",), "selective", ("mlp",), "full")
+RECOMPUTE_SETTINGS: tuple[BlockRecompute, ...] = ("none", ("norm",), "selective", ("mlp",), "full")
 _TRIES = 4
 _NEARLY_FULL = 0.99
 
@@ -59,17 +59,17 @@ class Chooser:
 
     def __init__(self, pricing: Pricing) -> None:
         self._pricing, self._job, self._engine = pricing, pricing.job, pricing.engine
-        job, specimen = pricing.job, pricing.specimen
-        count, memory = len(specimen.blocks), job.config.memory
+        job, truncated = pricing.job, pricing.truncated
+        count, memory = len(truncated.blocks), job.config.memory
         self._settings: list[tuple[BlockRecompute, ...]] = [(setting,) for setting in memory.recompute_by_block(count)]
         self._is_free = memory.recompute == "auto"
         self._counts: tuple[int, ...] | None = (count,)
         if job.strategy.pp > 1:
-            even = tuple(map(int, resolve_layers(job.strategy, count, specimen.architecture).pp_layers))
+            even = tuple(map(int, resolve_layers(job.strategy, count, truncated.architecture).pp_layers))
             is_ours = self._engine.name == "hyper_parallel"
             self._counts = None if is_ours and job.strategy.pp_layers == "auto" else even
-        schedule = job.schedule(job.short_rounds)
-        self._ranks, times = schedule.stage_ranks, job.rounds / job.short_rounds
+        schedule = job.schedule(job.walked_micro_batches)
+        self._ranks, times = schedule.stage_ranks, job.micro_batches / job.walked_micro_batches
         held = {stage: n for actions in schedule.actions for stage, n in in_flight(actions).items()}
         self._in_flight = [
             max(held[s] * (times if job.strategy.pp_schedule == "gpipe" else 1), 0.01) for s in sorted(held)
@@ -78,8 +78,8 @@ class Chooser:
     def place(self) -> Placement:
         settings = self._settings
         if self._is_free:
-            levels = {kind: self._levels(kind) for kind in set(self._pricing.specimen.kinds)}
-            settings = [levels[kind] for kind in self._pricing.specimen.kinds]
+            by_kind = {kind: self._settings_for(kind) for kind in set(self._pricing.truncated.kinds)}
+            settings = [by_kind[kind] for kind in self._pricing.truncated.kinds]
         fastest = self._balanced([each[:1] for each in settings], None)
         assert fastest is not None
         if _will_do(fastest) or not (self._is_free or self._counts is None):
@@ -110,23 +110,23 @@ class Chooser:
             free = [min(both) for both in zip(free, self._free_by_rank(placement), strict=True)]
         return found
 
-    def _levels(self, index: int) -> tuple[BlockRecompute, ...]:
+    def _settings_for(self, index: int) -> tuple[BlockRecompute, ...]:
         """Those whose swapped tensors the host has room for."""
-        specimen = self._pricing.specimen
-        parts = self._pricing.plan.activations.blocks[specimen.blocks[specimen.kinds[index]]].parts
-        levels = [level for level in LEVELS if isinstance(level, str) or parts[level[0]]]
+        truncated = self._pricing.truncated
+        parts = self._pricing.plan.activations.blocks[truncated.blocks[truncated.kinds[index]]].parts
+        usable = [each for each in RECOMPUTE_SETTINGS if isinstance(each, str) or parts[each[0]]]
         held = max(
             sum(n for n, rank in zip(self._in_flight, self._ranks, strict=True) if rank == r) for r in self._ranks
         )
-        room = self._free_on_host / (held * -(-len(specimen.blocks) // len(self._ranks)))
-        sent = (sum(self._pricing.block(index, level).activations.pinned.values()) for level in levels)
-        return tuple(level for level, size in zip(levels, sent, strict=True) if size <= max(room, 0)) or ("full",)
+        room = self._free_on_host / (held * -(-len(truncated.blocks) // len(self._ranks)))
+        sent = (sum(self._pricing.block(index, each).activations.pinned.values()) for each in usable)
+        return tuple(each for each, size in zip(usable, sent, strict=True) if size <= max(room, 0)) or ("full",)
 
     @cached_property
     def _free_on_host(self) -> float:
         """Of an average rank, for swapping."""
         pricing, job = self._pricing, self._job
-        blocks = (pricing.block(index, "none") for index in range(len(pricing.specimen.blocks)))
+        blocks = (pricing.block(index, "none") for index in range(len(pricing.truncated.blocks)))
         layers = [pricing.embedding, *blocks, pricing.head]
         taken = offloaded_bytes(job, layers, pricing.model.formulas) + self._engine.saved_on_host(layers)
         return job.device.host_memory_gib * GIB - taken / job.strategy.pp
@@ -134,7 +134,7 @@ class Chooser:
     def _balanced(self, settings: Sequence[Sequence[BlockRecompute]], free: Sequence[float] | None) -> Placement | None:
         """`free` is what each rank has for its blocks. Without it, memory does not count."""
         pricing, known = self._pricing, dict[object, Block]()
-        keys = [(kind, tuple(each)) for kind, each in zip(pricing.specimen.kinds, settings, strict=True)]
+        keys = [(kind, tuple(each)) for kind, each in zip(pricing.truncated.kinds, settings, strict=True)]
         for kind, each in set(keys):
             layers = [pricing.block(kind, setting) for setting in each]
             options = tuple(Option(self._seconds(layer), self._kept(layer)) for layer in layers)
@@ -147,24 +147,20 @@ class Chooser:
 
     def _room(self, stage: int, free: Sequence[float] | None, blocks: Sequence[Block]) -> Room:
         """A rank's stages share its memory by what an average block needs in each."""
-        end = {0: [self._pricing.embedding]}.get(stage, []) + {len(self._ranks) - 1: [self._pricing.head]}.get(
-            stage, []
-        )
+        end = [self._pricing.embedding] * (stage == 0) + [self._pricing.head] * (stage == len(self._ranks) - 1)
         may_be_empty = any(unit.gradients for layer in end for unit in layer.units)
         may_be_empty |= bool(end) and len(blocks) < len(self._ranks)
         room = Room(math.inf, self._in_flight[stage], sum(map(self._seconds, end)), int(not may_be_empty))
         if free is None:
             return room
-        resident, kept = (
-            sum(b.resident for b in blocks),
-            sum(sum(o.kept for o in b.options) / len(b.options) for b in blocks),
-        )
+        resident = sum(block.resident for block in blocks)
+        kept = sum(sum(option.kept for option in block.options) / len(block.options) for block in blocks)
         rank = self._ranks[stage]
         needs = {s: resident + kept * held for s, held in enumerate(self._in_flight) if self._ranks[s] == rank}
         return room._replace(free=free[rank] * needs[stage] / sum(needs.values()))
 
     def _free_by_rank(self, placement: Placement) -> list[float]:
-        free = [self._job.safe_budget - books.peak for books in placement.books]
+        free = [self._job.safe_budget - allocations.peak for allocations in placement.allocations]
         for rank, held, stage in zip(self._ranks, self._in_flight, placement.stages, strict=True):
             free[rank] += sum(self._engine.resident(each) + held * self._kept(each) for each in stage if each.is_block)
         return free

@@ -10,12 +10,12 @@ from hyper_parallel.auto_parallel.sapp_nd.choose import place
 from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Place, State
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex, State
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Memo, Model, Pricing
 from hyper_parallel.auto_parallel.sapp_nd.result import Estimate, stage_memory
-from hyper_parallel.auto_parallel.sapp_nd.specimen import Specimen
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
+from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.transformers_private import attention_implementation
@@ -53,24 +53,24 @@ class Estimator:
         self.config = config
         is_narrow, has_masters = ENGINES[engine].types(config.train.precision)
         dtype = torch.bfloat16 if is_narrow else torch.float32
-        specimen = Specimen(config, dtype)
-        state = State(specimen.model, has_masters, config.optimizer.name)
-        self.model = Model(specimen, state, ENGINES[engine], formulas or Formulas(), Memo())
+        truncated = TruncatedModel(config, dtype)
+        state = State(truncated.model, has_masters, config.optimizer.name)
+        self.model = Model(truncated, state, ENGINES[engine], formulas or Formulas(), Memo())
 
     def estimate(self, devices: int | None = None) -> Estimate:
         return self.report(self.place(Job.of(self.config, self.device, devices or self.config.parallel.fewest_ranks)))
 
     def place(self, job: Job) -> Placement:
         self.model.engine(job).check()
-        self.model.specimen.check(job.strategy, job.config.memory)
+        self.model.truncated.check(job.strategy, job.config.memory)
         return place(self.model, job)
 
     def state_bytes(self, placement: Placement, rank: int) -> dict[MemType, int]:
         """The exact weights, gradients and optimizer state that this library's engine gives one rank of the world."""
         job, pricing = placement.job, placement.pricing
         stage, within = divmod(rank, job.devices // job.strategy.pp)
-        where = Place(job.shards, within % job.strategy.tp, within // job.strategy.tp % job.shards)
-        numbers = {name: index for index, name in enumerate(pricing.specimen.blocks)}
+        where = RankIndex(job.shards, within % job.strategy.tp, within // job.strategy.tp % job.shards)
+        numbers = {name: index for index, name in enumerate(pricing.truncated.blocks)}
         layers = (layer for layers in placement.stages_of(stage).values() for layer in layers)
         units = [unit for layer in layers for unit in pricing.units(numbers.get(layer.name, layer.name), where)]
         return {
@@ -80,21 +80,21 @@ class Estimator:
         }
 
     def report(self, placement: Placement) -> Estimate:
-        job, specimen, time = placement.job, self.model.specimen, placement.time
-        by_stage = [stage_memory(placement, rank, books) for rank, books in enumerate(placement.books)]
-        flops = sum(layer.flops for stage in placement.stages for layer in stage) * job.rounds * job.pieces
+        job, truncated, time = placement.job, self.model.truncated, placement.time
+        by_stage = [stage_memory(placement, rank) for rank in range(job.strategy.pp)]
+        flops = sum(layer.flops for stage in placement.stages for layer in stage) * job.micro_batches * job.pieces
         width = 4 if job.config.train.precision == "fp32" else 2
         best = job.device.flops_per_s(width) if width == 4 else job.device.bf16_tflops * 1e12
         return Estimate(
-            architecture=specimen.architecture,
+            architecture=truncated.architecture,
             engine=self.model.engine.name,
             device=job.device.name,
             devices=job.devices,
             strategy=placement.summary,
-            parameters=specimen.parameters,
-            trainable_parameters=specimen.trainable,
+            parameters=truncated.parameters,
+            trainable_parameters=truncated.trainable,
             global_batch=job.global_batch,
-            micro_batches=job.rounds,
+            micro_batches=job.micro_batches,
             peak_gib=placement.peak / GIB,
             budget_gib=job.budget / GIB,
             fits=placement.peak <= job.budget and placement.fits_host,

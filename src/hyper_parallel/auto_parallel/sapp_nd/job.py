@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from hyper_parallel.auto_parallel.device import Device
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import Activations
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import LayerShape
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import UnitBytes
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group
 from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds
@@ -53,7 +53,7 @@ class Job:
         return min(self.micro_batch, self._rows_per_rank)
 
     @cached_property
-    def rounds(self) -> int:
+    def micro_batches(self) -> int:
         """A rank's micro-batches in a step."""
         return -(-self._rows_per_rank // self.rows)
 
@@ -80,14 +80,14 @@ class Job:
         }
 
     @property
-    def short_rounds(self) -> int:
+    def walked_micro_batches(self) -> int:
         """Enough micro-batches to show every phase of the schedule."""
-        return enough_micro_batches(self.strategy.pp_schedule, self.strategy.pp, self.rounds)
+        return enough_micro_batches(self.strategy.pp_schedule, self.strategy.pp, self.micro_batches)
 
-    def schedule(self, rounds: int) -> Schedule:
+    def schedule(self, micro_batches: int) -> Schedule:
         strategy = self.strategy
         is_lean = self.config.estimate.low_memory_interleave and strategy.pp_schedule == "interleaved"
-        return schedule_for(strategy.pp_schedule, strategy.pp, strategy.chunks, rounds, self.pieces, is_lean)
+        return schedule_for(strategy.pp_schedule, strategy.pp, strategy.chunks, micro_batches, self.pieces, is_lean)
 
     @property
     def budget(self) -> float:
@@ -106,8 +106,8 @@ class Layer(NamedTuple):
 
     name: str
     shape: LayerShape
-    units: tuple[Unit, ...]
-    activations: Activations
+    units: tuple[UnitBytes, ...]
+    activations: ActivationBytes
     seconds: Seconds
     """Of its own operations, without the traffic of its weights."""
     flops: float

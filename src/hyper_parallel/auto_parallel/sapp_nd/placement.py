@@ -8,13 +8,13 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.walk import Walk
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.allocations import Allocations
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, host_link_s, transfer_s
 from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import Timeline, enough_micro_batches, simulate
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
+from hyper_parallel.auto_parallel.sapp_nd.walk import Walk
 from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.pipeline.schedule import Kind
 
@@ -47,7 +47,7 @@ class Placement:
             parts.append(f"{strategy.chunks} chunks")
         if strategy.pp_regather:
             parts.append("regather")
-        parts.append(f"{job.rounds} x {job.rows} rows")
+        parts.append(f"{job.micro_batches} x {job.rows} rows")
         for setting, blocks in Counter(each for each in self.recompute if each != "none").items():
             parts.append(f"recompute {setting if isinstance(setting, str) else '+'.join(setting)} in {blocks}")
         return ", ".join(parts + [f"swap {job.swap}"] * (job.swap != "none"))
@@ -56,21 +56,21 @@ class Placement:
         return {number: stage for number, stage in enumerate(self.stages) if self.stage_ranks[number] == rank}
 
     @cached_property
-    def books(self) -> list[Books]:
+    def allocations(self) -> list[Allocations]:
         """Of each rank of the pipeline."""
         walk = partial(Walk, self.pricing.engine, self.pricing.model.formulas, self.pricing.ends)
         return [walk(rank, self.stages_of(rank)).run() for rank in range(self.job.strategy.pp)]
 
     @property
     def peak(self) -> float:
-        return max(books.peak for books in self.books)
+        return max(allocations.peak for allocations in self.allocations)
 
     def saved_on_host(self, rank: int) -> float:
         return self.pricing.engine.saved_on_host([layer for stage in self.stages_of(rank).values() for layer in stage])
 
     @cached_property
     def host_peak(self) -> float:
-        return max(books.host_peak + self.saved_on_host(rank) for rank, books in enumerate(self.books))
+        return max(each.host_peak + self.saved_on_host(rank) for rank, each in enumerate(self.allocations))
 
     @property
     def fits_host(self) -> bool:
@@ -85,7 +85,7 @@ class Placement:
     def time(self) -> StepTime:
         job, engine = self.job, self.pricing.engine
         ranks, is_split = job.strategy.pp, job.strategy.pp_schedule == "zbv"
-        durations, each_round, once = [], [0.0] * ranks, [0.0] * ranks
+        durations, per_micro_batch, once = [], [0.0] * ranks, [0.0] * ranks
         for rank, stage in zip(self.stage_ranks, self.stages, strict=True):
             forward, backward, weights = map(math.fsum, zip(*map(engine.pass_seconds, stage), strict=True))
             # A stage waits for its last block's tensors to leave, and for them to return.
@@ -94,14 +94,14 @@ class Placement:
             durations.append(
                 {Kind.FORWARD: forward, Kind.BACKWARD: backward + weights * (not is_split), Kind.WEIGHTS: weights}
             )
-            each_round[rank] += (forward + backward + weights) * job.pieces
+            per_micro_batch[rank] += (forward + backward + weights) * job.pieces
             once[rank] += sum(map(engine.step_seconds, stage))
-        rounds = job.rounds
-        if 2 * rounds * job.pieces * len(self.stages) > _SIMULATED_ACTIONS:
-            rounds = enough_micro_batches(job.strategy.pp_schedule, ranks, rounds)
-        timeline = simulate(job.schedule(rounds), lambda action: durations[action.stage][action.kind], self.transfer_s)
-        span = max(end for _, end in timeline.values()) + (job.rounds - rounds) * self._period(each_round)
-        idle = 1 - job.rounds * sum(each_round) / ranks / span
+        count = job.micro_batches
+        if 2 * count * job.pieces * len(self.stages) > _SIMULATED_ACTIONS:
+            count = enough_micro_batches(job.strategy.pp_schedule, ranks, count)
+        timeline = simulate(job.schedule(count), lambda action: durations[action.stage][action.kind], self.transfer_s)
+        span = max(end for _, end in timeline.values()) + (job.micro_batches - count) * self._period(per_micro_batch)
+        idle = 1 - job.micro_batches * sum(per_micro_batch) / ranks / span
         return StepTime(span + max(once), max(idle, 0.0) if ranks > 1 else 0.0, timeline)
 
     @property
@@ -109,11 +109,11 @@ class Placement:
         job, size = self.job, float(self.pricing.ends.hidden_bytes)
         size /= 1 if self.pricing.engine.sends_whole_hidden else job.strategy.tp
         stride = job.device.devices_per_node if job.devices > job.device.devices_per_node else 1
-        return transfer_s(job.device, Work.RING, Group(min(job.strategy.pp, 2), stride), size)
+        return transfer_s(job.device, WorkKind.RING, Group(min(job.strategy.pp, 2), stride), size)
 
-    def _period(self, each_round: list[float]) -> float:
+    def _period(self, per_micro_batch: list[float]) -> float:
         """Under 1F1B, as many micro-batches as ranks make a round trip at a time."""
-        ranks, pieces = len(each_round), self.job.pieces
-        round_trip = sum(each_round) + 2 * (ranks - 1) * self.transfer_s * pieces
+        ranks, pieces = len(per_micro_batch), self.job.pieces
+        round_trip = sum(per_micro_batch) + 2 * (ranks - 1) * self.transfer_s * pieces
         is_tight = self.job.strategy.pp_schedule == "1f1b" and pieces == 1
-        return max(*each_round, round_trip / ranks * is_tight)
+        return max(*per_micro_batch, round_trip / ranks * is_tight)

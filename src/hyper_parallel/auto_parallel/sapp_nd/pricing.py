@@ -1,4 +1,4 @@
-"""From a specimen's tapes to the layers of any job. All that is traced or derived is kept for the next one."""
+"""From a model's tapes to the layers of any job. All that is traced or derived is kept for the next one."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import Activations, Lifetimes
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes, Lifetimes
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas, LayerShape
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Place, State, Unit
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex, State, UnitBytes
 from hyper_parallel.auto_parallel.sapp_nd.replay import Replay, Scale
-from hyper_parallel.auto_parallel.sapp_nd.specimen import Specimen
 from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds, Workload
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions, Ends, Tracer
+from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
 from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
@@ -34,7 +34,7 @@ class Memo(dict[Hashable, Any]):
 class Model(NamedTuple):
     """What the jobs of one config and device share."""
 
-    specimen: Specimen
+    truncated: TruncatedModel
     state: State
     engine: type[Engine]
     formulas: Formulas
@@ -45,9 +45,9 @@ class Pricing:
     """The layers of one job."""
 
     def __init__(self, model: Model, job: Job) -> None:
-        self.model, self.specimen, self._once = model, model.specimen, model.memo.once
-        self.plan: Plan = self.specimen.plan(job.strategy)
-        if (cp_mode := self.specimen.cp_mode(job.strategy)) != job.strategy.cp_mode:
+        self.model, self.truncated, self._once = model, model.truncated, model.memo.once
+        self.plan: Plan = self.truncated.plan(job.strategy)
+        if (cp_mode := self.truncated.cp_mode(job.strategy)) != job.strategy.cp_mode:
             job = replace(job, strategy=job.strategy.model_copy(update={"cp_mode": cp_mode}))
         self.job, self.engine = job, model.engine(job)
         self._tracer = self._find_tracer()
@@ -56,29 +56,29 @@ class Pricing:
         self.embedding, self.head = self._end("embedding", self.ends.embedding), self._end("head", self.ends.head)
 
     def block(self, index: int, recompute: BlockRecompute) -> Layer:
-        kind = self.specimen.kinds[index]
+        kind = self.truncated.kinds[index]
         if (kind, recompute) not in self._blocks:
             self._blocks[kind, recompute] = self._block(kind, recompute)
-        return self._blocks[kind, recompute]._replace(name=self.specimen.blocks[index])
+        return self._blocks[kind, recompute]._replace(name=self.truncated.blocks[index])
 
-    def units(self, layer: int | str, place: Place) -> tuple[Unit, ...]:
+    def units(self, layer: int | str, place: RankIndex) -> tuple[UnitBytes, ...]:
         """Of a block by its number, or of `embedding` or `head`."""
         if isinstance(layer, str):
             return self._units(self._end_parameters()[layer], "", place)
-        prefix = f"{self.specimen.blocks[self.specimen.kinds[layer]]}."
+        prefix = f"{self.truncated.blocks[self.truncated.kinds[layer]]}."
         names = self._once(prefix, lambda: tuple(name for name in self.plan.parameters if name.startswith(prefix)))
         return self._units(names, prefix, place)
 
-    def _units(self, names: tuple[str, ...], prefix: str, place: Place) -> tuple[Unit, ...]:
+    def _units(self, names: tuple[str, ...], prefix: str, place: RankIndex) -> tuple[UnitBytes, ...]:
         key = names, self.job.strategy.tp, self.job.strategy.ep, place
         return self._once(key, lambda: self.model.state.units(self.plan, names, prefix, place))
 
     def _find_tracer(self) -> Tracer:
-        strategy, specimen = self.job.strategy, self.specimen
+        strategy, truncated = self.job.strategy, self.truncated
 
         def tracer(conditions: Conditions) -> Tracer:
             key = strategy.tp, strategy.sp, conditions
-            return self._once(key, lambda: Tracer(specimen.model, self.plan, specimen.kinds, conditions))
+            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions))
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
         found = tracer(conditions)
@@ -97,26 +97,26 @@ class Pricing:
 
     def _block(self, kind: int, recompute: BlockRecompute) -> Layer:
         job = self.job
-        planned = BlockActivations(parts=self.plan.activations.blocks[self.specimen.blocks[kind]].parts)
+        planned = BlockActivations(parts=self.plan.activations.blocks[self.truncated.blocks[kind]].parts)
         swapping: tuple[str, ...] = ("",) * (job.swap == "blocks")
         if job.swap == "attention" and planned.parts["attention"]:
             swapping = ("",) if recompute in ("selective", "full") else planned.parts["attention"]
         modules = tuple(planned.modules_of(*recompute)) if isinstance(recompute, tuple) else recompute
         token_factor = job.config.estimate.token_factor
         scale = Scale(job.rows / job.strategy.cp / job.pieces, token_factor, job.strategy.ep)
-        shape = self._shape("moe" if self.specimen.experts[kind] else "dense", recompute)
+        shape = self._shape("moe" if self.truncated.experts[kind] else "dense", recompute)
         costs = self._costs(self._tracer.blocks[kind], shape, scale, modules, swapping)
-        return Layer("", shape, self.units(kind, Place(job.shards)), *costs)
+        return Layer("", shape, self.units(kind, RankIndex(job.shards)), *costs)
 
     def _end(self, name: str, tape: Tape) -> Layer:
-        shape, place = self._shape(name, "none"), Place(self.job.shards)
+        shape, place = self._shape(name, "none"), RankIndex(self.job.shards)
         borrowed = self.units("borrowed", place) if name == "head" else ()
         costs = self._costs(tape, shape, Scale(), "none", ())
         return Layer(name, shape, self.units(name, place), *costs, sum(unit.whole_gradients for unit in borrowed))
 
     def _costs(
         self, tape: Tape, shape: LayerShape, scale: Scale, recompute: Any, swapping: tuple[str, ...]
-    ) -> tuple[Activations, Seconds, float]:
+    ) -> tuple[ActivationBytes, Seconds, float]:
         job, is_block = self.job, shape.kind not in ("embedding", "head")
         style = self.engine.style(is_block)
         replay = self._once((tape, style, recompute), lambda: Replay(tape, style, recompute))
@@ -128,7 +128,7 @@ class Pricing:
         return self.model.formulas.activations(shape, activations), seconds, workload.flops * scale.tokens
 
     def _shape(self, kind: str, recompute: BlockRecompute) -> LayerShape:
-        config = self._once("config", lambda: stock_model(self.specimen.model).config.get_text_config(decoder=True))
+        config = self._once("config", lambda: stock_model(self.truncated.model).config.get_text_config(decoder=True))
         return LayerShape(kind, config, self.job.strategy, self.job.rows, self.job.config.data.seq_len, recompute)
 
     def _end_parameters(self) -> dict[str, tuple[str, ...]]:
@@ -137,7 +137,7 @@ class Pricing:
         is_one_rank = ranks_of_stages(strategy.pp_schedule, strategy.pp, strategy.chunks)[-1] == 0
 
         def divide() -> dict[str, tuple[str, ...]]:
-            first, last = self.specimen.needed_at_ends(strategy)
+            first, last = self.truncated.needed_at_ends(strategy)
             tied = tuple(name for name in last if name in first and is_one_rank)
             return {"embedding": first, "head": tuple(name for name in last if name not in tied), "borrowed": tied}
 

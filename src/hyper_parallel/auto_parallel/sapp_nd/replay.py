@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import FOREVER, Buffer, Operation, Tape, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import FOREVER, Buffer, Operation, Tape, WorkKind
 
 Selective = Literal["products", "every_second_product", "scores"]
 
@@ -94,7 +94,7 @@ class Replay:
         sources: dict[Buffer, set[Buffer]] = {}
         for operation in operations:
             for buffer, _ in operation.writes:
-                is_inner = all(operations[use].work is Work.POINTWISE for use in buffer.uses)
+                is_inner = all(operations[use].work is WorkKind.POINTWISE for use in buffer.uses)
                 if is_inner and buffer.born >= 0 and buffer.died != FOREVER:
                     read = (source for each, _ in operation.reads for source in sources.get(each, {each}))
                     sources[buffer] = set(read) - {buffer}
@@ -105,7 +105,7 @@ class Replay:
 
     def _regather(self) -> None:
         for operation in self.tape.operations[: self.tape.turn]:
-            whole = operation.writes[0][0] if operation.work is Work.ALL_GATHER else None
+            whole = operation.writes[0][0] if operation.work is WorkKind.ALL_GATHER else None
             if whole and self._is_kept(whole):
                 self._gaps[whole] = self._first_need([whole])
                 copied = next(o for o in map(self.tape.operations.__getitem__, whole.uses) if o.name == "copy_")
@@ -122,10 +122,10 @@ class Replay:
 
     def _recompute(self, recompute: str | Sequence[str]) -> None:
         forward = dict(enumerate(self.tape.operations[: self.tape.turn]))
-        inner = {index: operation for index, operation in forward.items() if operation.work is not Work.BOUNDARY}
+        inner = {index: operation for index, operation in forward.items() if operation.work is not WorkKind.BOUNDARY}
         if recompute == "selective" and self.style.selective == "scores":
             written = {index: {buffer.term for buffer, _ in operation.writes} for index, operation in inner.items()}
-            unfused = (index for index in inner if inner[index].work is not Work.ATTENTION)
+            unfused = (index for index in inner if inner[index].work is not WorkKind.ATTENTION)
             self._drop([index for index in unfused if Term.ATTENTION_SCORES in written[index]], (), is_closed=False)
         elif recompute in ("selective", "full"):
             self._drop(list(inner), self._slow_operations(inner) if recompute == "selective" else ())
@@ -134,8 +134,8 @@ class Replay:
                 self._drop([index for index, operation in forward.items() if module in operation.modules], ())
 
     def _slow_operations(self, operations: dict[int, Operation]) -> set[int]:
-        products = [index for index, each in operations.items() if each.work is Work.PRODUCT and each.name != "bmm"]
-        attention = [index for index, each in operations.items() if each.work is Work.ATTENTION]
+        products = [index for index, each in operations.items() if each.work is WorkKind.PRODUCT and each.name != "bmm"]
+        attention = [index for index, each in operations.items() if each.work is WorkKind.ATTENTION]
         step = 2 if self.style.selective == "every_second_product" else 1
         return {*products[::step], *(attention if self.style.keeps_attention else ())}
 

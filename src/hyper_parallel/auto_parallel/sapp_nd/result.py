@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType, Term
 
@@ -37,7 +36,6 @@ class StageMemory:
     """Swapped and offloaded."""
     checkpoint_gib: float = 0.0
     """Also on the host: the copy from which a checkpoint is written."""
-    """What it offloads and swaps."""
 
 
 @dataclass(frozen=True)
@@ -85,19 +83,19 @@ class Estimate:
     def by_term_gib(self) -> dict[Term, tuple[float, float]]:
         """On the fullest rank: what each term is at the peak, and the most that it reaches."""
         stage = self.fullest.stage
-        most = self.placement.books[stage].ledger()[1]
+        most = self.placement.allocations[stage].ledger()[1]
         own = [line for line in self.ledger if line.stage == stage]
         return {term: (sum(line.at_peak_gib for line in own if line.term is term), most[term] / GIB) for term in Term}
 
     def to_dict(self) -> dict[str, Any]:
-        rows = {name: [asdict(row) for row in getattr(self, name)] for name in ("stages", "ledger")}
-        return {name: value for name, value in vars(self).items() if name != "placement"} | rows
+        tables = {name: [asdict(each) for each in getattr(self, name)] for name in ("stages", "ledger")}
+        return {name: value for name, value in vars(self).items() if name != "placement"} | tables
 
 
-def stage_memory(placement: Placement, rank: int, books: Books) -> tuple[StageMemory, list[LedgerLine]]:
-    stages = list(placement.stages_of(rank).values())
+def stage_memory(placement: Placement, rank: int) -> tuple[StageMemory, list[LedgerLine]]:
+    stages, allocations = list(placement.stages_of(rank).values()), placement.allocations[rank]
     places = {layer.name: (chunk, n) for chunk, stage in enumerate(stages) for n, layer in enumerate(stage)}
-    entries, most = books.ledger()
+    entries, most = allocations.ledger()
     entries.sort(key=lambda entry: (places.get(entry.layer, (len(stages), 0)), list(Term).index(entry.term)))
     lines = [
         LedgerLine(rank, places.get(layer, (0,))[0], layer or "pool", term.type, term, size / GIB, at_peak / GIB)
@@ -106,11 +104,11 @@ def stage_memory(placement: Placement, rank: int, books: Books) -> tuple[StageMe
     memory = StageMemory(
         stage=rank,
         blocks=sum(layer.is_block for stage in stages for layer in stage),
-        peak_gib=books.peak / GIB,
-        peak_moment=books.peak_moment,
+        peak_gib=allocations.peak / GIB,
+        peak_moment=allocations.peak_moment,
         by_type_gib={kind: most[kind] / GIB for kind in MemType},
         at_peak_gib={kind: sum(line.at_peak_gib for line in lines if line.type is kind) for kind in MemType},
-        host_gib=books.host_peak / GIB,
+        host_gib=allocations.host_peak / GIB,
         checkpoint_gib=placement.saved_on_host(rank) / GIB,
     )
     return memory, lines

@@ -1,4 +1,4 @@
-"""Cutting a row of blocks into stages, with one option for each block. Nothing here knows a model."""
+"""Cutting a sequence of blocks into stages, with one option for each block. Nothing here knows a model."""
 
 import math
 from bisect import bisect_left

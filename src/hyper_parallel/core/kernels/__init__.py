@@ -18,7 +18,7 @@ from hyper_parallel.core.kernels.twins import (
     TRITON_CROSS_ENTROPY,
     Vocabulary,
 )
-from hyper_parallel.core.kernels.verdicts import SWITCH, Case, Verdict, check_together, disabled_names
+from hyper_parallel.core.kernels.verdicts import SWITCH, Case, KernelVerdict, check_together, disabled_names
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.platform import get_platform
 
@@ -30,7 +30,7 @@ USUAL_CASES: list[Case] = [
 """Every kernel, once."""
 
 
-def check_kernels(groups: Sequence[ProcessGroup] = (), cases: Sequence[Case] = USUAL_CASES) -> list[Verdict]:
+def check_kernels(groups: Sequence[ProcessGroup] = (), cases: Sequence[Case] = USUAL_CASES) -> list[KernelVerdict]:
     """A verdict for each kernel on this rank's device. With `groups`, all their ranks call it, and agree."""
     names = [kernel.name for kernel, _ in USUAL_CASES]
     if unknown := sorted(disabled_names() - set(names)):

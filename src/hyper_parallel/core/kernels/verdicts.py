@@ -26,7 +26,7 @@ _LONGEST_REASON = 400
 
 
 @dataclass(frozen=True)
-class Verdict:
+class KernelVerdict:
     name: str
     case: str
     """The types and sizes that it holds for. A kernel is often compiled anew for each."""
@@ -44,7 +44,7 @@ class Verdict:
         return f"{self.name}{case} {self.outcome}{place}: {self.reason}"
 
 
-_verdicts: defaultdict[torch.device, dict[tuple[str, str], Verdict]] = defaultdict(dict)
+_verdicts: defaultdict[torch.device, dict[tuple[str, str], KernelVerdict]] = defaultdict(dict)
 _announced: set[str] = set()
 
 
@@ -70,10 +70,10 @@ class FastKernel:
         """For some case, and failed for none."""
         return {verdict.outcome for verdict in _verdicts[device].values() if verdict.name == self.name} == {"passed"}
 
-    def check(self, device: torch.device, case: Any = "") -> Verdict:
+    def check(self, device: torch.device, case: Any = "") -> KernelVerdict:
         key = self.name, str(case)
         if key not in _verdicts[device]:
-            _verdicts[device][key] = Verdict(*key, *self._judge(device, case), get_platform().get_rank())
+            _verdicts[device][key] = KernelVerdict(*key, *self._judge(device, case), get_platform().get_rank())
         return _verdicts[device][key]
 
     def _judge(self, device: torch.device, case: Any) -> tuple[Any, str]:
@@ -119,7 +119,7 @@ def leaving_no_verdicts() -> Iterator[None]:
         sdpa.enable_mem_efficient_sdp(has_efficient)
 
 
-def check_together(cases: Sequence[Case], device: torch.device, groups: Sequence[ProcessGroup]) -> list[Verdict]:
+def check_together(cases: Sequence[Case], device: torch.device, groups: Sequence[ProcessGroup]) -> list[KernelVerdict]:
     """Every rank of `groups` calls it, each with the cases that it needs. What one has rejected so far, all reject."""
     for kernel, case in cases:
         kernel.check(device, case)
@@ -128,7 +128,7 @@ def check_together(cases: Sequence[Case], device: torch.device, groups: Sequence
         found = defaultdict(list)
         for of_rank in gather_json([asdict(verdict) for verdict in known.values()], group):
             for fields in of_rank:
-                found[fields["name"], fields["case"]].append(Verdict(**fields))
+                found[fields["name"], fields["case"]].append(KernelVerdict(**fields))
         known |= {key: rejection for key, verdicts in found.items() if (rejection := _rejection(verdicts))}
     if all(group.rank() == 0 for group in groups):
         for verdict in known.values():
@@ -136,7 +136,7 @@ def check_together(cases: Sequence[Case], device: torch.device, groups: Sequence
     return [known[kernel.name, str(case)] for kernel, case in cases]
 
 
-def _rejection(verdicts: list[Verdict]) -> Verdict | None:
+def _rejection(verdicts: list[KernelVerdict]) -> KernelVerdict | None:
     """A kernel that only some ranks have is rejected too: replicas that round differently would drift apart."""
     others = sorted((each for each in verdicts if each.outcome != "passed"), key=lambda each: each.ok)
     if others and (not others[0].ok or len(others) < len(verdicts)):
@@ -144,7 +144,7 @@ def _rejection(verdicts: list[Verdict]) -> Verdict | None:
     return None
 
 
-def _announce(verdict: Verdict, who: str) -> None:
+def _announce(verdict: KernelVerdict, who: str) -> None:
     if not verdict.ok and (message := f"The kernel {verdict}. {who} back to a slower one.") not in _announced:
         _announced.add(message)
         logger.warning("%s", message)

@@ -1,29 +1,28 @@
-"""What all engines share. The defaults are those of one that shards, gathers and reduces layer by layer."""
+"""What all engines share. The defaults are those of one that shards, all-gathers and reduce-scatters layer by layer."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.allocations import Allocations
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import UnitBytes
 from hyper_parallel.auto_parallel.sapp_nd.replay import Style
-from hyper_parallel.auto_parallel.sapp_nd.specimen import has_special_attention
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.time.network import host_link_s, memory_s, overlapped_s, transfer_s
 from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
+from hyper_parallel.auto_parallel.sapp_nd.truncated import has_special_attention
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
 
 _HOST_BYTES_PER_S = 25e9  # a rank's share of its host's memory bandwidth
 
 
-class Engine(ABC):
+class Engine:
     name: ClassVar[str]
     defaults: ClassVar[dict[str, Any]] = {"memory.recompute": "none", "memory.loss": "full"}
     """For the keys that the user has not set."""
@@ -73,10 +72,10 @@ class Engine(ABC):
         """Whether weights are gathered once a step."""
         return self.strategy.zero < 3 or (self.strategy.pp > 1 and not self.strategy.pp_regather)
 
-    def reduces_each_pass(self, layer: Layer, unit: Unit) -> bool:
+    def reduces_each_pass(self, layer: Layer, unit: UnitBytes) -> bool:
         return self.strategy.zero > 1 and (self.strategy.pp == 1 or (layer.is_block and unit.shards > 1))
 
-    def gathered(self, unit: Unit) -> int:
+    def gathered(self, unit: UnitBytes) -> int:
         """The bytes that gathering adds."""
         return unit.gathered
 
@@ -94,8 +93,11 @@ class Engine(ABC):
         """What saving takes of the host of an accelerator."""
         return 0.0
 
-    @abstractmethod
-    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> "Holder": ...
+    def holder(self, books: Allocations, layers: Sequence[Layer], formulas: Formulas) -> "Holder":  # a released name
+        return self._holder_type()(self, books, layers, formulas)
+
+    def _holder_type(self) -> type["Holder"]:
+        return Holder
 
     def pass_seconds(self, layer: Layer) -> Seconds:
         """With the traffic that every micro-batch causes."""
@@ -122,34 +124,28 @@ class Engine(ABC):
             copying, sending = self.gather_s(unit) if self.keeps_weights else (0.0, 0.0)
             total, travel[0] = total + copying + self.update_s(unit), travel[0] + sending
             copying, sending = (0.0, 0.0) if self.reduces_each_pass(layer, unit) else self.reduce_s(unit)
-            replicas = self.job.groups["replicas"]
             total += copying
-            travel[1] += sending + transfer_s(self.device, Work.ALL_REDUCE, replicas, unit.reduce_buffer / unit.shards)
+            travel[1] += sending + self._over_replicas_s(unit.reduce_buffer / unit.shards)
         forward, backward = layer.seconds.forward, layer.seconds.backward + layer.seconds.weights
-        return (
-            total
-            + self._beside(layer, forward, travel[0])
-            + self._beside(layer, backward, travel[1])
-            - forward
-            - backward
-        )
+        passes = self._beside(layer, forward, travel[0]) + self._beside(layer, backward, travel[1])
+        return total + passes - forward - backward
 
-    def gather_s(self, unit: Unit) -> tuple[float, float]:
+    def gather_s(self, unit: UnitBytes) -> tuple[float, float]:
         """The copies on the device, and the transfer."""
-        sending = self.over_shards_s(Work.ALL_GATHER, unit, unit.gather_buffer)
+        sending = self.over_shards_s(WorkKind.ALL_GATHER, unit, unit.gather_buffer)
         sending += host_link_s(self.device, unit.weights) * self.is_offloaded
         return memory_s(self.device, 2 * self.gathered(unit) + unit.weights * unit.is_cast), sending
 
-    def reduce_s(self, unit: Unit) -> tuple[float, float]:
-        sending = self.over_shards_s(Work.REDUCE_SCATTER, unit, unit.reduce_buffer)
+    def reduce_s(self, unit: UnitBytes) -> tuple[float, float]:
+        sending = self.over_shards_s(WorkKind.REDUCE_SCATTER, unit, unit.reduce_buffer)
         sending += host_link_s(self.device, unit.gradients) * self.is_offloaded
         return memory_s(self.device, unit.whole_gradients + unit.reduce_buffer + 2 * unit.gradients), sending
 
-    def add_s(self, unit: Unit) -> float:
+    def add_s(self, unit: UnitBytes) -> float:
         """Of accumulating a micro-batch's gradients."""
         return memory_s(self.device, unit.whole_gradients + 2 * unit.accumulated)
 
-    def update_s(self, unit: Unit) -> float:
+    def update_s(self, unit: UnitBytes) -> float:
         """The update also reads and rewrites the weights, which are as large as the gradients, and the state."""
         moved = (self.gradient_passes + 2) * unit.gradients + 2 * unit.optimizer_state
         offload = self.job.config.memory.offload
@@ -157,8 +153,11 @@ class Engine(ABC):
             return moved / _HOST_BYTES_PER_S
         return memory_s(self.device, moved) + host_link_s(self.device, unit.optimizer_state) * (offload != "none")
 
-    def over_shards_s(self, work: Work, unit: Unit, size: float) -> float:
+    def over_shards_s(self, work: WorkKind, unit: UnitBytes, size: float) -> float:
         return transfer_s(self.device, work, self.job.groups["expert_shards" if unit.is_experts else "shards"], size)
+
+    def _over_replicas_s(self, size: float) -> float:
+        return transfer_s(self.device, WorkKind.ALL_REDUCE, self.job.groups["replicas"], size)
 
     def _beside(self, layer: Layer, compute: float, travel: float) -> float:
         """The embedding and head are gathered before all compute, and reduced after it."""
@@ -166,16 +165,16 @@ class Engine(ABC):
 
 
 class Holder:
-    """Books one rank's weights and gradients, as a step passes through its `layers`."""
+    """Records one rank's weights and gradients, as a step passes through its `layers`."""
 
-    def __init__(self, engine: Any, books: Books, layers: Sequence[Layer], formulas: Formulas) -> None:
-        self.engine, self.books, self.layers, self._formulas = engine, books, layers, formulas
+    def __init__(self, engine: Any, allocations: Allocations, layers: Sequence[Layer], formulas: Formulas) -> None:
+        self.engine, self.allocations, self.layers, self._formulas = engine, allocations, layers, formulas
         self.ends = [layer for layer in layers if not layer.is_block]
         self._borrower: Layer | None = None
 
     def hold(self, layer: Layer, term: Term, size: float, times: float = 1) -> None:
         if size:
-            self.books.hold(layer.name, {term: self.sized(layer, term, size)}, times)
+            self.allocations.hold(layer.name, {term: self.sized(layer, term, size)}, times)
 
     def sized(self, layer: Layer, term: Term, size: float) -> float:
         return self._formulas.term(layer.shape, term, size)
@@ -189,7 +188,7 @@ class Holder:
             self.hold(layer, term, size, times)
 
     def offload(self, size: float) -> None:
-        self.books.hold_on_host(size)
+        self.allocations.hold_on_host(size)
 
     def load(self) -> None:
         for layer in self.layers:
@@ -221,7 +220,7 @@ class Holder:
             self._borrower = layer
             self.hold(layer, Term.WHOLE_GRADIENTS, layer.borrowed)
         elif self._borrower and layer.shape.kind == "embedding":
-            self.books.touch(layer.name, {Term.WHOLE_GRADIENTS: self._borrower.borrowed * 2})
+            self.allocations.touch(layer.name, {Term.WHOLE_GRADIENTS: self._borrower.borrowed * 2})
             self.drop_tied_gradient()
 
     def drop_tied_gradient(self) -> None:

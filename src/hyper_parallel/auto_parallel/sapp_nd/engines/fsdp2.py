@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
 from hyper_parallel.auto_parallel.sapp_nd.replay import Style
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 
@@ -23,8 +21,8 @@ class Fsdp2(Engine):
     def style(self, is_block: bool) -> Style:
         return Style(fuses=self.compiles, selective="every_second_product")
 
-    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
-        return _ParamGroups(self, books, layers, formulas)
+    def _holder_type(self) -> type[Holder]:
+        return _ParamGroups
 
 
 class _ParamGroups(Holder):
@@ -103,7 +101,7 @@ class _ParamGroups(Holder):
         for layer in layers:
             own = sum(unit.gradients for unit in layer.units)
             if layer.name in self._has_gradients:
-                self.books.touch(layer.name, {Term.REDUCE_BUFFERS: own})
+                self.allocations.touch(layer.name, {Term.REDUCE_BUFFERS: own})
             else:
                 self._has_gradients.add(layer.name)
                 self.hold_state(layer, Term.GRADIENTS, own)

@@ -1,19 +1,16 @@
 """Megatron Core with Transformer Engine: fused kernels, fp32 gradients, and a distributed optimizer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit, model_state_bytes
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import UnitBytes, model_state_bytes
 from hyper_parallel.auto_parallel.sapp_nd.replay import Style
 from hyper_parallel.auto_parallel.sapp_nd.terms import Bytes, Term
-from hyper_parallel.auto_parallel.sapp_nd.time.network import memory_s, transfer_s
+from hyper_parallel.auto_parallel.sapp_nd.time.network import memory_s
 from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
 
 
@@ -45,7 +42,7 @@ class Megatron(Engine):
         fused, postpones = Style(True, self.strategy.sp, selective="scores"), self.strategy.pp_schedule == "zbv"
         return replace(fused, weight_gradients="postponed" if postpones else "added_in_place") if is_block else fused
 
-    def state(self, unit: Unit) -> Bytes:
+    def state(self, unit: UnitBytes) -> Bytes:
         masters = 4 * unit.is_cast + 4 * unit.state_width
         optimizer = model_state_bytes(unit.trained_values, unit.shards, 1, 0, 0, masters)
         return {Term.WEIGHTS: unit.gathered, Term.GRADIENTS: unit.accumulated, Term.OPTIMIZER_STATE: optimizer}
@@ -53,8 +50,8 @@ class Megatron(Engine):
     def resident(self, layer: Layer) -> float:
         return sum(sum(self.state(unit).values()) for unit in layer.units)
 
-    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
-        return _Buffers(self, books, layers, formulas)
+    def _holder_type(self) -> type[Holder]:
+        return _Buffers
 
     def pass_seconds(self, layer: Layer) -> Seconds:
         """The product that gives a weight's gradient also reads and writes its fp32 sum."""
@@ -63,11 +60,11 @@ class Megatron(Engine):
 
     def step_seconds(self, layer: Layer) -> float:
         """By default it overlaps none of this."""
-        total, replicas = 0.0, self.job.groups["replicas"]
+        total = 0.0
         for unit in layer.units:
-            total += self.over_shards_s(Work.REDUCE_SCATTER, unit, unit.accumulated)
-            total += transfer_s(self.device, Work.ALL_REDUCE, replicas, unit.accumulated / unit.shards)
-            total += self.over_shards_s(Work.ALL_GATHER, unit, unit.whole_gradients)
+            total += self.over_shards_s(WorkKind.REDUCE_SCATTER, unit, unit.accumulated)
+            total += self._over_replicas_s(unit.accumulated / unit.shards)
+            total += self.over_shards_s(WorkKind.ALL_GATHER, unit, unit.whole_gradients)
             total += self.update_s(unit) + memory_s(self.device, 3 * unit.accumulated + 1.5 * unit.gradients)
         return total
 

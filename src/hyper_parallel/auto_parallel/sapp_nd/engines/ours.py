@@ -5,15 +5,13 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
+from hyper_parallel.auto_parallel.sapp_nd.engines.host import checkpoint_bytes, offloaded_bytes
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.host import checkpoint_bytes, offloaded_bytes
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import UnitBytes
 from hyper_parallel.auto_parallel.sapp_nd.replay import Style
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.time.network import memory_s
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
 from hyper_parallel.errors import ConfigError
 
@@ -51,45 +49,45 @@ class HyperParallel(Engine):
     def _postpones(self) -> bool:
         return self.strategy.pp_schedule == "zbv"
 
-    def shares_memory(self, unit: Unit) -> bool:
+    def shares_memory(self, unit: UnitBytes) -> bool:
         return unit.shards > 1 and not self.device.is_accelerator and self.strategy.transport != "process_group"
 
-    def keeps_gradients(self, unit: Unit) -> bool:
-        """Whether autograd's gradients become the shards', with no row to travel in."""
+    def keeps_gradients(self, unit: UnitBytes) -> bool:
+        """Whether autograd's gradients become the shards', with no message to travel in."""
         return unit.shards == self.strategy.dp_replicate == 1 and not self.is_offloaded
 
-    def gathered(self, unit: Unit) -> int:
+    def gathered(self, unit: UnitBytes) -> int:
         is_in_reach = unit.shards == 1 or (self.shares_memory(unit) and unit.is_end_to_end)
         return unit.whole_gradients * unit.is_cast if is_in_reach and not self.is_offloaded else unit.gathered
 
-    def over_shards_s(self, work: Work, unit: Unit, size: float) -> float:
+    def over_shards_s(self, work: WorkKind, unit: UnitBytes, size: float) -> float:
         if not self.shares_memory(unit):
             return super().over_shards_s(work, unit, size)
-        return 0.0 if work is Work.ALL_GATHER else memory_s(self.device, size) + self.device.latency_us * 1e-6
+        return 0.0 if work is WorkKind.ALL_GATHER else memory_s(self.device, size) + self.device.latency_us * 1e-6
 
     def saved_on_host(self, layers: Sequence[Layer]) -> float:
         return checkpoint_bytes(self.job, layers) * self.device.is_accelerator
 
-    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
-        return _Scheduler(self, books, layers, formulas)
+    def _holder_type(self) -> type[Holder]:
+        return _Scheduler
 
 
 class _Scheduler(Holder):
     engine: HyperParallel
 
     def offload(self, size: float) -> None:
-        """`load` has booked it for the whole run."""
+        """`load` has counted it for the whole run."""
 
     def load(self) -> None:
         super().load()
         if self.engine.device.is_accelerator:
-            self.books.hold_on_host(offloaded_bytes(self.engine.job, self.layers, self._formulas))
+            self.allocations.hold_on_host(offloaded_bytes(self.engine.job, self.layers, self._formulas))
         self._allocated: set[Key] = set()
         self._arriving: set[Key] = set()
         self._current: set[Key] = set()
         self._unreduced: dict[Key, int] = {}
         self._delivered: set[Key] = set()
-        self._under_way: list[tuple[Layer, Unit]] = []
+        self._under_way: list[tuple[Layer, UnitBytes]] = []
         self._last_block = next((layer.name for layer in reversed(self.layers) if layer.is_block), None)
         self._has_accumulators = self.engine.strategy.zero == 1
         for layer, unit in _units(self.layers):
@@ -99,7 +97,7 @@ class _Scheduler(Holder):
         self._map_mailboxes()
 
     def _map_mailboxes(self) -> None:
-        """Two sets, with a row of the largest bucket from each rank to each other."""
+        """Two sets, with a shard of the largest bucket from each rank to each other."""
         largest: dict[bool, tuple[int, Layer]] = {}
         for layer, unit in (each for each in _units(self.layers) if self.engine.shares_memory(each[1])):
             bucket = [unit] if layer.is_block else [each for _, each in _units(self.ends)]
@@ -173,13 +171,13 @@ class _Scheduler(Holder):
         if following and following.units:
             self._prefetch(following, following.units[0])
 
-    def _prefetch(self, layer: Layer, unit: Unit) -> None:
+    def _prefetch(self, layer: Layer, unit: UnitBytes) -> None:
         key = layer.name, unit.is_experts
         if key not in self._current and key not in self._arriving:
             self._arriving.add(key)
             self._take(layer, unit, Term.GATHER_BUFFERS, self._gather_buffer(unit))
 
-    def _gather_buffer(self, unit: Unit) -> int:
+    def _gather_buffer(self, unit: UnitBytes) -> int:
         travels = (unit.shards > 1 or self.engine.is_offloaded) and not self.engine.shares_memory(unit)
         return unit.gather_buffer * travels
 
@@ -192,7 +190,7 @@ class _Scheduler(Holder):
                 self._allocated.remove(key)
                 self._current.discard(key)
 
-    def _collect(self, layer: Layer, unit: Unit) -> None:
+    def _collect(self, layer: Layer, unit: UnitBytes) -> None:
         key = layer.name, unit.is_experts
         if not self._has_accumulators and key not in self._unreduced:
             self._unreduced[key] = unit.whole_gradients
@@ -202,7 +200,7 @@ class _Scheduler(Holder):
             self._unreduced[key] = unit.accumulated
         self.hold(layer, Term.WHOLE_GRADIENTS, unit.whole_gradients, -1)
 
-    def _reduce(self, bucket: list[tuple[Layer, Unit]]) -> None:
+    def _reduce(self, bucket: list[tuple[Layer, UnitBytes]]) -> None:
         """The reduction before this one has had a layer's backward to finish in."""
         trained = [(layer, unit) for layer, unit in bucket if unit.whole_gradients]
         if trained:
@@ -217,7 +215,7 @@ class _Scheduler(Holder):
             self.hold(layer, Term.WHOLE_GRADIENTS, self._unreduced.pop((layer.name, unit.is_experts), 0), -1)
         self._under_way += trained
 
-    def _keep(self, layer: Layer, unit: Unit) -> None:
+    def _keep(self, layer: Layer, unit: UnitBytes) -> None:
         key = layer.name, unit.is_experts
         whole, new = self._unreduced.pop(key, 0), unit.gradients * (key not in self._delivered)
         is_adopted = whole == new  # else it is cast, and both exist for a moment
@@ -226,15 +224,15 @@ class _Scheduler(Holder):
         self.hold_state(layer, Term.GRADIENTS, new)
         self.hold(layer, Term.WHOLE_GRADIENTS, whole * (not is_adopted), -1)
 
-    def _reduce_buffers(self, unit: Unit) -> list[int]:
-        """The rank's own row first."""
-        row = unit.reduce_buffer // unit.shards
+    def _reduce_buffers(self, unit: UnitBytes) -> list[int]:
+        """The rank's own shard first."""
+        shard = unit.reduce_buffer // unit.shards
         if unit.shards == 1 or self.engine.shares_memory(unit):
-            return [row]
-        return [row, unit.reduce_buffer, *[row] * (0 if self.engine.device.is_accelerator else unit.shards - 2)]
+            return [shard]
+        return [shard, unit.reduce_buffer, *[shard] * (0 if self.engine.device.is_accelerator else unit.shards - 2)]
 
     def _deliver(self) -> None:
-        """The step's first row becomes the gradients, and later ones are added to it."""
+        """The step's first reduced shard becomes the gradients, and later ones are added to it."""
         for layer, unit in self._under_way:
             buffers, key = self._reduce_buffers(unit), (layer.name, unit.is_experts)
             if key not in self._delivered:
@@ -247,14 +245,14 @@ class _Scheduler(Holder):
                 self._give_back(layer, unit, Term.REDUCE_BUFFERS, size)
         self._under_way = []
 
-    def _take(self, layer: Layer, unit: Unit, term: Term, size: int) -> None:
+    def _take(self, layer: Layer, unit: UnitBytes, term: Term, size: int) -> None:
         if size:
-            self.books.take(layer.name, term, self.sized(layer, term, size), unit.is_experts)
+            self.allocations.take(layer.name, term, self.sized(layer, term, size), unit.is_experts)
 
-    def _give_back(self, layer: Layer, unit: Unit, term: Term, size: int) -> None:
+    def _give_back(self, layer: Layer, unit: UnitBytes, term: Term, size: int) -> None:
         if size:
-            self.books.give_back(layer.name, term, self.sized(layer, term, size), unit.is_experts)
+            self.allocations.give_back(layer.name, term, self.sized(layer, term, size), unit.is_experts)
 
 
-def _units(layers: Sequence[Layer]) -> Iterator[tuple[Layer, Unit]]:
+def _units(layers: Sequence[Layer]) -> Iterator[tuple[Layer, UnitBytes]]:
     return ((layer, unit) for layer in layers for unit in layer.units)

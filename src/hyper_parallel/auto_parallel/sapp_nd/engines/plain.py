@@ -1,18 +1,15 @@
 """Stock PyTorch on one device."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from hyper_parallel.auto_parallel.sapp_nd.engines.base import Engine, Holder
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import Unit
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import UnitBytes
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions
 
 
-class Plain(Engine):
+class PlainTorch(Engine):
     """`bf16-mixed` is autocast, on a model in fp32."""
 
     name = "plain"
@@ -30,17 +27,17 @@ class Plain(Engine):
     def conditions(self) -> Conditions:
         return replace(super().conditions(), autocasts=self.job.config.train.precision == "bf16-mixed")
 
-    def gathered(self, unit: Unit) -> int:
+    def gathered(self, unit: UnitBytes) -> int:
         return 0
 
-    def reduces_each_pass(self, layer: Layer, unit: Unit) -> bool:
+    def reduces_each_pass(self, layer: Layer, unit: UnitBytes) -> bool:
         return True
 
-    def reduce_s(self, unit: Unit) -> tuple[float, float]:
-        return self.add_s(unit) * (1 - 1 / self.job.rounds), 0.0
+    def reduce_s(self, unit: UnitBytes) -> tuple[float, float]:
+        return self.add_s(unit) * (1 - 1 / self.job.micro_batches), 0.0
 
-    def holder(self, books: Books, layers: Sequence[Layer], formulas: Formulas) -> Holder:
-        return _Autograd(self, books, layers, formulas)
+    def _holder_type(self) -> type[Holder]:
+        return _Autograd
 
 
 class _Autograd(Holder):

@@ -16,7 +16,7 @@ _PAGE_BYTES = 2**24  # in which a tensor is swapped
 
 
 @dataclass(frozen=True)
-class Activations:
+class ActivationBytes:
     """The peaks include what is kept."""
 
     kept: Bytes
@@ -58,7 +58,7 @@ class Lifetimes:
         self._is_left = column((s.end == FOREVER and not s.buffer.is_fixed for s in spans), bool)
         self._least_swapped = 0 if "" in swapping else _LEAST_SWAPPED_BYTES
 
-    def at(self, scale: Scale) -> Activations:
+    def at(self, scale: Scale) -> ActivationBytes:
         factors = np.array([scale.of(is_fixed, is_routed) for is_fixed in (False, True) for is_routed in (False, True)])
         sizes = self._bytes * factors[self._class]
         changes = np.bincount(self._start, sizes, self._length + 1) - np.bincount(self._end, sizes, self._length + 1)
@@ -73,7 +73,7 @@ class Lifetimes:
 
         is_kept = (self._start < turn) & (turn < self._end)
         is_swapped = is_kept & self._is_swapped & (sizes >= self._least_swapped)
-        return Activations(
+        return ActivationBytes(
             kept=by_term(is_kept),
             forward_peak=live_at(totals[:turn].argmax()),
             backward_peak=live_at(turn + totals[turn:].argmax()),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import Activations
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes
 from hyper_parallel.auto_parallel.sapp_nd.terms import Bytes, Term
 from hyper_parallel.config import Strategy
 from hyper_parallel.errors import ConfigError, one_of
@@ -44,7 +44,7 @@ class Formulas:
     def term(self, shape: LayerShape, term: Term, size: float) -> float:
         return self.terms[term](shape, size) if size and term in self.terms else size
 
-    def activations(self, shape: LayerShape, traced: Activations) -> Activations:
+    def activations(self, shape: LayerShape, traced: ActivationBytes) -> ActivationBytes:
         if shape.kind in self.layers:
             kept = self.layers[shape.kind](shape, dict(traced.kept))
 
@@ -55,7 +55,7 @@ class Formulas:
             swapped = {term: min(size, kept.get(term, 0)) for term, size in traced.swapped.items()}
             pinned = {term: size * swapped[term] / traced.swapped[term] for term, size in traced.pinned.items()}
             peaks = around(traced.forward_peak), around(traced.backward_peak)
-            traced = Activations(kept, *peaks, traced.postponed, swapped, pinned)
+            traced = ActivationBytes(kept, *peaks, traced.postponed, swapped, pinned)
         if not self.terms:
             return traced
         parts = {part.name: getattr(traced, part.name) for part in fields(traced)}

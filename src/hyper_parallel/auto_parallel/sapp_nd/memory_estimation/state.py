@@ -16,9 +16,9 @@ from hyper_parallel.models.analysis.structure import hidden_matrices
 def model_state_bytes(
     parameters: float, ranks: int, zero: int, weight: float = 2, gradient: float = 2, optimizer: float = 12
 ) -> float:
-    """What each of `ranks` holds at a ZeRO level from 0 to 3, given the bytes for each parameter of the three parts."""
+    """What each of `ranks` holds at a ZeRO stage from 0 to 3, given the bytes for each parameter of the three parts."""
     parts = (optimizer, gradient, weight)
-    return parameters * sum(width / ranks if level < zero else width for level, width in enumerate(parts))
+    return parameters * sum(width / ranks if stage < zero else width for stage, width in enumerate(parts))
 
 
 def pinned_block(size: float) -> int:
@@ -26,7 +26,7 @@ def pinned_block(size: float) -> int:
     return 1 << (math.ceil(size) - 1).bit_length() if size else 0
 
 
-class Place(NamedTuple):
+class RankIndex(NamedTuple):
     """A rank's number among the `tp` ranks, and among the `shards` ranks of `dp_shard` and `cp`."""
 
     shards: int
@@ -34,22 +34,22 @@ class Place(NamedTuple):
     shard_rank: int = 0
 
 
-@dataclass(frozen=True)
-class Unit:
+@dataclass(frozen=True, kw_only=True)
+class UnitBytes:
     """Parameters that are gathered and reduced together, in bytes. All but the first three are before sharding."""
 
-    weights: int
-    gradients: int
-    optimizer_state: int
-    gathered: int
+    weights: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    gathered: int = 0
     """In the type that compute uses, as are the next two."""
-    gather_buffer: int
+    gather_buffer: int = 0
     """With every shard padded to the largest."""
-    whole_gradients: int
-    accumulated: int
+    whole_gradients: int = 0
+    accumulated: int = 0
     """In the type that gradients are summed in, as is the next."""
-    reduce_buffer: int
-    trained_values: int
+    reduce_buffer: int = 0
+    trained_values: int = 0
     state_width: float
     """Optimizer tensors for each trained value."""
     shards: int
@@ -78,17 +78,18 @@ class State:
         self._has_masters, self._moments = has_masters, 0 if optimizer == "sgd" else 2
         self._with_one_moment = hidden_matrices(model) if optimizer == "muon" else set()
 
-    def units(self, plan: Plan, names: Iterable[str], prefix: str, place: Place) -> tuple[Unit, ...]:
+    def units(self, plan: Plan, names: Iterable[str], prefix: str, place: RankIndex) -> tuple[UnitBytes, ...]:
         """Those of a layer's parameters: its own, and then that of the experts which `ep` splits."""
         kinds: dict[bool, list[str]] = {False: [], True: []}
         for name in names:
             kinds[plan.parameters[name].expert_split is not None].append(name)
         return tuple(self._unit(plan, own, prefix, place, is_experts) for is_experts, own in kinds.items() if own)
 
-    def _unit(self, plan: Plan, names: list[str], prefix: str, place: Place, is_experts: bool) -> Unit:
+    def _unit(self, plan: Plan, names: list[str], prefix: str, place: RankIndex, is_experts: bool) -> UnitBytes:
         shard_rank, ep_rank = divmod(place.shard_rank, plan.strategy.ep if is_experts else 1)
         shards = place.shards // (plan.strategy.ep if is_experts else 1)
         totals, matrices, is_cast, is_end_to_end = Counter[str](), set(), False, True
+        moment_values = 0
         for name in names:
             planned, width = plan.parameters[name], self._widths[name]
             shape = list(planned.shape) or [1]
@@ -107,27 +108,17 @@ class State:
                 totals.update(pinned_state=pinned_block(own * stored) * moments)
                 totals.update(gradients=own * stored, optimizer_state=own * stored * moments, trained_values=values)
                 totals.update(whole_gradients=values * width, accumulated=values * stored)
-                totals.update(reduce_buffer=largest * shards * stored, moments=values * moments)
+                totals.update(reduce_buffer=largest * shards * stored)
+                moment_values += values * moments
             is_cast, is_end_to_end = is_cast or stored != width, is_end_to_end and not dim
             if planned.trainable and len(shape) > 1:
                 matrices.add((name.removeprefix(prefix), math.prod(shape[-2:]) * width))
-        return Unit(
-            weights=totals["weights"],
-            gradients=totals["gradients"],
-            optimizer_state=totals["optimizer_state"],
-            gathered=totals["gathered"],
-            gather_buffer=totals["gather_buffer"],
-            whole_gradients=totals["whole_gradients"],
-            accumulated=totals["accumulated"],
-            reduce_buffer=totals["reduce_buffer"],
-            trained_values=totals["trained_values"],
-            state_width=totals["moments"] / max(totals["trained_values"], 1),
+        return UnitBytes(
+            **totals,
+            state_width=moment_values / max(totals["trained_values"], 1),
             shards=shards,
             is_experts=is_experts,
             is_cast=is_cast,
             is_end_to_end=is_end_to_end,
             matrices=frozenset(matrices),
-            pinned_state=totals["pinned_state"],
-            frozen_bucket=totals["frozen_bucket"],
-            trained_bucket=totals["trained_bucket"],
         )

@@ -50,7 +50,7 @@ class Ranking:
 def search(config: RunConfig, devices: int, device: Device | str = "h100", top: int = 10) -> Ranking:
     """The `top` fastest strategies that fit with headroom. Keys that `config` sets stay as they are."""
     estimator = Estimator(config, find_device(device, devices) if isinstance(device, str) else device)
-    estimator.model.specimen.check(config.parallel, config.memory)
+    estimator.model.truncated.check(config.parallel, config.memory)
     run = _Search(estimator, devices, top)
     candidates, start = run.best(), run.space.start
     if not candidates and not run.has_valid_choice and run.refusal:
@@ -148,8 +148,8 @@ class _Search:
                 swapped = replace(job, swap=swap)
                 sketch = Sketch(pricing if swap == "none" else Pricing(self._model, swapped), is_bound=False)
                 for schedule in self.space.schedules(pp):
-                    self._push(sketch.step_s(pp, *schedule, job.rounds), self._estimate, swapped, schedule)
-                if sketch.has_room_to_spare(pp, job.rounds) or sketch.is_hopeless(pp):
+                    self._push(sketch.step_s(pp, *schedule, job.micro_batches), self._estimate, swapped, schedule)
+                if sketch.has_room_to_spare(pp, job.micro_batches) or sketch.is_hopeless(pp):
                     break
 
     def _estimate(self, job: Job, schedule: tuple[str, int]) -> None:
@@ -170,14 +170,14 @@ class _Search:
 
 def _least_state_bytes(estimator: Estimator) -> int:
     """The weights, gradients and optimizer state on all devices together, under any strategy."""
-    config, specimen = estimator.config, estimator.model.specimen
+    config, truncated = estimator.config, estimator.model.truncated
     if config.memory.offload == "all":
         return 0
     frozen_width = 4 if config.train.precision == "fp32" else 2
     trained_width = 2 if config.train.precision == "bf16" else 4
     moments = {"sgd": 0, "muon": 1, "adamw": 2}[config.optimizer.name] if config.memory.offload == "none" else 0
-    frozen = specimen.parameters - specimen.trainable
-    return frozen * frozen_width + specimen.trainable * trained_width * (2 + moments)
+    frozen = truncated.parameters - truncated.trainable
+    return frozen * frozen_width + truncated.trainable * trained_width * (2 + moments)
 
 
 def _candidate(placement: Placement) -> Candidate:

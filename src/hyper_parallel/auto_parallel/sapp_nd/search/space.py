@@ -26,7 +26,7 @@ class Space:
 
     def __init__(self, estimator: Estimator, devices: int) -> None:
         self.devices, self._given, config = devices, estimator.given, estimator.config
-        self._specimen = estimator.model.specimen
+        self._specimen = estimator.model.truncated
         taken, least = config.parallel.tp * config.parallel.cp * config.parallel.pp, config.parallel.fewest_ranks
         if devices % least:
             raise ConfigError(
@@ -101,7 +101,7 @@ class Space:
             ):
                 continue
             is_sharded = shards * strategy.cp > 1
-            # A pipeline keeps weights gathered at level 3 too, so there level 2 is no different.
+            # A pipeline keeps weights gathered at ZeRO stage 3 too, so there stage 2 is no different.
             for zero in self._open("parallel.zero", [3, 1] + [2] * (pp == 1) if is_sharded else [3]):
                 for regathers in self._open(
                     "parallel.pp_regather", [False] + [True] * (pp > 1 and zero == 3 and is_sharded)

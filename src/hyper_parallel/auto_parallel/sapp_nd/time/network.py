@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from hyper_parallel.auto_parallel.device import Device
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 
 _LINK_EFFICIENCY = 0.75  # NCCL's rings reach 0.76 to 0.81 of NVLink's nominal rate, on the largest messages
 
@@ -16,22 +16,22 @@ class Group(NamedTuple):
     stride: int
 
 
-def transfer_s(device: Device, work: Work, group: Group, size: float, count: float = 1) -> float:
+def transfer_s(device: Device, work: WorkKind, group: Group, size: float, count: float = 1) -> float:
     """Of `count` transfers with `size` bytes in all: the whole tensor, or what a rank sends round a ring."""
     if group.size == 1 or not size:
         return 0.0
     near = min(group.size, max(device.devices_per_node // group.stride, 1))
     inside, between = (rate * 1e9 * _LINK_EFFICIENCY for rate in (device.intra_node_gb_s, device.inter_node_gb_s))
     latency = count * device.latency_us * 1e-6 * (1 + math.log2(group.size / near))
-    if work is Work.ALL_TO_ALL:
+    if work is WorkKind.ALL_TO_ALL:
         return latency + size / group.size * max((near - 1) / inside, (group.size - near) / between)
-    if work is Work.RING:
+    if work is WorkKind.RING:
         return (latency + size / (inside if near == group.size else between)) * (group.size - 1)
     # Rings leave a node through the adapters of all the group's ranks there.
     rate = inside if near == group.size else between if near == 1 else min(inside, between * near)
-    if work is Work.ALL_REDUCE and near == group.size and device.measured_allreduce_busbw_gb_s:
+    if work is WorkKind.ALL_REDUCE and near == group.size and device.measured_allreduce_busbw_gb_s:
         rate = device.measured_allreduce_busbw_gb_s * 1e9
-    return latency + size * (group.size - 1) / group.size * (2 if work is Work.ALL_REDUCE else 1) / rate
+    return latency + size * (group.size - 1) / group.size * (2 if work is WorkKind.ALL_REDUCE else 1) / rate
 
 
 def memory_s(device: Device, size: float) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hyper_parallel.auto_parallel.device import Device
 from hyper_parallel.auto_parallel.sapp_nd.replay import Replay, Scale
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, memory_s, overlapped_s, transfer_s
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Operation, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Operation, WorkKind
 
 _ATTENTION_SHARE = 0.8  # of a product's sustained rate, as on an H100 over 16,384 tokens
 _KERNEL_S = 3e-6  # an accelerator's gap between kernels, and their ramps
@@ -25,10 +25,10 @@ class _Sum:
 
     def __init__(self, replay: Replay, operations: Iterable[Operation]) -> None:
         self.kernels = self.operations = 0
-        self._flops = defaultdict[tuple[Work, int, bool], float](float)
+        self._flops = defaultdict[tuple[WorkKind, int, bool], float](float)
         self._traffic = defaultdict[tuple[bool, bool], float](float)
-        self._transfers = defaultdict[tuple[Work, str], list[float]](list)
-        for operation in (each for each in operations if each.work is not Work.BOUNDARY):
+        self._transfers = defaultdict[tuple[WorkKind, str], list[float]](list)
+        for operation in (each for each in operations if each.work is not WorkKind.BOUNDARY):
             self.operations += 1
             self.kernels += any(replay.exists(buffer) for buffer, _ in operation.writes)
             if operation.axis:
@@ -41,16 +41,16 @@ class _Sum:
                     self._traffic[buffer.is_fixed, operation.is_routed] += size
 
     def seconds(self, scale: Scale, device: Device, groups: Mapping[str, Group]) -> float:
-        computing = dict.fromkeys(Work, 0.0)
+        computing = dict.fromkeys(WorkKind, 0.0)
         for (work, width, is_routed), flops in self._flops.items():
-            share = _ATTENTION_SHARE if work is Work.ATTENTION else 1
+            share = _ATTENTION_SHARE if work is WorkKind.ATTENTION else 1
             computing[work] += flops * scale.of(False, is_routed) / (device.sustained_flops_per_s(width) * share)
         total = memory_s(device, sum(size * scale.of(*kind) for kind, size in self._traffic.items()))
         ring = 0.0
         for (work, axis), sizes in self._transfers.items():
             seconds = transfer_s(device, work, groups[axis], sum(sizes) * scale.of(False, axis == "ep"), len(sizes))
-            ring, total = (ring + seconds, total) if work is Work.RING else (ring, total + seconds)
-        total += overlapped_s(device, computing.pop(Work.ATTENTION), ring) + sum(computing.values())
+            ring, total = (ring + seconds, total) if work is WorkKind.RING else (ring, total + seconds)
+        total += overlapped_s(device, computing.pop(WorkKind.ATTENTION), ring) + sum(computing.values())
         return total + self.kernels * _KERNEL_S * device.is_accelerator
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.nested import map_tensors
 
 _AUTOCAST_DOWN = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv1d"}
@@ -86,14 +86,14 @@ def attention_forward(tape: Tape, operands: Sequence[Tensor], pairs: float) -> t
     shape = (rows, length, heads) if is_token_major else (rows, heads, length)
     output = query.new_empty(*shape, value.size(-1))
     results = output.transpose(1, 2) if is_token_major else output, query.new_empty(query.shape[:3], dtype=torch.float)
-    tape.note("attention", Work.ATTENTION, operands, results, flops=_flops(operands, pairs), width=query.itemsize)
+    tape.note("attention", WorkKind.ATTENTION, operands, results, flops=_flops(operands, pairs), width=query.itemsize)
     return results
 
 
 def attention_backward(tape: Tape, operands: Sequence[Tensor], others: Sequence[Tensor], pairs: float) -> list[Tensor]:
     gradients = [each.new_empty(each.transpose(1, 2).shape).transpose(1, 2) for each in operands]
     flops = _BACKWARD_FLOPS * _flops(operands, pairs)
-    tape.note("attention", Work.ATTENTION, [*operands, *others], gradients, flops=flops, width=operands[0].itemsize)
+    tape.note("attention", WorkKind.ATTENTION, [*operands, *others], gradients, flops=flops, width=operands[0].itemsize)
     return gradients
 
 
@@ -111,7 +111,7 @@ class _FusedAttention(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, output, log_sum, *([] if mask is None else [mask]))
         ctx.pairs, ctx.tape = pairs, tape
         if mask is not None:
-            tape.note("mask", Work.BOUNDARY, [mask], [])
+            tape.note("mask", WorkKind.BOUNDARY, [mask], [])
         return output
 
     @staticmethod

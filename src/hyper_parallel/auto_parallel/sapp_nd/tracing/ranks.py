@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import attention_backward, attention_forward
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.attention.tiles import Kernel, Tile
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.products import Groups, WeightGradients
@@ -25,7 +25,7 @@ from hyper_parallel.distributed.tensor_parallel import transfers
 from hyper_parallel.distributed.tensor_parallel.apply import keep_own_parts
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 
-_COLLECTIVES = {"allreduce": Work.ALL_REDUCE, "gather": Work.ALL_GATHER, "scatter": Work.REDUCE_SCATTER}
+_COLLECTIVES = {"allreduce": WorkKind.ALL_REDUCE, "gather": WorkKind.ALL_GATHER, "scatter": WorkKind.REDUCE_SCATTER}
 _BUFFERS = {"tp": Term.TENSOR_BUFFERS, "cp": Term.CONTEXT_BUFFERS, "ep": Term.EXPERT_BUFFERS}
 _UNFUSED_PASSES = 10  # over the fp32 scores, by `Kernel.forward`; its backward makes twice as many
 
@@ -70,7 +70,7 @@ def split_tensors(model: nn.Module, plan: Plan, group: ProcessGroup, length: int
 
 
 class EvenlyRouted(RoutedExperts):
-    """The engine's experts, on a rank that is sent as many rows as it sends. With `travels`, they are exchanged."""
+    """The engine's experts, on a rank that is sent as many tokens as it sends. With `travels`, they are exchanged."""
 
     def __init__(self, experts: Any, recorder: Recorder, travels: bool) -> None:
         super().__init__(experts, len(experts.down_proj), None, _GroupedProducts())
@@ -84,7 +84,7 @@ class EvenlyRouted(RoutedExperts):
         def exchange(arrives: bool, tensor: Tensor) -> Tensor:
             tensor = tensor if arrives else tensor.index_select(0, expert_of_row)
             tape.is_routed = arrives
-            moved = _moved(tape, Work.ALL_TO_ALL, "ep", tensor)
+            moved = _moved(tape, WorkKind.ALL_TO_ALL, "ep", tensor)
             return moved.index_select(0, expert_of_row) if arrives else moved
 
         there, back = partial(exchange, True), partial(exchange, False)
@@ -102,7 +102,7 @@ def split_attention(recorder: Recorder, mode: str, key_copies: int, always_fuses
     """The work of all `cp` ranks on a whole row. Each has an equal share of its bytes and operations."""
     tape, length = recorder.tape, call.query.size(2)
     query, key, value, tape.key_heads = call.query, call.key, call.value, call.key.size(1)
-    trade = partial(_moved, tape, Work.ALL_TO_ALL, "cp")
+    trade = partial(_moved, tape, WorkKind.ALL_TO_ALL, "cp")
     if mode == "ulysses":
         key, value = (each.repeat_interleave(key_copies, 1) if key_copies > 1 else each for each in (key, value))
         query, key, value = (transfers.paired(each, trade, trade) for each in (query, key, value))
@@ -135,20 +135,20 @@ class _TileKernel:
         return gradients
 
     def _circulate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [_moved(self._tape, Work.RING, "cp", each) for each in tensors if self._is_ring]
+        return [_moved(self._tape, WorkKind.RING, "cp", each) for each in tensors if self._is_ring]
 
     def _add_scores(self, query: Tensor, passes: int) -> None:
         if not self._is_fused:
             traffic = int(self._pairs * query.size(1) * 4 * passes)
-            self._tape.note("scores", Work.LOOKUP, [], []).reads.append((self._tape.buffer_of(query), traffic))
+            self._tape.note("scores", WorkKind.LOOKUP, [], []).reads.append((self._tape.buffer_of(query), traffic))
 
 
-def _moved(tape: Tape, work: Work, axis: str, sent: Tensor) -> Tensor:
+def _moved(tape: Tape, work: WorkKind, axis: str, sent: Tensor) -> Tensor:
     received = sent.new_empty(sent.shape)
     _note_transfer(tape, work, axis, sent, received)
     return received
 
 
-def _note_transfer(tape: Tape, work: Work, axis: str, sent: Tensor, received: Tensor) -> None:
+def _note_transfer(tape: Tape, work: WorkKind, axis: str, sent: Tensor, received: Tensor) -> None:
     tape.note("transfer", work, [sent], [received], axis=axis)
     tape.buffer_of(received).term = _BUFFERS[axis]

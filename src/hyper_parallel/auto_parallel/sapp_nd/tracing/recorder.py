@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.torch_private import OperatorMode, written_arguments
 
@@ -67,7 +67,9 @@ class Recorder(OperatorMode):
         if name in _ALLOCATIONS:
             made = [tape.buffer_of(outputs[0], is_new=True)]
         else:
-            work = Work.PRODUCT if is_product else Work.LOOKUP if name.startswith(_LOOKUPS) else Work.POINTWISE
+            work = (
+                WorkKind.PRODUCT if is_product else WorkKind.LOOKUP if name.startswith(_LOOKUPS) else WorkKind.POINTWISE
+            )
             operation = tape.note(name, work, [] if name in _FILLS else inputs, outputs, width=outputs[0].itemsize)
             operation.flops = _flops(name, inputs, outputs[0])
             made = [buffer for buffer, _ in operation.writes]

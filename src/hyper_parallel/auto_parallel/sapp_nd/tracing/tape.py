@@ -14,7 +14,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 FOREVER = 10**9
 
 
-class Work(Enum):
+class WorkKind(Enum):
     POINTWISE = auto()
     """What a compiler fuses with its neighbours."""
     LOOKUP = auto()
@@ -51,7 +51,7 @@ Access = tuple[Buffer, int]
 @dataclass
 class Operation:
     name: str
-    work: Work
+    work: WorkKind
     reads: list[Access]
     writes: list[Access]
     modules: tuple[str, ...]
@@ -65,7 +65,7 @@ class Operation:
 
     @property
     def is_weight_gradient(self) -> bool:
-        return self.work is Work.PRODUCT and all(buffer.is_fixed for buffer, _ in self.writes)
+        return self.work is WorkKind.PRODUCT and all(buffer.is_fixed for buffer, _ in self.writes)
 
 
 class Tape:
@@ -111,7 +111,9 @@ class Tape:
                 self.buffers.append(buffer)
         return self._known[key][0]
 
-    def note(self, name: str, work: Work, reads: Iterable[Tensor], writes: Iterable[Tensor], **more: Any) -> Operation:
+    def note(
+        self, name: str, work: WorkKind, reads: Iterable[Tensor], writes: Iterable[Tensor], **more: Any
+    ) -> Operation:
         """Storages among `writes` that the tape has not seen are born here."""
         inputs = [_access(self.buffer_of(tensor), tensor) for tensor in reads]
         outputs = [_access(self.buffer_of(tensor, is_new=True), tensor) for tensor in writes]

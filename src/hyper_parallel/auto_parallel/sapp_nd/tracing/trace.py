@@ -22,7 +22,7 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import (
 )
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.activations.parts import Parts
 from hyper_parallel.distributed.context_parallel.interface import attention_replaced
@@ -253,12 +253,12 @@ class _Begin(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _anchor: Tensor, tape: Tape, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         ctx.tape, hidden = tape, torch.empty(shape, dtype=dtype, device="meta")
-        tape.note("begin", Work.BOUNDARY, [], [hidden]).writes[0][0].term = Term.HIDDEN
+        tape.note("begin", WorkKind.BOUNDARY, [], [hidden]).writes[0][0].term = Term.HIDDEN
         return hidden
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.tape.note("end", Work.BOUNDARY, [gradient], [])
+        ctx.tape.note("end", WorkKind.BOUNDARY, [gradient], [])
         return None, None, None, None
 
 
@@ -268,11 +268,11 @@ class _End(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, hidden: Tensor) -> Tensor:
         ctx.tape, ctx.form = tape, (hidden.shape, hidden.dtype)
-        tape.note("end", Work.BOUNDARY, [hidden], [])
+        tape.note("end", WorkKind.BOUNDARY, [hidden], [])
         return torch.empty((), device="meta")
 
     @staticmethod
     def backward(ctx: Any, _one: Tensor) -> tuple[None, Tensor]:
         gradient = torch.empty(ctx.form[0], dtype=ctx.form[1], device="meta")
-        ctx.tape.note("begin", Work.BOUNDARY, [], [gradient])
+        ctx.tape.note("begin", WorkKind.BOUNDARY, [], [gradient])
         return None, gradient

@@ -1,11 +1,11 @@
 """Following one rank through a step, action by action and layer by layer."""
 
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.books import Books
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.allocations import Allocations
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import in_flight
@@ -23,82 +23,81 @@ class Walk:
     ) -> None:
         job = engine.job
         self._engine, self._ends, self._stages = engine, ends, stages
-        schedule = job.schedule(job.short_rounds)
+        schedule = job.schedule(job.walked_micro_batches)
         self._actions, self._last_stage = schedule.actions[rank], len(schedule.stage_ranks) - 1
-        self._last_micro_batch = job.short_rounds * job.pieces - 1
+        self._last_micro_batch = job.walked_micro_batches * job.pieces - 1
         self._postpones = job.strategy.pp_schedule == "zbv"
         self._swaps = engine.device.is_accelerator  # on the CPU, the host's memory is the device's
-        self._books = Books(keeps_buffers=not engine.device.is_accelerator)
-        self._holder = engine.holder(self._books, [layer for stage in stages.values() for layer in stage], formulas)
+        self._allocations = Allocations(keeps_buffers=not engine.device.is_accelerator)
+        self._holder = engine.holder(self._allocations, list(chain(*stages.values())), formulas)
 
-        self._times = job.rounds / job.short_rounds if job.strategy.pp_schedule == "gpipe" else 1.0
+        self._times = job.micro_batches / job.walked_micro_batches if job.strategy.pp_schedule == "gpipe" else 1.0
         """For how many micro-batches each one that is held stands."""
         if formula := formulas.in_flight.get(job.strategy.pp_schedule):
             held = sum(in_flight(self._actions).values()) / len(stages) / job.pieces
-            self._times = formula(rank, job.strategy.pp, job.rounds) / held
+            self._times = formula(rank, job.strategy.pp, job.micro_batches) / held
 
-    def run(self) -> Books:
+    def run(self) -> Allocations:
+        passes = {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.WEIGHTS: self._weights}
         self._holder.load()
         for _ in range(1 if self._engine.device.is_accelerator else 2):  # the first step fills the pools
-            self._books.begin_step()
+            self._allocations.begin_step()
             for action in self._actions:
-                {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.WEIGHTS: self._weights}[action.kind](
-                    action
-                )
-            self._books.begin("reduction of the last gradients")
+                passes[action.kind](action)
+            self._allocations.begin("reduction of the last gradients")
             self._holder.finish()
             self._update()
             self._holder.clear_gradients()
-        return self._books
+        return self._allocations
 
     def _forward(self, action: Action) -> None:
-        books, holder, layers = self._books, self._holder, self._stages[action.stage]
+        allocations, holder, layers = self._allocations, self._holder, self._stages[action.stage]
         sending: list[Layer] = []
         for layer, following in zip_longest(layers, layers[1:]):
-            books.begin(f"forward of {layer.name}")
+            allocations.begin(f"forward of {layer.name}")
             if layer is layers[0]:
                 holder.begin_forward(layer)
                 self._hold_around(action.stage, self._times)
             holder.before(layer, following, is_backward=False)
-            books.touch(layer.name, layer.activations.forward_peak)
-            books.hold(layer.name, layer.activations.kept, self._times)
+            allocations.touch(layer.name, layer.activations.forward_peak)
+            allocations.hold(layer.name, layer.activations.kept, self._times)
             holder.after_forward(layer)
             sending += [layer] if self._swaps and layer.activations.swapped else []
             while len(sending) > (AHEAD if following and following.is_block else 0):
                 self._move(sending.pop(0), to_host=1)
 
     def _backward(self, action: Action) -> None:
-        books, holder, layers = self._books, self._holder, self._stages[action.stage][::-1]
+        allocations, holder, layers = self._allocations, self._holder, self._stages[action.stage][::-1]
         is_last = action.micro_batch == self._last_micro_batch
         swapping = [layer for layer in layers if self._swaps and layer.activations.swapped]
         reached = fetched = 0
         arriving = {Term.PIPELINE_BUFFERS: self._boundary_bytes * (action.stage != self._last_stage)}
-        books.hold(layers[0].name, arriving)
+        allocations.hold(layers[0].name, arriving)
         for layer, following in zip_longest(layers, layers[1:]):
-            books.begin(f"backward of {layer.name}")
+            allocations.begin(f"backward of {layer.name}")
             holder.before(layer, following, is_backward=True)
             reached += self._swaps and bool(layer.activations.swapped)
             while reached and fetched < min(reached + AHEAD, len(swapping)):
                 self._move(swapping[fetched], to_host=-1)
                 fetched += 1
-            books.hold(layer.name, layer.activations.kept, -1)
-            books.touch(layer.name, layer.activations.backward_peak)
-            books.hold(layer.name, layer.activations.kept, 1 - self._times)
+            allocations.hold(layer.name, layer.activations.kept, -1)
+            allocations.touch(layer.name, layer.activations.backward_peak)
+            allocations.hold(layer.name, layer.activations.kept, 1 - self._times)
             holder.after_backward(layer)
             if self._postpones and layer.is_block:
-                books.hold(layer.name, layer.activations.postponed)
+                allocations.hold(layer.name, layer.activations.postponed)
             else:
                 holder.take_gradients(layer, is_last)
         holder.end_backward(is_last)
-        books.hold(layers[0].name, arriving, -1)
+        allocations.hold(layers[0].name, arriving, -1)
         self._hold_around(action.stage, -self._times)
 
     def _weights(self, action: Action) -> None:
         for layer in (layer for layer in reversed(self._stages[action.stage]) if layer.is_block):
-            self._books.begin(f"weight gradients of {layer.name}")
+            self._allocations.begin(f"weight gradients of {layer.name}")
             self._holder.take_gradients(layer, action.micro_batch == self._last_micro_batch)
         for layer in (layer for layer in self._stages[action.stage] if layer.is_block):
-            self._books.hold(layer.name, layer.activations.postponed, -1)
+            self._allocations.hold(layer.name, layer.activations.postponed, -1)
 
     @property
     def _boundary_bytes(self) -> float:
@@ -112,12 +111,12 @@ class Walk:
             self._holder.hold(layers[-1], Term.PIPELINE_BUFFERS, self._boundary_bytes, times)
 
     def _move(self, layer: Layer, to_host: int) -> None:
-        self._books.hold(layer.name, layer.activations.swapped, -to_host * self._times)
-        self._books.hold_on_host(sum(layer.activations.pinned.values()) * to_host * self._times)
+        self._allocations.hold(layer.name, layer.activations.swapped, -to_host * self._times)
+        self._allocations.hold_on_host(sum(layer.activations.pinned.values()) * to_host * self._times)
 
     def _update(self) -> None:
         config = self._engine.job.config
-        self._books.begin("optimizer step")
+        self._allocations.begin("optimizer step")
         for layer in self._holder.layers:
             largest = max((size for unit in layer.units for _, size in unit.matrices), default=0)
             working = 0.0
@@ -127,4 +126,4 @@ class Walk:
                 total = sum(unit.optimizer_state for each in self._holder.layers for unit in each.units)
                 state = max((unit.optimizer_state * largest / unit.gathered for unit in layer.units), default=0)
                 working += min(total, max(state, 2 * _OFFLOADED_BATCH_BYTES) + 4 * _OFFLOADED_BATCH_BYTES)
-            self._books.touch(layer.name, {Term.OPTIMIZER_WORKSPACE: working})
+            self._allocations.touch(layer.name, {Term.OPTIMIZER_WORKSPACE: working})

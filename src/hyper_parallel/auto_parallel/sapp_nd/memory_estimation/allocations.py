@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     at_peak: float
 
 
-class Books:
+class Allocations:
     """With `keeps_buffers`, a pooled buffer is never freed, and serves again only for the same size, as on the CPU."""
 
     def __init__(self, keeps_buffers: bool = False) -> None:

@@ -19,7 +19,7 @@ from hyper_parallel.models.build import build_described
 _COUNTS_BLOCKS = re.compile("idx|index|_id$|layer_num")
 
 
-class Specimen:
+class TruncatedModel:
     """Planning and tracing it takes as long for 126 blocks as for 2, and gives what the whole model would.
 
     `parallel.plan_overrides` may name any block, so with them all blocks stay.

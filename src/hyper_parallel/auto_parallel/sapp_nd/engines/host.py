@@ -40,5 +40,5 @@ def _weights_and_gradients(job: Job, layers: Sequence[Layer], formulas: Formulas
         frozen, trained = sum(unit.frozen_bucket for unit in units), sum(unit.trained_bucket for unit in units)
         weights += [pinned_block(formulas.term(layer.shape, Term.WEIGHTS, size)) for size in (frozen, trained)]
         gradients.append(pinned_block(formulas.term(layer.shape, Term.GRADIENTS, trained)))
-    arriving = sum(set(gradients)) * (job.rounds > 1)  # a later micro-batch's, to be added
+    arriving = sum(set(gradients)) * (job.micro_batches > 1)  # a later micro-batch's, to be added
     return sum(weights) + sum(gradients) + arriving
