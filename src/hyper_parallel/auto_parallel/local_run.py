@@ -14,6 +14,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.build import load_model_config
+from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -50,18 +51,18 @@ class Forecast(NamedTuple):
         return train.compile == "auto" and config.parallel.timeout_s > cost_s < total * self.saved_by_compiling_s
 
 
-def peak_estimator(config: RunConfig) -> Callable[[dict[str, Any]], float]:
+def peak_estimator(config: RunConfig, objective: Objective | None = None) -> Callable[[dict[str, Any]], float]:
     """From other values for some keys to the GiB that the fullest of these ranks would need."""
-    estimator, ranks = _local_estimator(config), get_platform().get_world_size()
+    estimator, ranks = _local_estimator(config, objective), get_platform().get_world_size()
     return lambda values: (
         estimator.place(Job.of(with_chosen(estimator.config, values), estimator.device, ranks)).peak / GIB
     )
 
 
-def _local_estimator(config: RunConfig) -> Estimator:
+def _local_estimator(config: RunConfig, objective: Objective | None) -> Estimator:
     as_it_runs = config.model_copy(update={"estimate": type(config.estimate)()})
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", get_platform().get_world_size()))
-    return Estimator(as_it_runs, describe_local(ranks_here))
+    return Estimator(as_it_runs, describe_local(ranks_here), objective=objective)
 
 
 def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
@@ -72,11 +73,12 @@ def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
     return config
 
 
-def choose(config: RunConfig) -> tuple[dict[str, Any], Forecast]:
+def choose(config: RunConfig, objective: Objective | None = None) -> tuple[dict[str, Any], Forecast]:
     """`pp_layers`, `recompute` and `swap` where they are `auto`. `config` has a number for every degree."""
-    load_model_config(config.model)  # its errors are no mere lack of an estimate
+    load_model_config(config.model)  # its errors are no mere lack of an estimate, nor are the next line's
+    objective = objective or objective_for(config.objective)
     try:
-        estimator = _local_estimator(config)
+        estimator = _local_estimator(config, objective)
         estimate = estimator.estimate(config.parallel.fewest_ranks)
         advice = None if estimate.fits else advise(estimator, estimate.placement)
         forecast = _forecast(estimator, estimate)

@@ -31,6 +31,7 @@ from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.analysis.structure import ordinary_tokens, random_tokens
 from hyper_parallel.models.build import build_on_meta, load_model_config
 from hyper_parallel.models.shrink import Keep
+from hyper_parallel.objectives import Objective
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
 from hyper_parallel.verify.reference import load_stock, save_perturbed
@@ -54,7 +55,7 @@ _FROM_THE_DEVICE = re.compile(
 )
 
 
-def check_before_training(config: RunConfig, model: nn.Module) -> None:
+def check_before_training(config: RunConfig, model: nn.Module, objective: Objective | None = None) -> None:
     """Call on every rank, with the run's `model`. It raises on all if the step differs from the stock model's."""
     platform = get_platform()
     if not (platform.is_accelerator if config.train.check == "auto" else config.train.check):

@@ -19,6 +19,7 @@ from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.models.transformers_private import attention_implementation
+from hyper_parallel.objectives import Objective, objective_for
 
 
 def estimate(
@@ -27,11 +28,12 @@ def estimate(
     device: Device | str = "h100",
     engine: str = "hyper_parallel",
     formulas: Formulas | None = None,
+    objective: Objective | None = None,
 ) -> Estimate:
-    """For `devices` ranks; by default for as few as the strategy needs."""
+    """For `devices` ranks; by default for as few as the strategy needs. An `objective` replaces the config's."""
     devices = devices or config.parallel.fewest_ranks
     found = find_device(device, devices) if isinstance(device, str) else device
-    return Estimator(config, found, engine, formulas).estimate(devices)
+    return Estimator(config, found, engine, formulas, objective).estimate(devices)
 
 
 class Estimator:
@@ -43,6 +45,7 @@ class Estimator:
         device: Device | str = "h100",
         engine: str = "hyper_parallel",
         formulas: Formulas | None = None,
+        objective: Objective | None = None,
     ) -> None:
         if engine not in ENGINES:
             raise ConfigError(f"--engine {engine} is unknown. Use {one_of(ENGINES)}.")
@@ -53,9 +56,10 @@ class Estimator:
         self.config = config
         is_narrow, has_masters = ENGINES[engine].types(config.train.precision)
         dtype = torch.bfloat16 if is_narrow else torch.float32
+        objective = objective or objective_for(config.objective)
         truncated = TruncatedModel(config, dtype)
         state = State(truncated.model, has_masters, config.optimizer.name)
-        self.model = Model(truncated, state, ENGINES[engine], formulas or Formulas(), Memo())
+        self.model = Model(truncated, objective, state, ENGINES[engine], formulas or Formulas(), Memo())
 
     def estimate(self, devices: int | None = None) -> Estimate:
         return self.report(self.place(Job.of(self.config, self.device, devices or self.config.parallel.fewest_ranks)))

@@ -20,6 +20,7 @@ from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.objectives import Objective
 
 Value = TypeVar("Value")
 
@@ -35,6 +36,7 @@ class Model(NamedTuple):
     """What the jobs of one config and device share."""
 
     truncated: TruncatedModel
+    objective: Objective
     state: State
     engine: type[Engine]
     formulas: Formulas

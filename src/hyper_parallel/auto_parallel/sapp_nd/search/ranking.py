@@ -19,6 +19,7 @@ from hyper_parallel.auto_parallel.sapp_nd.search.space import Space
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.objectives import Objective
 
 _MOST_DEVICES = 2**17
 # Counts and not seconds, so that the answer is the same on every machine.
@@ -47,9 +48,12 @@ class Ranking:
     """If nothing fits: the first doubling of the devices on which something does, if there is one."""
 
 
-def search(config: RunConfig, devices: int, device: Device | str = "h100", top: int = 10) -> Ranking:
+def search(
+    config: RunConfig, devices: int, device: Device | str = "h100", top: int = 10, objective: Objective | None = None
+) -> Ranking:
     """The `top` fastest strategies that fit with headroom. Keys that `config` sets stay as they are."""
-    estimator = Estimator(config, find_device(device, devices) if isinstance(device, str) else device)
+    found = find_device(device, devices) if isinstance(device, str) else device
+    estimator = Estimator(config, found, objective=objective)
     estimator.model.truncated.check(config.parallel, config.memory)
     run = _Search(estimator, devices, top)
     candidates, start = run.best(), run.space.start
