@@ -5,7 +5,6 @@ import os
 import pickle
 import sys
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from types import MethodType
 from unittest import mock
 
@@ -20,8 +19,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from hyper_parallel import Strategy, fully_shard, parallelize
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.activation_memory import checkpoint_wrapper
-from hyper_parallel.core.activation_memory.recompute import Recomputing
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.wrap import Order, instead, wrap, wrappers_of
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.llamafactory import HyperParallelArguments, HyperParallelTrainer, fsdp2_prepare_model
 from hyper_parallel.integration.llamafactory.context_parallel import cp_prepare_model
@@ -77,7 +76,9 @@ def asking():
 
 
 def recomputed_norms(model):
-    return sum(any(Recomputing.on(module)) for module in model.modules() if isinstance(module, LlamaRMSNorm))
+    return sum(
+        len(wrappers_of(module, Order.RECOMPUTE)) for module in model.modules() if isinstance(module, LlamaRMSNorm)
+    )
 
 
 def change_modes(model):
@@ -130,7 +131,7 @@ def test_kernels_that_were_asked_for_follow_the_mode_and_leave_our_wrappers(save
     with asking(), offered() as (training, inference):
         model = parallelize(load(saved_models, asks=True), Strategy(tp=2), memory=NORMS)
         assert inference.calls == 0  # the planner runs on the CPU, which a real kernel cannot
-        wrapper = model.model.layers[0].mlp.act_fn.forward = partial(nn.functional.silu)
+        wrap(model.model.layers[0].mlp.act_fn, instead(nn.functional.silu), Order.KERNEL)
         assert_step_matches(model.train(), tiny_model("llama"), uneven_rows())
         training.calls = inference.calls = 0
         model(input_ids=torch.tensor([[3, 4]])).logits.sum().backward()
@@ -139,7 +140,7 @@ def test_kernels_that_were_asked_for_follow_the_mode_and_leave_our_wrappers(save
             model.eval()(input_ids=torch.tensor([[3, 4]]))
         assert (training.calls, inference.calls) == (1, 1)
     assert recomputed_norms(model) == 4
-    assert model.model.layers[0].mlp.act_fn.forward is wrapper
+    assert wrappers_of(model.model.layers[0].mlp.act_fn)
 
 
 @on_ranks(2)
@@ -180,7 +181,7 @@ def test_a_wrapper_survives_on_a_model_that_is_not_parallel(saved_models):
     for each in (model, copy.deepcopy(model)):
         change_modes(each)
         assert recomputed_norms(each) == 1
-    assert any(Recomputing.on(pickle.loads(pickle.dumps(checkpoint_wrapper(LlamaRMSNorm(4))))))
+    assert wrappers_of(pickle.loads(pickle.dumps(checkpoint_wrapper(LlamaRMSNorm(4)))))
 
 
 def test_bitsandbytes_fetches_no_kernel_as_it_is_imported(tmp_path, monkeypatch):

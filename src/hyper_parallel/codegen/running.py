@@ -21,6 +21,7 @@ from hyper_parallel.codegen.meta import META_FILE, Signature, digest
 from hyper_parallel.codegen.source import ModelingFile
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.connect import Peers, replace_layer_forwards
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
@@ -60,7 +61,8 @@ class Generated:
         for experts, routed in peers.ep.items():
             # Past transformers' decorator, which would choose a kernel that needs all the experts.
             forward = MethodType(inspect.unwrap(type(experts).forward), experts)
-            vars(experts).update(ep=routed, forward=torch.compiler.disable(forward))
+            vars(experts)["ep"] = routed
+            wrap(experts, torch.compiler.disable(instead(forward)), Order.SHARD)
         if peers.tp:
             replace_layer_forwards(model, plan, peers.tp, self._own_version)
 

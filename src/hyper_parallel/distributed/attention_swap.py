@@ -5,11 +5,10 @@ from itertools import pairwise
 
 from torch import nn
 
-from hyper_parallel.core.activation_memory import SwapManager, swap_wrapper
-from hyper_parallel.core.activation_memory.swap import Swapping
-from hyper_parallel.core.activation_memory.wrapper import Module, restore_forward
+from hyper_parallel.core.activation_memory import SwapManager
+from hyper_parallel.core.activation_memory.swap import Module, SwapLayer, Swapping
 from hyper_parallel.core.torch_private import is_compiled
-from hyper_parallel.distributed.activations.compile import Compiled
+from hyper_parallel.core.wrap import Order, wrap, wrappers_of
 from hyper_parallel.distributed.activations.policies import attention_swap_policy, large_tensor_policy
 from hyper_parallel.distributed.apply import plan_of
 from hyper_parallel.distributed.plan import Plan
@@ -44,13 +43,12 @@ def apply_attention_swap(model: Module, activation_swap: str) -> Module:
             f"{type(model).__name__} has no attention module, such as self_attn, to swap. "
             "Use activation_swap='none', or swap_wrapper on the modules that save most."
         )
-    modules = [module for module in found if not any(Swapping.on(module))]
+    modules = [module for module in found if not wrappers_of(module, Order.SWAP)]
     manager = SwapManager()
     with ExitStack() as undo:
         for module in modules:
-            undo.callback(restore_forward, module, vars(module).get("forward"))
             policy = large_tensor_policy if any(map(_runs_compiled, module.modules())) else attention_swap_policy
-            swap_wrapper(module, policy_fn=policy, group_swap=True)
+            undo.enter_context(wrap(module, Swapping(module, SwapLayer(policy, is_joint=True)), Order.SWAP))
         for current, following in pairwise(modules):
             manager.set_forward_prefetch_layer(current, following)
         undo.pop_all()
@@ -87,4 +85,4 @@ def _plan(model: nn.Module) -> Plan:
 
 
 def _runs_compiled(module: nn.Module) -> bool:
-    return is_compiled(module) or any(Compiled.on(module))
+    return is_compiled(module) or bool(wrappers_of(module, Order.COMPILE))

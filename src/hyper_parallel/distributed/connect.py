@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.apply import own_regions
@@ -32,7 +33,7 @@ Connect = Callable[[nn.Module, Plan, Peers], None]
 
 def connect_with_hooks(model: nn.Module, plan: Plan, peers: Peers) -> None:
     for experts, routed in peers.ep.items():
-        vars(experts)["forward"] = routed
+        wrap(experts, routed, Order.SHARD)
     if peers.tp is None:
         return
     replace_layer_forwards(model, plan, peers.tp, lambda forward: forward)
@@ -49,7 +50,7 @@ def replace_layer_forwards(
     """`version_of` gives what to run for each of the `LAYER_FORWARDS`."""
     for layer, region in own_regions(model, plan):
         if region.kind in LAYER_FORWARDS:
-            vars(layer)["forward"] = partial(version_of(LAYER_FORWARDS[region.kind]), tp, layer, layer.forward)
+            wrap(layer, partial(version_of(LAYER_FORWARDS[region.kind]), tp, layer), Order.PARALLEL)
 
 
 def _hook(module: nn.Module, crossing: Crossing, tp: TensorRanks) -> None:

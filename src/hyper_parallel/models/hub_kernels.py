@@ -1,13 +1,13 @@
 """transformers' `use_kernels`, which sets the forward of some layers anew at each `train()` and `eval()`.
 
-That fetches kernels from the Hub, and removes whatever else a layer had in place of its forward.
+That fetches kernels from the Hub. A layer that `wrap` has wrapped takes none.
 """
 
 import logging
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from unittest import mock
 
 from torch import nn
@@ -36,7 +36,7 @@ def settle_hub_kernels(model: nn.Module, is_split: bool = False) -> None:
         had_kernels = _remove_kernels(stock)
         if asked_for_hub_kernels(stock):
             forget_kernel_mode(stock)
-            vars(stock)["train"] = partial(_train_keeping_wrappers, stock, is_split)
+            vars(stock)["train"] = partial(_train, stock, is_split)
             continue
         turn_off_hub_kernels(stock)
         if get_platform().get_rank() == 0:
@@ -76,14 +76,8 @@ def _remove_kernels(stock: PreTrainedModel) -> bool:
     return bool(layers)
 
 
-def _train_keeping_wrappers(stock: PreTrainedModel, is_split: bool, mode: bool = True) -> PreTrainedModel:
-    forwards = {module: vars(module)["forward"] for module in stock.modules() if "forward" in vars(module)}
-    try:
-        type(stock).train(stock, mode)
-    finally:
-        for module, forward in forwards.items():
-            if not isinstance(forward, MethodType):  # a kernel is one, and no wrapper of ours is
-                vars(module)["forward"] = forward
+def _train(stock: PreTrainedModel, is_split: bool, mode: bool = True) -> PreTrainedModel:
+    type(stock).train(stock, mode)
     for layer in layers_with_hub_kernels(stock) if is_split else ():
         if any(param.ndim > 1 for param in layer.parameters()):
             raise ConfigError(

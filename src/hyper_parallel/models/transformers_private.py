@@ -71,6 +71,7 @@ def layers_with_hub_kernels(model: Any) -> list[nn.Module]:
         layer
         for layer in dict.fromkeys(layers)
         if isinstance(forward := vars(layer).get("forward"), MethodType)
+        and forward.__self__ is layer
         and forward.__func__ is not type(layer).forward
         and hasattr(layer, "_kernel_repo" if _has_kernels_by_default(model) else "kernel_layer_name")
     ]

@@ -1,6 +1,5 @@
 """Dropping the tensors that a module saves for backward, and running its forward again when one is needed."""
 
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 from weakref import ref
@@ -14,8 +13,8 @@ from hyper_parallel.core.activation_memory.saved import Kept
 from hyper_parallel.core.activation_memory.selective import Recording, Replaying, Results
 from hyper_parallel.core.activation_memory.snapshot import HeldValue
 from hyper_parallel.core.activation_memory.surroundings import Surroundings
-from hyper_parallel.core.activation_memory.swap import MaySwap, SwapLayer
-from hyper_parallel.core.activation_memory.wrapper import Module
+from hyper_parallel.core.activation_memory.swap import MaySwap, Module, SwapLayer
+from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.errors import RunError
 from hyper_parallel.platform import Platform
 
@@ -23,25 +22,23 @@ from hyper_parallel.platform import Platform
 def checkpoint_wrapper(module: Module, policy_fn: OperatorPolicy | None = None) -> Module:
     """Make `module` keep only its inputs for backward, in place, and return it.
 
-    The recomputation has the forward's random state and autocast. To swap what is kept, apply `swap_wrapper` next.
+    The recomputation has the forward's random state and autocast. To swap what is kept, add `swap_wrapper`.
 
     Args:
         policy_fn: Called as `policy_fn(context, operator, *args, **kwargs)` for each operator of the forward.
             `MUST_SAVE` and `MUST_SWAP` keep its result, on the device or the host, and `MUST_RECOMPUTE` does not.
     """
-    Recomputing(module, policy_fn).install()
+    wrap(module, Recomputing(module, policy_fn), Order.RECOMPUTE)
     return module
 
 
 class Recomputing(MaySwap):
     def __init__(self, module: nn.Module, policy: OperatorPolicy | None) -> None:
-        super().__init__(module)
+        super().__init__(module, None if policy is None else SwapLayer(None, is_joint=True))
         self._policy = policy
-        self.layer = None if policy is None else SwapLayer(None, is_joint=True)
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__
+    def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         platform = self.platform_for(args, kwargs)
@@ -84,7 +81,7 @@ class _AllSaved(Exception):
 class _Frame:
     """One forward. Only its dropped tensors own it, so it goes when backward has used them all."""
 
-    def __init__(self, name: str, forward: Callable[..., Any], arguments: HeldValue, platform: Platform) -> None:
+    def __init__(self, name: str, forward: Forward, arguments: HeldValue, platform: Platform) -> None:
         self._name, self._forward, self._arguments, self._platform = name, forward, arguments, platform
         self._surroundings = Surroundings(platform)
         self.saves: list[tuple[ref[_Dropped], str]] = []

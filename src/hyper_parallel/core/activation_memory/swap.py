@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,13 @@ from hyper_parallel.core.activation_memory.saved import Kept, has_plain_storage
 from hyper_parallel.core.activation_memory.stash import Swapped
 from hyper_parallel.core.activation_memory.swap_group import SwapGroup
 from hyper_parallel.core.activation_memory.weights import ModuleWeights
-from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper, Module
 from hyper_parallel.core.buffers import BufferPool
 from hyper_parallel.core.torch_private import backward_id
+from hyper_parallel.core.wrap import Forward, Order, wrap, wrappers_of
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.platform import Platform
+from hyper_parallel.platform import Platform, get_platform
 
+Module = TypeVar("Module", bound=nn.Module)
 _Packed = tuple[SwapGroup, Kept | Swapped]
 
 
@@ -31,7 +33,7 @@ def swap_wrapper(module: Module, policy_fn: SwapPolicy | None = None, group_swap
             By default all are swapped.
         group_swap: Send the tensors as one group when the module returns, and not each as it is saved.
     """
-    Swapping(module, policy_fn, group_swap).install()
+    wrap(module, Swapping(module, SwapLayer(policy_fn, group_swap)), Order.SWAP)
     return module
 
 
@@ -135,25 +137,28 @@ class SwapLayer:
         return checked(self._policy(tensor), "swap_wrapper", *allowed) is CheckpointPolicy.MUST_SWAP
 
 
-class MaySwap(ForwardWrapper):
+class MaySwap:
     """A wrapper that can be chained, if it has a `layer`."""
 
-    layer: SwapLayer | None = None
+    def __init__(self, module: nn.Module, layer: SwapLayer | None) -> None:
+        self.module, self.layer = module, layer
+
+    def platform_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Platform:
+        """Where a call with these arguments computes."""
+        values = chain(args, kwargs.values(), self.module.parameters())
+        kinds = (value.device.type for value in values if isinstance(value, Tensor))
+        return get_platform(next((kind for kind in kinds if kind not in ("cpu", "meta")), "cpu"))
 
 
 class Swapping(MaySwap):
     layer: SwapLayer
 
-    def __init__(self, module: nn.Module, policy: SwapPolicy | None, is_joint: bool) -> None:
-        super().__init__(module)
-        self.layer = SwapLayer(policy, is_joint)
-
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
+            return forward(*args, **kwargs)
         with self.layer.swapping(self.module, self.platform_for(args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
+            return forward(*args, **kwargs)
 
 
 @torch.compiler.disable
@@ -164,7 +169,7 @@ def _unpack(packed: _Packed) -> Tensor:
 
 
 def _layer_of(module: nn.Module) -> SwapLayer:
-    for wrapper in MaySwap.on(module):
-        if wrapper.layer is not None:
+    for wrapper in wrappers_of(module):
+        if isinstance(wrapper, MaySwap) and wrapper.layer is not None:
             return wrapper.layer
     raise ConfigError(f"This {type(module).__name__} does not swap. Pass it to swap_wrapper first.")

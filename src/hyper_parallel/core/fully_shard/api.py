@@ -17,6 +17,7 @@ from hyper_parallel.core.fully_shard.scheduler import finish_all_reductions
 from hyper_parallel.core.fully_shard.state_dict import register_state_dict_hooks
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
 from hyper_parallel.core.fully_shard.transport.base import Transport
+from hyper_parallel.core.wrap import is_wrapped
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.platform import get_platform
 
@@ -131,7 +132,7 @@ def _checked_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]
         name = type(member).__name__
         if isinstance(member, HSDPModule):
             raise ConfigError(f"This {name} is sharded already. Apply fully_shard to a module once.")
-        if type(member).forward is nn.Module.forward and "forward" not in vars(member):
+        if type(member).forward is nn.Module.forward and not is_wrapped(member):
             raise ConfigError(f"{name} has no forward in which to gather. Shard its members, or its parent.")
     return list(dict.fromkeys(modules))
 

@@ -13,10 +13,9 @@ from torch.distributed import ReduceOp
 
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
 from hyper_parallel.core.activation_memory.policy import SwapPolicy
-from hyper_parallel.core.activation_memory.recompute import Recomputing
-from hyper_parallel.core.activation_memory.swap import Swapping
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
+from hyper_parallel.core.wrap import Order, wrap, wrappers_of
 from hyper_parallel.distributed.activations.compile import Compiled, Compiler, Compiling
 from hyper_parallel.distributed.activations.parts import callable_children
 from hyper_parallel.distributed.activations.plan import BlockActivations
@@ -59,7 +58,6 @@ class Activations:
 
 
 def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compiling: Compiling) -> Activations:
-    """From the inside out, a module's forward is compiled, recomputed and swapped. Its hooks stay outside all three."""
     if compiling is True and not plan.blocks:
         raise ConfigError(f"train.compile=true acts on blocks, and {plan.architecture} has none. Use false.")
     manager, recomputed = SwapManager(), []
@@ -98,7 +96,7 @@ def _compile_and_recompute(block: nn.Module, planned: BlockActivations, plan: Pl
         is_apart = parts or planned.swap == "attention" or plan.strategy.sp
         children = [child for _, child in callable_children(block) if any(True for _ in child.parameters())]
         for module in children if is_apart else [block]:
-            Compiled(module, compiler, policy).install()
+            wrap(module, Compiled(module, compiler, policy), Order.COMPILE)
     if planned.recompute == "full" or (policy and not compiler):
         checkpoint_wrapper(block, policy)
     for name in planned.modules_of(*parts):
@@ -126,7 +124,7 @@ def _turn_off_own_checkpointing(blocks: Sequence[nn.Module], _model: nn.Module, 
 def _take_over_own_checkpointing(blocks: Sequence[nn.Module], _model: nn.Module, _args: Any) -> None:
     """From outside the swapping, it would see no saved tensor, and so recompute nothing."""
     for block in blocks:
-        if getattr(block, "gradient_checkpointing", False) and (swapping := next(Swapping.on(block), None)):
+        if getattr(block, "gradient_checkpointing", False) and wrappers_of(block, Order.SWAP):
             vars(block)["gradient_checkpointing"] = False
-            if not any(Recomputing.on(block)):
-                Recomputing(block, None).install_inside(swapping)
+            if not wrappers_of(block, Order.RECOMPUTE):
+                checkpoint_wrapper(block)

@@ -1,6 +1,7 @@
 """Compiling a module's forward, inside its hooks and any other wrapper."""
 
 import logging
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +11,6 @@ from torch import Tensor, fx, nn
 
 from hyper_parallel.core.activation_memory.policy import CheckpointPolicy, OperatorPolicy
 from hyper_parallel.core.activation_memory.recompute import Recomputing
-from hyper_parallel.core.activation_memory.wrapper import ForwardWrapper
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.torch_private import (
     compile_graph,
@@ -19,6 +19,7 @@ from hyper_parallel.core.torch_private import (
     prefer_oldest_compiled_graphs,
     tracing_settings,
 )
+from hyper_parallel.core.wrap import Forward
 from hyper_parallel.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -39,41 +40,40 @@ class Compiler:
     has_given_up: bool = False
 
 
-class Compiled(ForwardWrapper):
+class Compiled:
     """Only training is compiled. The loss's probe, evaluation and generation would each cost graphs of their own.
 
     With a `policy`, the compiled backward itself recomputes what that does not keep.
     """
 
     def __init__(self, module: nn.Module, compiler: Compiler, policy: OperatorPolicy | None = None) -> None:
-        super().__init__(module)
-        self._compiler, self._has_run = compiler, False
-        self._without_graph = Recomputing(module, policy) if policy else None
+        self._module, self._compiler, self._has_run = module, compiler, False
+        self._without_graph = Recomputing(module, policy) if policy else operator.call
         # A recomputation must run the graph that its forward ran, though a more general one may have come since.
         prefer_oldest_compiled_graphs()
         self._run = torch.compile(_run, backend=_Backend(BACKEND, policy))
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self.module.training and torch.is_grad_enabled()):
-            return self.__wrapped__(*args, **kwargs)
+    def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._module.training and torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
         if self._compiler.has_given_up and not self._has_run:  # one that has run may have to be recomputed alike
-            return (self._without_graph or self.__wrapped__)(*args, **kwargs)
+            return self._without_graph(forward, *args, **kwargs)
         _mark_token_dimensions(tensors_in((args, kwargs)))
         try:
             with tracing_settings(_GRAPHS_PER_FUNCTION):
-                output, self._has_run = self._run(self.__wrapped__, args, kwargs), True
+                output, self._has_run = self._run(forward, args, kwargs), True
                 return output
         except Exception as error:
             if not is_compiler_failure(error):
                 raise
             reason = " ".join(str(error).strip().splitlines()[:2])
-            fact = f"{type(self.module).__name__} cannot be compiled here ({reason})."
+            fact = f"{type(self._module).__name__} cannot be compiled here ({reason})."
             if self._has_run or not self._compiler.is_optional:
                 raise ConfigError(f"{fact} Use train.compile=false.") from error
         logger.warning("%s The run goes on without compiling.", fact)
         self._compiler.has_given_up = True
-        return self(*args, **kwargs)
+        return self(forward, *args, **kwargs)
 
 
 def _mark_token_dimensions(tensors: list[Tensor]) -> None:
@@ -100,7 +100,7 @@ class _Backend:
     def __call__(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
         return compile_graph(self.name, graph, inputs, self._is_recomputed if self.policy else None)
 
-    def _is_recomputed(self, operator: Any) -> bool:
+    def _is_recomputed(self, op: Any) -> bool:
         assert self.policy is not None
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        return not is_random and self.policy(None, operator) is CheckpointPolicy.MUST_RECOMPUTE
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        return not is_random and self.policy(None, op) is CheckpointPolicy.MUST_RECOMPUTE

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import all_to_all
 from hyper_parallel.core.products import Groups, WeightGradients
+from hyper_parallel.core.wrap import Forward
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange
 from hyper_parallel.models.transformers_private import experts_implementation, gate_of_experts, norm_after_experts
 
@@ -44,7 +45,7 @@ class RoutedExperts:
         """While it is a list, it receives each call's number of tokens for each expert."""
 
     @torch.compiler.disable
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def __call__(self, _stock: Forward, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         rows, routing = self.sort_by_expert(hidden_states, top_k_index)
         if self._group is None:
             rows = self._own_experts(rows, routing.choices[routing.by_expert.order], Groups(routing.loads))

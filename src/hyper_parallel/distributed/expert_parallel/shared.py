@@ -1,18 +1,16 @@
 """Moving the call of a layer's shared experts into the time when its tokens travel."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
 from hyper_parallel.models.analysis.projections import as_projection, find_projections
 from hyper_parallel.models.analysis.proxy import is_same
-from hyper_parallel.models.forward import forward_replaced
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,12 @@ class Overlap:
 
     def __init__(self, parent: nn.Module, shared: nn.Module, runs_first: bool) -> None:
         self._shared, self._runs_first = shared, runs_first
-        self._forward: Callable[[Tensor], Tensor] = shared.forward
         self._input: Tensor | None = None
         self._output: Tensor | None = None
-        vars(shared)["forward"] = self._promise if runs_first else self._collect
+        self._wrapped = wrap(shared, self._promise if runs_first else self._collect, Order.PARALLEL)
         if not runs_first:
             # Not a hook, which a recomputation of `parent` would leave out.
-            vars(parent)["forward"] = partial(self._run_parent, parent.forward)
+            wrap(parent, self._run_parent, Order.PARALLEL)
 
     def now(self) -> None:
         if self._input is None:
@@ -58,19 +55,19 @@ class Overlap:
         if self._runs_first:
             assert self._output is not None
             promised, hidden, self._output, self._input = self._output, self._input, None, None
-            promised.copy_(self._forward(hidden))
+            promised.copy_(self._wrapped.__wrapped__(hidden))
         else:
             self._output = self._shared(self._input)
 
     @torch.compiler.disable
-    def _promise(self, hidden: Tensor) -> Tensor:
+    def _promise(self, forward: Forward, hidden: Tensor) -> Tensor:
         if torch.is_autocast_enabled(hidden.device.type):  # then the result's type is not known yet
             self._input = None
-            return self._forward(hidden)
+            return forward(hidden)
         self._input, self._output = hidden, torch.empty_like(hidden)
         return self._output
 
-    def _run_parent(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_parent(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self._begin(tensors_in((args, kwargs))[0])
         return forward(*args, **kwargs)
 
@@ -79,11 +76,11 @@ class Overlap:
         self._input, self._output = hidden, None
 
     @torch.compiler.disable
-    def _collect(self, hidden: Tensor) -> Tensor:
+    def _collect(self, forward: Forward, hidden: Tensor) -> Tensor:
         if self._input is None or self._output is None:
-            return self._forward(hidden)
+            return forward(hidden)
         given, output, self._input, self._output = self._input, self._output, None, None
-        return output.view_as(hidden) if _is_alias(hidden, given) else self._forward(hidden)
+        return output.view_as(hidden) if _is_alias(hidden, given) else forward(hidden)
 
 
 def _is_alias(tensor: Tensor, other: Tensor) -> bool:
@@ -101,7 +98,7 @@ def _can_wait(flow: Dataflow, name: str, routed: str) -> bool:
         promised.copy_(real)
 
     with (
-        forward_replaced(model.get_submodule(name), lambda _: promised),
+        wrap(model.get_submodule(name), lambda *_: promised, Order.STEP),
         model.get_submodule(routed).register_forward_hook(fulfil),
     ):
         output = model.get_submodule(parent)(*call.args, **call.kwargs)

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from hyper_parallel.core.dtensor.split import Staging
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.products import WeightGradients
+from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts, has_plain_kernel
 from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
 from hyper_parallel.distributed.pipeline.executor import Executor, Work
@@ -137,4 +138,4 @@ def _postpone_weight_gradients(block: nn.Module, products: WeightGradients) -> N
         projection.multiply_with(products.linear)
     for module in block.modules():
         if is_fused_experts(module) and has_plain_kernel(module):
-            vars(module)["forward"] = RoutedExperts(module, len(module.get_parameter("down_proj")), None, products)
+            wrap(module, RoutedExperts(module, len(module.get_parameter("down_proj")), None, products), Order.KERNEL)

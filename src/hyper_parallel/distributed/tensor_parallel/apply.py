@@ -7,6 +7,7 @@ from torch.distributed import ReduceOp
 
 from hyper_parallel.core.collectives import reduce_over, summed
 from hyper_parallel.core.dtensor.split import Share
+from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import ParameterPlan, Plan
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
@@ -53,7 +54,7 @@ def keep_own_parts(
         if region.kind in LAYER_FORWARDS:
             tp.note_split(owner, next(iter(region.splits.values())))
         if region.kind not in ("column", "head") and (row := as_projection(owner.get_submodule(region.exit))):
-            vars(row.base)["forward"] = row.product
+            wrap(row.base, instead(row.product), Order.SHARD)
 
 
 def own_regions(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Region]]:

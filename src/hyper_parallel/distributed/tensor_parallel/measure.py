@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
 from hyper_parallel.distributed.tensor_parallel.region import Region, joined
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
 from hyper_parallel.models.analysis.projections import find_projections
 from hyper_parallel.models.analysis.proxy import is_same, leaves_among, recorded, upstream
 from hyper_parallel.models.analysis.structure import is_norm
-from hyper_parallel.models.forward import forward_replaced
 
 
 class NotUnderstoodError(Exception):
@@ -202,7 +202,7 @@ class Measurement:
         }
         with ExitStack() as replacements:
             for name, forward in {**columns, **forwards, self._row: row}.items():
-                replacements.enter_context(forward_replaced(self._owner.get_submodule(name), forward))
+                replacements.enter_context(wrap(self._owner.get_submodule(name), instead(forward), Order.STEP))
             output = self._owner(*self._arguments[0], **self._arguments[1])
         return Run(row_inputs[0], tensors_in(output)[0])
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.core.activation_memory import CheckpointPolicy, SwapManager, checkpoint_wrapper, swap_wrapper
-from hyper_parallel.core.activation_memory.recompute import Recomputing
+from hyper_parallel.core.wrap import Order, wrappers_of
 from hyper_parallel.distributed.activations.policies import products_policy
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.fsdp_plugin import is_checkpointed_by_accelerate
@@ -21,7 +21,7 @@ def install_activation_mode(model: nn.Module, block_names: Sequence[str], hp_arg
         return
     if not blocks:
         raise ConfigError(f"activation_mode={mode} acts on blocks, and {type(model).__name__} has none. Use none.")
-    if is_checkpointed_by_accelerate(model) or any(Recomputing.on(blocks[0])):
+    if is_checkpointed_by_accelerate(model) or wrappers_of(blocks[0], Order.RECOMPUTE):
         if mode == "swap":
             raise ConfigError("activation_mode=swap recomputes by itself. Turn off fsdp_activation_checkpointing.")
         return

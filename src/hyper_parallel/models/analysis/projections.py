@@ -14,6 +14,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from hyper_parallel.core.matrix_library import LEAST_WEIGHTS, onednn_linear, prefers_onednn
+from hyper_parallel.core.wrap import Forward, Order, is_wrapped, wrap
 
 _LINEAR_ATTRIBUTE = "_hyper_parallel_linear"
 
@@ -59,9 +60,11 @@ class Projection:
 
     def multiply_with(self, linear: Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]) -> None:
         """From now on. `linear` takes the inputs, the weight, the bias and whether the weight is `[in, out]`."""
-        base, is_transposed = self.base, bool(self._output_dim)
-        vars(base)[_LINEAR_ATTRIBUTE] = linear
-        vars(base)["forward"] = lambda inputs: linear(inputs, base.weight, base.bias, is_transposed)
+        vars(self.base)[_LINEAR_ATTRIBUTE] = linear
+        wrap(self.base, self._multiply, Order.KERNEL)
+
+    def _multiply(self, _stock: Forward, inputs: Tensor) -> Tensor:
+        return vars(self.base)[_LINEAR_ATTRIBUTE](inputs, self.base.weight, self.base.bias, bool(self._output_dim))
 
     def follow_weight(self) -> None:
         """`Conv1D` shapes its output by an attribute. Other sizes stay stock, since models read them."""
@@ -90,11 +93,7 @@ def choose_matrix_library(model: nn.Module, blocks: Iterable[str]) -> None:
     for name in blocks if prefers_onednn() else ():
         for _, projection in find_projections(model.get_submodule(name)):
             base = projection.base
-            if (
-                base.weight.numel() >= LEAST_WEIGHTS
-                and base.weight.dtype == torch.float32
-                and "forward" not in vars(base)
-            ):
+            if base.weight.numel() >= LEAST_WEIGHTS and base.weight.dtype == torch.float32 and not is_wrapped(base):
                 projection.multiply_with(onednn_linear)
 
 

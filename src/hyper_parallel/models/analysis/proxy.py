@@ -22,6 +22,7 @@ from torch.autograd.graph import Node
 
 from hyper_parallel.core.buffers import alias_of
 from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.host import make_room_on_stack
 from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
 from hyper_parallel.models.analysis.structure import find_blocks, random_tokens, stock_model
@@ -52,11 +53,11 @@ class ProxyModel:
             # An alias, so that a change of one parameter is not taken for a change of all in the pool.
             torch.utils.swap_tensors(param, nn.Parameter(alias_of(self._values(param.shape, self._positive))))
         for projection in self.projections.values():
-            vars(projection.module)["forward"] = partial(self._stand_in, projection.out_features)
+            wrap(projection.module, partial(self._stand_in, projection.out_features), Order.STEP)
         for module in self.model.modules():
             inner = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
             if is_fused_experts(inner) or any(_is_large_stack(param) for param in inner.parameters(recurse=False)):
-                vars(module)["forward"] = _token_wise_stand_in
+                wrap(module, _token_wise_stand_in, Order.STEP)
         _use_portable_attention(self.model)
 
     def tokens(self, length: int) -> Tensor:
@@ -73,7 +74,7 @@ class ProxyModel:
         long_enough = pool if sum(shape) < len(pool) else pool.repeat(sum(shape) // len(pool) + 1)
         return long_enough.as_strided(shape, (1,) * len(shape))
 
-    def _stand_in(self, out_features: int, inputs: Tensor) -> Tensor:
+    def _stand_in(self, out_features: int, _real: Forward, inputs: Tensor) -> Tensor:
         down = self._values(torch.Size((inputs.size(-1), _STAND_IN_RANK)), self._noise)
         up = self._values(torch.Size((_STAND_IN_RANK, out_features)), self._noise)
         return (inputs.float() @ down / math.sqrt(inputs.size(-1))).tanh() @ up
@@ -208,7 +209,7 @@ def _is_large_stack(param: Tensor) -> bool:
     return param.ndim == 3 and param.numel() > _NOISE_LENGTH
 
 
-def _token_wise_stand_in(*args: Any, **kwargs: Any) -> Tensor:
+def _token_wise_stand_in(_real: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
     """Its values depend on each token's routing weights too, so that a check notices when those are wrong."""
     hidden, *others = tensors_in((args, kwargs))
     weights = [each for each in others if each.is_floating_point() and each.shape[:-1] == hidden.shape[:-1]]

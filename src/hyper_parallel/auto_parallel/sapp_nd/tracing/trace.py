@@ -24,6 +24,7 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, Ten
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.activations.parts import Parts
 from hyper_parallel.distributed.context_parallel.interface import attention_replaced
 from hyper_parallel.distributed.plan import Plan
@@ -31,7 +32,7 @@ from hyper_parallel.errors import ModelError
 from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
 from hyper_parallel.models.analysis.proxy import configs_of, with_first_tensor
 from hyper_parallel.models.analysis.structure import stock_model
-from hyper_parallel.models.forward import forward_replaced, run_model
+from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.transformers_private import set_attention_implementation
 
@@ -103,14 +104,12 @@ class Tracer:
         for name in plan.blocks:
             block = model.get_submodule(name)
             for module in filter(is_fused_experts, block.modules()):
-                vars(module)["forward"] = (
-                    partial(ALL_EXPERTS_FUNCTIONS["grouped_mm"], module)  # a loop over experts depends on the data
-                    if conditions.experts == "stock"
-                    else EvenlyRouted(module, self._recorder, conditions.experts == "travelling")
-                )
+                if conditions.experts == "stock":  # whose loop over experts depends on the data
+                    wrap(module, instead(partial(ALL_EXPERTS_FUNCTIONS["grouped_mm"], module)), Order.KERNEL)
+                else:
+                    wrap(module, EvenlyRouted(module, self._recorder, conditions.experts == "travelling"), Order.SHARD)
             for part, term in _terms_by_module(block, plan.activations.blocks[name].parts).items():
-                module = block.get_submodule(part)
-                vars(module)["forward"] = partial(self._within, part, term, module.forward)
+                wrap(block.get_submodule(part), partial(self._within, part, term), Order.STEP)
         self._weights = [*model.parameters(), *model.buffers()]
 
     def _within(self, name: str, term: Term, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +148,7 @@ class Tracer:
 
         with ExitStack() as undo, recorder.writing_to(embedding):
             for index, block in enumerate(map(self._model.get_submodule, self._plan.blocks)):
-                undo.enter_context(forward_replaced(block, partial(stand_in, index, block.forward)))
+                undo.enter_context(wrap(block, partial(stand_in, index), Order.STEP))
             loss = self._loss(torch.empty(rows, length, dtype=torch.long, device="meta"))
             head.begin_backward(Term.LOGITS)
             if callable(loss):
@@ -194,7 +193,7 @@ class Tracer:
             self._enter_head()
             return taken[1]
 
-        with forward_replaced(head, take_over):
+        with wrap(head, instead(take_over), Order.STEP):
             logits = run_model(model, **inputs).logits
         if conditions.loss == "in_place":
             return InPlaceCrossEntropy.apply(torch.nn.functional.linear(taken.pop(0), head.weight))
