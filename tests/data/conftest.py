@@ -23,8 +23,9 @@ def prepare(tmp_path, tokenizer):
         if records is not None:
             settings["train"] = tmp_path / f"records-{next(numbers)}.jsonl"
             settings["train"].write_text("".join(json.dumps(record) + "\n" for record in records))
+        given = {key: settings.pop(key) for key in ("token_fields", "document_fields", "dataset") if key in settings}
         data = DataConfig(**{"packing": False, "cache_dir": tmp_path / ".cache", **settings})
-        return prepare_data(data, tokenizer, vocab_size=vocab_size, seed=seed, workers=workers)
+        return prepare_data(data, tokenizer, vocab_size=vocab_size, seed=seed, workers=workers, **given)
 
     return prepare
 

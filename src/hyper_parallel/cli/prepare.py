@@ -31,12 +31,20 @@ def run(arguments: argparse.Namespace) -> int:
             from hyper_parallel.data.cache.folders import cache_root
             from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
             from hyper_parallel.models.build import load_model_config
+            from hyper_parallel.objectives import objective_for
 
         show_messages(rank=0)
+        objective = objective_for(config.objective)
         vocab_size = load_model_config(config.model).get_text_config(decoder=True).vocab_size
         tokenizer = load_tokenizer(config.model, config.data)
         data = prepare_data(
-            config.data, tokenizer, vocab_size=vocab_size, seed=config.train.seed, workers=arguments.workers
+            config.data,
+            tokenizer,
+            vocab_size=vocab_size,
+            seed=config.train.seed,
+            workers=arguments.workers,
+            token_fields=objective.token_fields,
+            document_fields=objective.document_fields,
         )
         shown = [marked_text(row, tokenizer) for row in first_rows(data, arguments.show or 0)]
 

@@ -26,8 +26,9 @@ class Source(Section):
     name: str | None = Field(default=None, description="The subset of a Hub data set.")
     split: str | None = Field(default=None, description="The split of a data set, such as `train` or `test[:100]`.")
     revision: str | None = Field(default=None, description="The branch, tag or commit of a Hub data set.")
-    columns: dict[RecordField, str] = Field(
-        default={}, description="Record fields to the columns that hold them, such as `{prompt: question}`."
+    columns: dict[str, str] = Field(
+        default={},
+        description="Record fields, or the objective's, to the columns that hold them, such as `{prompt: question}`.",
     )
     weight: Positive | None = Field(default=None, description="This source's share of the tokens in a mix.")
 

@@ -31,7 +31,7 @@ class LongEncoding:
 
 def encode_long(backend: Any, text: str, with_offsets: bool) -> LongEncoding:
     def tokens(start: int, end: int) -> NDArray[np.int32]:
-        """A row for each token: its first character, its end and its id."""
+        """For each token: its first character, its end and its id."""
         encoding = backend.encode(text[start:end], add_special_tokens=False)
         return np.column_stack([np.reshape(encoding.offsets, (-1, 2)) + start, encoding.ids]).astype(np.int32)
 

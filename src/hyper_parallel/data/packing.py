@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data.documents import LABELLED, TOKENS, Documents
+from hyper_parallel.data.documents import LABELLED, TOKENS, DocumentArrays
 from hyper_parallel.data.rows import Rows
 
 WINDOW_ROWS = 512
@@ -17,7 +17,7 @@ _FULL_ENOUGH = 0.995
 _MOST_CANDIDATES = 256
 
 
-def windows(documents: Documents, seq_len: int) -> Iterator[range]:
+def windows(documents: DocumentArrays, seq_len: int) -> Iterator[range]:
     """The runs of documents that are packed together."""
     totals, start = documents.totals[:, TOKENS], 0
     while start < len(documents):
@@ -26,7 +26,7 @@ def windows(documents: Documents, seq_len: int) -> Iterator[range]:
         start = end
 
 
-def rows_of(documents: Documents, chosen: NDArray[np.int64], data: DataConfig) -> Rows:
+def rows_of(documents: DocumentArrays, chosen: NDArray[np.int64], data: DataConfig) -> Rows:
     """The rows that the documents with the indices `chosen` make."""
     sizes = documents.totals[chosen + 1] - documents.totals[chosen]
     lengths = sizes[:, TOKENS].tolist()

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from hyper_parallel.config import DataConfig
+from hyper_parallel.config.data import RecordField
 from hyper_parallel.data.cache.content import content_checksum
 from hyper_parallel.data.cache.folders import cache_root, digest
 from hyper_parallel.data.cache.row_index import cached_rows
 from hyper_parallel.data.cache.tokens import CachedTokens, cached_tokens
+from hyper_parallel.data.given import open_given
 from hyper_parallel.data.labelling.encoder import Encoder
 from hyper_parallel.data.labelling.labeller import (
     Labeller,
@@ -30,11 +32,12 @@ from hyper_parallel.data.reading.sources import (
     sources_of,
 )
 from hyper_parallel.data.rows import Rows
+from hyper_parallel.data.schema import FieldSchema
 from hyper_parallel.data.steps import CachedSteps, Position, Steps
 from hyper_parallel.data.streaming import STREAM_FORMAT, StreamedSource, StreamedSteps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
 from hyper_parallel.data.workers import usable_cores
-from hyper_parallel.errors import ConfigError, DataError
+from hyper_parallel.errors import ConfigError, DataError, one_of
 
 _DECIDES_DOCUMENTS = {"seq_len", "overlong", "train_on", "chat_template_kwargs"}
 _MOST_LISTED_FILES = 20
@@ -56,6 +59,8 @@ class PreparedData:
     end_token_ids: list[int]
     """What the chat template ends answers and calls with, if the data has chats."""
     start_steps: StartSteps = field(repr=False)
+    evaluation_checksums: dict[str, str] = field(default_factory=dict)
+    """Of the sources that are only evaluated on. They may change on a resume, but not between ranks."""
 
     def steps(
         self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
@@ -71,21 +76,32 @@ def prepare_data(
     seed: int,
     workers: int | None = None,
     opened: Mapping[int, OpenSource] | None = None,
+    token_fields: Sequence[str] = (),
+    document_fields: Sequence[str] = (),
+    dataset: Any = None,
 ) -> PreparedData:
     """Open the rows that `data` describes, building them first if no other process has. It needs no process group.
 
     Args:
         opened: What `open_hub_sources` gave, if the ranks have asked the Hub together.
+        token_fields: An objective's, which the rows then carry. Likewise `document_fields`.
+        dataset: A `datasets` Dataset or DatasetDict, in place of `data.train`.
     """
-    if not data.train:
+    if not data.train and dataset is None:
         raise ConfigError("data.train is required. Set it to a file, a folder, a glob or a Hub data set.")
+    schema = FieldSchema.of(token_fields, document_fields)
+    _check_field_names(data, schema)
+    given_train, given_evaluation, given_notes = ([], [], []) if dataset is None else open_given(dataset, data)
     opened = opened or open_hub_sources(data, resolve_hub_sources(data))
     sources = [opened.get(place) or open_source(*each, data.streaming) for place, each in enumerate(sources_of(data))]
-    train, evaluation = _named(sources[: len(data.train)]), _named(sources[len(data.train) :])
-    work = _Preparation(data, tokenizer, vocab_size, seed, workers or usable_cores())
-    for name, source in evaluation.items():  # first, since it is small and may have a mistake
-        work.evaluation[name], _ = work.rows(work.tokens(f"data.eval ({name})", source))
+    train = _named(given_train or sources[: len(data.train)])
+    evaluation = _named(given_evaluation or sources[len(data.train) :])
+    work = _Preparation(data, tokenizer, vocab_size, seed, workers or usable_cores(), schema)
+    # First, since they are small and may have a mistake.
+    evaluated = {name: work.tokens(f"data.eval ({name})", source) for name, source in evaluation.items()}
     summary, start_steps = work.stream(train) if data.streaming else work.cache(train)
+    work.evaluation |= {name: work.rows(tokens)[0] for name, tokens in evaluated.items()}
+    work.notes += given_notes
     work.notes += check_ignored_fields_exist(data, work.counts, work.has_seen_all)
     work.notes += [note for source in sources for note in _files_of(source)]
     lengths = [rows.longest for rows in (*work.training.values(), *work.evaluation.values())]
@@ -99,6 +115,7 @@ def prepare_data(
         longest_row=data.seq_len if data.streaming else max(lengths),
         end_token_ids=end_token_ids,
         start_steps=start_steps,
+        evaluation_checksums={f"data.eval[{number}]": each.checksum for number, each in enumerate(evaluated.values())},
     )
 
 
@@ -112,11 +129,21 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 class _Preparation:
-    def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int, seed: int, workers: int) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        seed: int,
+        workers: int,
+        schema: FieldSchema,
+    ) -> None:
         self._data, self._tokenizer, self._seed, self._workers = data, tokenizer, seed, workers
         self._encoder = Encoder(data, tokenizer, vocab_size)
         identity = None if tokenizer is None else tokenizer_identity(tokenizer)
         self._recipe = [data.model_dump(include={*_DECIDES_DOCUMENTS, "ignore_fields"}), identity, vocab_size]
+        self._recipe += schema.description.items()
+        self._schema = schema
         self.training: dict[str, Rows] = {}
         self.evaluation: dict[str, Rows] = {}
         self.notes: list[str] = []
@@ -128,22 +155,25 @@ class _Preparation:
             **{f"data.{key}": getattr(data, key) for key in ("seq_len", "packing", "streaming")},
             **({"data.eval": self._share, "train.seed": seed} if self._share else {}),
             **{f"data.train[{n}].weight": each.weight for n, each in enumerate(data.train) if each.weight},
+            **schema.description,
         }
 
     def tokens(self, title: str, source: OpenSource) -> CachedTokens:
-        root, labeller = cache_root(self._data.cache_dir), Labeller(self._data, self._encoder, source.source.columns)
-        tokens = cached_tokens(root, self._recipe, source, labeller, self._workers)
+        labeller = Labeller(self._data, self._encoder, source.source.columns, self._schema)
+        tokens = cached_tokens(cache_root(self._data.cache_dir), self._recipe, source, labeller, self._workers)
         self.counts += tokens.counts
         check_something_is_labelled(title, tokens.counts, self._data.seq_len)
         self.notes += notes_on(title, tokens.counts, self._data.seq_len)
         return tokens
 
     def rows(self, tokens: CachedTokens, share: float = 0.0) -> tuple[Rows, Rows]:
-        return cached_rows(tokens, self._data, share, self._seed, self._workers)
+        """Call it when all sources have been read, since together they decide the fields' types."""
+        documents = replace(tokens.documents, schema=self._schema.typed(self.counts))
+        return cached_rows(tokens._replace(documents=documents), self._data, share, self._seed, self._workers)
 
     def cache(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
-        for number, (name, source) in enumerate(sources.items()):
-            tokens = self.tokens(f"data.train ({name})", source)
+        cached = {name: self.tokens(f"data.train ({name})", source) for name, source in sources.items()}
+        for number, (name, tokens) in enumerate(cached.items()):
             self._has_chats |= tokens.counts["chat"] > 0
             kept, held_out = self.rows(tokens, self._share)
             self.training[name] = kept
@@ -165,7 +195,7 @@ class _Preparation:
     def stream(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
         data, streams = self._data, []
         for number, (name, source) in enumerate(sources.items()):
-            labeller = Labeller(data, self._encoder, source.source.columns)
+            labeller = Labeller(data, self._encoder, source.source.columns, self._schema)
             streams.append(StreamedSource(name, source, labeller, data, f"seed {self._seed} source {number}"))
             # A first look finds most mistakes before the model loads.
             _, counts, end = next(streams[-1].chunks(0, Cursor()))
@@ -178,6 +208,8 @@ class _Preparation:
                 checksum = content_checksum(source.local_files, cache_root(data.cache_dir))
                 self.description[f"data.train[{number}].content"] = checksum
             self.description[f"data.train[{number}].columns"] = dict(source.source.columns)
+        for stream in streams:
+            stream.labeller.schema = self._schema.typed(self.counts)
         self.description |= {f"data.{key}": getattr(data, key) for key in sorted(_DECIDES_DOCUMENTS)}
         if data.ignore_fields:  # a run of the first release has no such key
             self.description["data.ignore_fields"] = list(data.ignore_fields)
@@ -227,6 +259,19 @@ class _Preparation:
                 f"data.eval={self._share} leaves no labelled token {'to train' if self.evaluation else 'to evaluate'} "
                 "on. Choose another share, or set data.eval to a source of its own."
             )
+
+
+def _check_field_names(data: DataConfig, schema: FieldSchema) -> None:
+    known = (*get_args(RecordField), *schema.names)
+    for source, _ in sources_of(data):
+        if unknown := [name for name in source.columns if name not in known]:
+            raise ConfigError(
+                f"The `columns` of {source.path} have the key {unknown[0]!r}, which is no field of a record or of the "
+                f"objective. Use {one_of(known)}, with the column's name as its value."
+            )
+    for name in data.ignore_fields:
+        if name.strip().lower() in map(str.lower, schema.names):
+            raise ConfigError(f"data.ignore_fields names {name!r}, which the objective takes. Remove it there.")
 
 
 def _files_of(source: OpenSource) -> Iterator[str]:

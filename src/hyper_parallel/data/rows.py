@@ -1,14 +1,15 @@
 """A row is one or more documents, and at most `seq_len` tokens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from hyper_parallel.batch import IGNORE
-from hyper_parallel.data.documents import Documents
+from hyper_parallel.data.documents import DocumentArrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,10 @@ class Row:
     """What each token should predict; `IGNORE` at each document's last token."""
     position_ids: NDArray[np.int64]
     """They restart at 0 for each document."""
+    token_fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """They line up with `input_ids`."""
+    document_fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """A value for each of its documents."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -27,7 +32,7 @@ class Row:
 class Rows:
     """Rows as an index into documents. This is the one place where labels are shifted and positions assigned."""
 
-    documents: Documents
+    documents: DocumentArrays
     members: NDArray[np.int64]
     """The documents of all rows, row by row."""
     ends: NDArray[np.int64]
@@ -45,10 +50,13 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         documents = [self.documents[member] for member in self._members_of(index).tolist()]
         labels = [(each.tokens if each.labels is None else each.labels)[1:] for each in documents]
+        schema = self.documents.schema
         return Row(
             input_ids=np.concatenate([each.tokens for each in documents], dtype=np.int64),
             shift_labels=np.concatenate([part for each in labels for part in (each, [IGNORE])], dtype=np.int64),
             position_ids=np.concatenate([np.arange(len(each.tokens), dtype=np.int64) for each in documents]),
+            token_fields={name: np.concatenate([each.fields[name] for each in documents]) for name in schema.token},
+            document_fields={name: np.stack([each.fields[name] for each in documents]) for name in schema.document},
         )
 
     def length_of(self, index: int) -> int:
@@ -60,10 +68,11 @@ class Rows:
 
 
 def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:
-    """One or more rows as int64 tensors of shape [rows, longest row], padded on the right."""
+    """One or more rows as tensors [rows, longest row], padded on the right. A document field is [documents]."""
     shape = (len(rows), max(map(len, rows)))
     input_ids, position_ids, attention_mask = (np.zeros(shape, dtype=np.int64) for _ in range(3))
     shift_labels = np.full(shape, IGNORE, dtype=np.int64)
+    fields = {name: np.zeros(shape, dtype=values.dtype) for name, values in rows[0].token_fields.items()}
     for index, row in enumerate(rows):
         length = len(row)
         input_ids[index, :length] = row.input_ids
@@ -72,9 +81,13 @@ def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         position_ids[index, :length] = row.position_ids
         # Padding extends the last document, so that nothing takes it for the start of another.
         position_ids[index, length:] = row.position_ids[-1] + 1 + np.arange(shape[1] - length)
+        for name, padded in fields.items():
+            padded[index, :length] = row.token_fields[name]
+    fields |= {name: np.concatenate([row.document_fields[name] for row in rows]) for name in rows[0].document_fields}
     return {
         "input_ids": torch.from_numpy(input_ids),
         "shift_labels": torch.from_numpy(shift_labels),
         "position_ids": torch.from_numpy(position_ids),
         "attention_mask": torch.from_numpy(attention_mask),
+        **{name: torch.from_numpy(values) for name, values in fields.items()},
     }

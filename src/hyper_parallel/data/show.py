@@ -8,6 +8,7 @@ from hyper_parallel.data.tokenizer import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _NEXT_DOCUMENT = "\n--- next document ---\n"
+_MOST_VALUES = 16
 
 
 def first_rows(data: PreparedData, count: int) -> list[Row]:
@@ -21,9 +22,17 @@ def marked_text(row: Row, tokenizer: Tokenizer | None) -> str:
     starts = [index for index, position in enumerate(row.position_ids.tolist()) if position == 0]
     ids = row.input_ids.tolist()
     return _NEXT_DOCUMENT.join(
-        _marked_document(ids[start:end], is_labelled[start:end], tokenizer)
-        for start, end in itertools.pairwise([*starts, len(row)])
+        _marked_document(ids[start:end], is_labelled[start:end], tokenizer) + _fields(row, number, slice(start, end))
+        for number, (start, end) in enumerate(itertools.pairwise([*starts, len(row)]))
     )
+
+
+def _fields(row: Row, document: int, tokens: slice) -> str:
+    lines = [f"{name}: {values[document]!s}" for name, values in row.document_fields.items()]
+    for name, values in row.token_fields.items():
+        own = values[tokens]
+        lines.append(f"{name}: {' '.join(map(str, own[:_MOST_VALUES]))}{' ...' * (len(own) > _MOST_VALUES)}")
+    return "".join(f"\n--- {line}" for line in lines)
 
 
 def _marked_document(ids: list[int], is_labelled: list[bool], tokenizer: Tokenizer | None) -> str:

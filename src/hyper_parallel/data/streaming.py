@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data.documents import Documents
+from hyper_parallel.data.documents import DocumentArrays
 from hyper_parallel.data.labelling.labeller import Labelled, Labeller, check_something_is_labelled, notes_on
 from hyper_parallel.data.order import order_of
 from hyper_parallel.data.packing import WINDOW_ROWS, rows_of
@@ -118,7 +118,7 @@ class _Reader:
                 f"{self._source.name}: the run stopped in a window of which {kept:,} records have an empty answer or "
                 "are marked as not to be trained on. The version that began it kept them, so they stay until it ends."
             )
-        documents = Documents.joined([chunk.documents for chunk in chunks])
+        documents = DocumentArrays.joined([chunk.documents for chunk in chunks])
         rows = rows_of(documents, np.arange(len(documents)), self._source.data)
         key = f"{self._source.shuffle_key} pass {self.passes} window {tuple(self._start)}"
         return _Window(rows, order_of(len(rows), self._source.data.shuffle, key), counts, chunks[-1].end)

@@ -3,10 +3,10 @@
 import pickle
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -23,17 +23,39 @@ from hyper_parallel.errors import DataError
 Result = TypeVar("Result")
 
 
-def prepare_on_ranks(data: DataConfig, tokenizer: Tokenizer | None, *, vocab_size: int, seed: int) -> PreparedData:
+def prepare_on_ranks(
+    data: DataConfig,
+    tokenizer: Tokenizer | None,
+    *,
+    vocab_size: int,
+    seed: int,
+    token_fields: Sequence[str] = (),
+    document_fields: Sequence[str] = (),
+    dataset: Any = None,
+) -> PreparedData:
     """`prepare_data` on every rank of a world. Hosts may share a cache, or each build their own."""
     opened = _open_hub_sources(data)
-    prepared = outside_timeout(lambda: prepare_data(data, tokenizer, vocab_size=vocab_size, seed=seed, opened=opened))
-    descriptions = gather_json(prepared.description, dist.group.WORLD)
+    prepared = outside_timeout(
+        lambda: prepare_data(
+            data,
+            tokenizer,
+            vocab_size=vocab_size,
+            seed=seed,
+            opened=opened,
+            token_fields=token_fields,
+            document_fields=document_fields,
+            dataset=dataset,
+        )
+    )
+    descriptions = gather_json(prepared.description | prepared.evaluation_checksums, dist.group.WORLD)
     for rank, description in enumerate(descriptions):
         if found := differences(descriptions[0], description):
-            raise DataError(
-                f"Ranks 0 and {rank} see different data ({'; '.join(found)}). "
+            remedy = (
                 "Give every host the same files, or one data.cache_dir."
+                if dataset is None
+                else "Give every rank the whole Dataset, and the same seed for any shuffle or split."
             )
+            raise DataError(f"Ranks 0 and {rank} see different data ({'; '.join(found)}). {remedy}")
     return prepared
 
 

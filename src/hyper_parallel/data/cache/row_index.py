@@ -12,7 +12,7 @@ from hyper_parallel.config import DataConfig
 from hyper_parallel.data.cache.folders import built_once, digest
 from hyper_parallel.data.cache.sealed import Mapped, read_summary, seal, write_summary
 from hyper_parallel.data.cache.tokens import CachedTokens
-from hyper_parallel.data.documents import RECORDS, Documents
+from hyper_parallel.data.documents import RECORDS, DocumentArrays
 from hyper_parallel.data.order import Permutation
 from hyper_parallel.data.packing import rows_of, windows
 from hyper_parallel.data.rows import Rows
@@ -51,7 +51,7 @@ def cached_rows(tokens: CachedTokens, data: DataConfig, share: float, seed: int,
                 place_of(count - 1) < held_out for count in documents.totals[chosen + 1, RECORDS].tolist()
             ]
         both = (rows_of(documents, chosen[mask], data) for mask in (~is_held_out, is_held_out))
-        return [replace(rows, documents=Documents.of([])) for rows in both]  # or they would travel with the rows
+        return [replace(rows, documents=DocumentArrays.of([])) for rows in both]  # or they would travel with the rows
 
     def build(into: Path) -> None:
         documents.files["totals"].check(0, documents.totals.size)
@@ -86,7 +86,7 @@ def write_rows(folder: Path, packed_windows: Iterable[list[Rows]]) -> None:
     write_summary(folder / _SUMMARY, summary)
 
 
-def open_rows(folder: Path, documents: Documents) -> tuple[Rows, Rows]:
+def open_rows(folder: Path, documents: DocumentArrays) -> tuple[Rows, Rows]:
     sets = []
     for name, sums in read_summary(folder / _SUMMARY).items():
         members = Mapped(folder / f"{name}.members", np.int64, sums.pop("members"))

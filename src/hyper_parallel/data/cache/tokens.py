@@ -6,7 +6,7 @@ import time
 import zlib
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +15,11 @@ import numpy as np
 
 from hyper_parallel.data.cache.folders import built_once, digest
 from hyper_parallel.data.cache.sealed import Mapped, damaged, read_summary, seal, write_summary
-from hyper_parallel.data.documents import LABELS, TOKENS, Document, Documents
+from hyper_parallel.data.documents import LABELS, TOKENS, Document, DocumentArrays
 from hyper_parallel.data.labelling.labeller import Labelled, Labeller
 from hyper_parallel.data.reading.chunks import Cursor, read_chunks
 from hyper_parallel.data.reading.sources import OpenSource
+from hyper_parallel.data.schema import NO_FIELDS, FieldSchema
 from hyper_parallel.data.workers import map_in_processes
 from hyper_parallel.disk import flush
 
@@ -39,26 +40,29 @@ class Progress(NamedTuple):
     """Of each file. They depend only on the documents."""
     cursor: Cursor | None
 
-    @property
-    def file_sizes(self) -> dict[str, int]:
+    @classmethod
+    def nothing(cls, schema: FieldSchema) -> "Progress":
+        return cls(0, [0, 0, 0, 0], {}, [0] * (4 if schema.names else 3), Cursor())
+
+    def file_sizes(self, schema: FieldSchema) -> dict[str, int]:
         return {
             "tokens": 4 * self.totals[TOKENS],
             "labels": 4 * self.totals[LABELS],
             "totals": 32 * (self.documents + 1),
+            **({"fields": 8 * schema.size(self.documents, self.totals[TOKENS])} if schema.names else {}),
         }
 
 
-_NOTHING = Progress(0, [0, 0, 0, 0], {}, [0, 0, 0], Cursor())
-
-
 @dataclass(frozen=True, eq=False)
-class CachedDocuments(Documents):
+class CachedDocuments(DocumentArrays):
     files: dict[str, Mapped]
 
     def __getitem__(self, index: int) -> Document:
         self.files["totals"].check(4 * index, 4 * (index + 2))
         self.files["tokens"].check(*self.totals[index : index + 2, TOKENS].tolist())
         self.files["labels"].check(*self.totals[index : index + 2, LABELS].tolist())
+        if "fields" in self.files:
+            self.files["fields"].check(*self._field_range(index))
         return super().__getitem__(index)
 
 
@@ -79,10 +83,10 @@ def cached_tokens(root: Path, recipe: Any, source: OpenSource, labeller: Labelle
     place = [source.source.model_dump(exclude={"weight"}), str(Path(source.source.path).absolute())]
     draft = root / f"{digest([recipe, place])}.partial"
     folder = built_once(root / versions[-1], draft, lambda into: _build(into, source, versions[1:], labeller, workers))
-    return open_tokens(folder)
+    return open_tokens(folder, labeller.schema)
 
 
-def open_tokens(folder: Path) -> CachedTokens:
+def open_tokens(folder: Path, schema: FieldSchema = NO_FIELDS) -> CachedTokens:
     done = Progress(**read_summary(folder / _SUMMARY))
     tokens = Mapped(folder / "tokens", np.int32, done.totals[TOKENS])
     labels = Mapped(folder / "labels", np.int32, done.totals[LABELS])
@@ -90,17 +94,21 @@ def open_tokens(folder: Path) -> CachedTokens:
     totals.check(4 * done.documents, len(totals.array))
     files = {"tokens": tokens, "labels": labels, "totals": totals}
     documents = CachedDocuments(tokens.array, labels.array, totals.array.reshape(-1, 4), files)
+    if schema.names:
+        files["fields"] = Mapped(folder / "fields", np.int64, schema.size(done.documents, done.totals[TOKENS]))
+        documents = replace(documents, fields=files["fields"].array, schema=schema)
     return CachedTokens(folder, documents, Counter(done.counts), f"{zlib.crc32(repr(done.checksums).encode()):08x}")
 
 
 def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labeller, workers: int) -> None:
-    name, journal = source.source.path, _Journal(folder, versions)
+    name, schema = source.source.path, labeller.schema
+    journal, nothing = _Journal(folder, versions, schema), Progress.nothing(schema)
     done = journal.last_usable()
-    if done != _NOTHING:
+    if done != nothing:
         logger.info(f"Going on with {name}, of which {done.totals[TOKENS]:,} tokens are in the cache already.")
     with ExitStack() as stack:
-        files = [stack.enter_context((folder / file).open("ab")) for file in done.file_sizes]
-        for file, size in zip(files, done.file_sizes.values(), strict=True):
+        files = [stack.enter_context((folder / file).open("ab")) for file in done.file_sizes(schema)]
+        for file, size in zip(files, done.file_sizes(schema).values(), strict=True):
             file.truncate(size)
         chunks = read_chunks(source, labeller.hints, done.cursor or Cursor())
         saved = time.monotonic()
@@ -116,7 +124,7 @@ def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labe
         finally:
             flush(files)
             journal.add(done)
-    for (file_name, unwritten), checksum in zip(_NOTHING.file_sizes.items(), done.checksums, strict=True):
+    for (file_name, unwritten), checksum in zip(nothing.file_sizes(schema).items(), done.checksums, strict=True):
         if seal(folder / file_name, unwritten) != checksum:  # while an interrupted build lay there
             raise damaged(folder / file_name)
     write_summary(folder / _SUMMARY, done._asdict())
@@ -125,7 +133,7 @@ def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labe
 def _append(files: list[Any], labelled: Labelled, done: Progress) -> Progress:
     documents = labelled.documents
     totals = documents.totals + done.totals
-    arrays = (documents.tokens, documents.labels, totals[1:].reshape(-1))
+    arrays = (documents.tokens, documents.labels, totals[1:].reshape(-1), documents.fields)[: len(files)]
     for file, array in zip(files, arrays, strict=True):
         file.write(array.data)
     return Progress(
@@ -140,8 +148,8 @@ def _append(files: list[Any], labelled: Labelled, done: Progress) -> Progress:
 class _Journal:
     """The points that a build can go on from, each with the version of the parts that it had read by then."""
 
-    def __init__(self, folder: Path, versions: list[str]) -> None:
-        self.path, self._versions = folder / _JOURNAL, versions
+    def __init__(self, folder: Path, versions: list[str], schema: FieldSchema) -> None:
+        self.path, self._versions, self._schema = folder / _JOURNAL, versions, schema
 
     def add(self, done: Progress) -> None:
         if done.cursor is not None:
@@ -150,7 +158,7 @@ class _Journal:
 
     def last_usable(self) -> Progress:
         """Later points are forgotten, since what they describe is about to be overwritten."""
-        usable, size = _NOTHING, 0
+        usable, size = Progress.nothing(self._schema), 0
         with self.path.open("a+b") as file:
             file.seek(0)
             with suppress(ValueError, OSError):  # a line that was cut short, or a file that was deleted
@@ -165,4 +173,5 @@ class _Journal:
         return usable
 
     def _has(self, done: Progress) -> bool:
-        return all((self.path.parent / file).stat().st_size >= size for file, size in done.file_sizes.items())
+        sizes = done.file_sizes(self._schema)
+        return all((self.path.parent / file).stat().st_size >= size for file, size in sizes.items())

@@ -47,6 +47,8 @@ class Chat:
 class Tokens:
     input_ids: list[int]
     labels: list[int] | None
+    attention_mask: list[int] | None = None
+    """As it was given. What it hides has been removed."""
 
 
 Example = Text | Completion | Chat | Tokens
@@ -86,6 +88,8 @@ def example_of(record: Record, columns: Mapping[Any, str], reading: Reading, has
     fields = Fields(record.fields, reading)
     if columns:
         fields.rename({field: (column, _column(record.fields, column)) for field, column in columns.items()})
+    if reading.for_objective:
+        fields.take_for_objective()
     names = _kind(record, fields, columns)
     kind, *answer = names
     _refuse_other_meanings(fields, kind)
@@ -159,7 +163,8 @@ def _is_blank(value: Any) -> bool:
 
 def _refuse_other_meanings(fields: Fields, kind: str) -> None:
     if name := fields.filled(_PER_TOKEN if kind == "text" else ("history", *_PER_TOKEN)):
-        raise DataError(f"`{name}` is not supported. Give the record as input_ids and labels. {fields.way_out(name)}")
+        way_out = fields.way_out(name, "token_fields" if name.endswith(("mask", "masks", "weights")) else "")
+        raise DataError(f"`{name}` is not supported. Give the record as input_ids and labels. {way_out}")
     # A corpus often has a picture or a class beside each text, which says nothing about training on the text.
     if (name := fields.filled(MEDIA)) and (kind != "text" or _MEDIA_MARK.search(str(fields.peek("text")))):
         raise DataError(f"`{name}` is not supported, since only text can be trained on. {fields.way_out(name)}")
@@ -174,7 +179,7 @@ def _refuse_other_meanings(fields: Fields, kind: str) -> None:
         meaning = "may be a class, or may mark" if may_be_class else "marks"
         raise DataError(
             f"`{name}` is {value!r}, which {meaning} an answer as bad. Leave out records with bad answers, or training "
-            f"would teach them. {fields.way_out(name)}"
+            f"would teach them. {fields.way_out(name, 'document_fields')}"
         )
 
 
@@ -194,7 +199,7 @@ def _tokens(fields: Fields) -> Tokens:
         }
     if any(after != before + 1 for before, after in itertools.pairwise(lists.get("position_ids", ()))):
         raise DataError("`position_ids` should count up by one. Give each document a record of its own.")
-    return Tokens(lists["input_ids"], lists.get("labels"))
+    return Tokens(lists["input_ids"], lists.get("labels"), mask)
 
 
 def _prompt_and_completion(fields: Fields) -> Completion | Chat:

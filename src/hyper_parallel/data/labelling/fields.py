@@ -28,6 +28,7 @@ _TRAINING_MARKS = (
     "weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable",
     "masked",
 )  # fmt: skip
+_RECORD_FIELDS = frozenset(get_args(RecordField))
 _BAD = (-1, "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "falsch", "faux", "falso")
 _PYTHON_OBJECTS = re.compile(r"\s*\[\s*\{'")
 _EMPTY: tuple[Any, ...] = ("", [], {}, "[]")
@@ -42,6 +43,8 @@ class Reading(NamedTuple):
     """What to count about the record."""
     keeps_all: bool = False
     """Whether to give the rows of the first release, which kept marked records and empty answers."""
+    for_objective: dict[str, Any] = {}  # noqa: RUF012
+    """Its keys are the objective's fields, whose values reading fills in."""
 
 
 class Fields:
@@ -75,14 +78,22 @@ class Fields:
         """`columns` has, for some fields, the column that holds them and its value."""
         for column, _ in columns.values():
             self._untaken.pop(name := column.strip().lower(), None)
-            if name not in get_args(RecordField):  # so an answer may come from a column such as `label`
+            if name not in _RECORD_FIELDS:  # so an answer may come from a column such as `label`
                 self._values.pop(name, None)
-        for name, (column, value) in columns.items():
+        for field, (column, value) in columns.items():
+            name = field.lower()
             if name in self._untaken:
                 self.leave(self._untaken.pop(name))
             self._values.pop(name, None)
             if not is_absent(value):
                 self._values[name], self._untaken[name] = value, column
+
+    def take_for_objective(self) -> None:
+        """They then mean only what the objective makes of them, even a `weight` or a `label`."""
+        wanted = self.reading.for_objective
+        wanted.update({name: self.take(name.lower()) for name in wanted})
+        for name in {name.lower() for name in wanted} - _RECORD_FIELDS:
+            self._values.pop(name, None)
 
     def peek(self, name: str) -> Any:
         return self._values.get(name)
@@ -128,14 +139,15 @@ class Fields:
             if mark is None:
                 raise DataError(
                     f"{self._owner}`{name}` should be 0 or 1, but is {value!r:.60}. Other weights cannot be applied. "
-                    + self.way_out(name)
+                    + self.way_out(name, "" if self._owner else "token_fields or document_fields")
                 )
             self.take(name)
             marks.add(mark != (name == "masked"))
         return all(marks) if marks else None
 
-    def way_out(self, name: str) -> str:
-        return f"If it has nothing to do with training, set data.ignore_fields=[{self._path}{name}]."
+    def way_out(self, name: str, taken_as: str = "") -> str:
+        use = f"An objective can take it as one of its {taken_as}. " if taken_as else ""
+        return f"{use}If it has nothing to do with training, set data.ignore_fields=[{self._path}{name}]."
 
     def take_rest(self) -> dict[str, Any]:
         rest, self._untaken = {name: self._values[name] for name in self._untaken}, {}

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal, NamedTuple
 
-from hyper_parallel.data.labelling.messages import REASONING_KEYS, Call, Message
+from hyper_parallel.data.labelling.messages import REASONING_KEYS, Message, ToolCall
 
 
 class Form(NamedTuple):
@@ -30,7 +30,7 @@ class Form(NamedTuple):
             written |= {key: reasoning for key in REASONING_KEYS if key in self.known}
         return written | dict(message.others) if message.others else written
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
         passed = {key: value for key, value in call.others.items() if self.passes_on(key)}
         function = {"name": call.name, "arguments": arguments} | {key: passed[key] for key in passed if key != "id"}

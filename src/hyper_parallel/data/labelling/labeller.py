@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data.documents import Document, Documents
+from hyper_parallel.data.documents import Document, DocumentArrays
 from hyper_parallel.data.labelling.encoder import Encoder
-from hyper_parallel.data.labelling.examples import Text, example_of, names_a_record
+from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record
 from hyper_parallel.data.labelling.fields import IGNORED, INNER, NUMBER, UNREAD, Reading
+from hyper_parallel.data.labelling.numbers import field_values, lined_up
 from hyper_parallel.data.reading.chunks import Chunk, Cursor
 from hyper_parallel.data.reading.files import ReadingHints
+from hyper_parallel.data.schema import NO_FIELDS, FieldSchema
 from hyper_parallel.errors import ConfigError, DataError
 
 _MOST_FIELDS_LISTED, _MOST_READERS_NOTES = 20, 5
@@ -39,7 +41,7 @@ _NOTES = {
 
 
 class Labelled(NamedTuple):
-    documents: Documents
+    documents: DocumentArrays
     counts: Counter[str]
     end: Cursor | None
 
@@ -47,8 +49,10 @@ class Labelled(NamedTuple):
 class Labeller:
     """For one source."""
 
-    def __init__(self, data: DataConfig, encoder: Encoder, columns: Mapping[Any, str]) -> None:
-        self._data, self._encoder, self._columns = data, encoder, columns
+    def __init__(
+        self, data: DataConfig, encoder: Encoder, columns: Mapping[Any, str], schema: FieldSchema = NO_FIELDS
+    ) -> None:
+        self._data, self._encoder, self._columns, self.schema = data, encoder, columns, schema
         self._ignored = {name.strip().lower() for name in data.ignore_fields}
         self.hints = ReadingHints(
             lambda names: names_a_record(names, columns), _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len
@@ -59,23 +63,29 @@ class Labeller:
         counts = Counter({"records": len(records), "title lines": sum(piece.title_lines for piece in chunk.pieces)})
         counts.update(_READERS_NOTE + note for piece in chunk.pieces for note in piece.notes)
         has_template = self._encoder.template is not None
+        schema, names = self.schema, self.schema.names
         kept, drafts, fitted = [], [], []
         unread: Counter[str] = Counter()
         try:
             for record in records:
-                reading = Reading(self._ignored, set(), keeps_all)
+                reading = Reading(self._ignored, set(), keeps_all, dict.fromkeys(names))
                 if (example := example_of(record, self._columns, reading, has_template)) is not None:
                     drafts.append(self._encoder.draft(example, reading.events))
-                    kept.append((record, isinstance(example, Text)))
+                    values = field_values(reading.for_objective, schema, reading.events) if names else None
+                    kept.append((record, isinstance(example, Text), values))
                 for event in reading.events:
                     (unread if event.startswith(UNREAD) else counts)[event] += 1
             encodings = self._encoder.tokenize(drafts)
-            for (record, is_plain_text), draft, encoding in zip(kept, drafts, encodings, strict=True):  # noqa: B007
-                fitted.append(self._fit(self._encoder.document(draft, encoding), is_plain_text, counts))
+            for (record, is_plain_text, values), draft, encoding in zip(kept, drafts, encodings, strict=True):  # noqa: B007
+                document = self._encoder.document(draft, encoding)
+                if values:
+                    mask = (draft.attention_mask or [1] * len(draft.input_ids)) if isinstance(draft, Tokens) else None
+                    document = document._replace(fields=lined_up(values, schema, len(document.tokens), mask))
+                fitted.append(self._fit(document, is_plain_text, counts))
         except DataError as error:
             raise DataError(f"{record.where}: {error}") from error.__cause__
         counts.update(dict(_commonest(unread)))
-        documents = Documents.of(fitted)
+        documents = DocumentArrays.of(fitted, schema)
         counts["labelled"] = documents.labelled_tokens
         return Labelled(documents, counts, chunk.end)
 

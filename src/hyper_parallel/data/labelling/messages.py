@@ -23,7 +23,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
     others: Mapping[str, Any] = {}
@@ -33,7 +33,7 @@ class Message(NamedTuple):
     role: str
     words: Passage = Passage()
     reasoning: Passage = Passage()
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     others: Mapping[str, Any] = {}
     """Keys that only a template may know."""
     is_trained: bool | None = None
@@ -155,7 +155,7 @@ def _joined(message: Message, calling: Message) -> Message:
     )
 
 
-def _call(raw: Any, reading: Reading, is_trained: bool | None) -> Call:
+def _call(raw: Any, reading: Reading, is_trained: bool | None) -> ToolCall:
     call = function = Fields(mapping_of(raw, "a tool call"), reading, "a call's ")
     if (wrapped := call.take("function")) is not None:
         function = Fields(mapping_of(wrapped, "function"), reading, "a call's ")
@@ -167,7 +167,7 @@ def _call(raw: Any, reading: Reading, is_trained: bool | None) -> Call:
     arguments = {} if decoded(given) in ("", None) else mapping_of(given, "arguments")
     _json_text(arguments, "arguments")
     call.take("type")
-    return Call(text_of(name, "name"), arguments, function.take_rest() | call.take_rest())
+    return ToolCall(text_of(name, "name"), arguments, function.take_rest() | call.take_rest())
 
 
 def _one_or_many(value: Any, field: str) -> list[Any]:

@@ -13,7 +13,7 @@ import jinja2
 from hyper_parallel.data.labelling.content import Passage
 from hyper_parallel.data.labelling.examples import Chat
 from hyper_parallel.data.labelling.form import Form
-from hyper_parallel.data.labelling.messages import Call, Message, said
+from hyper_parallel.data.labelling.messages import Message, ToolCall, said
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import ConfigError, DataError
 
@@ -27,7 +27,7 @@ _TOOL: dict[str, Any] = {
     "description": "trial_description",
     "parameters": {"type": "object", "properties": {"trial_key": {"type": "string", "description": "A key."}}},
 }
-_CALLING = Message("assistant", calls=(Call(_TOOL["name"], _ARGUMENTS, {"id": "trialcall"}),))
+_CALLING = Message("assistant", calls=(ToolCall(_TOOL["name"], _ARGUMENTS, {"id": "trialcall"}),))
 _RESULT = said("tool", HERE)._replace(others={"name": _TOOL["name"], "tool_call_id": "trialcall"})
 
 

@@ -1,0 +1,84 @@
+"""A `datasets` Dataset that a program gives in place of `data.train`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import xxhash
+
+from hyper_parallel.config import DataConfig, Source
+from hyper_parallel.data.reading.arrow import read_tables
+from hyper_parallel.data.reading.files import ReadingHints
+from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.data.reading.sources import EVAL_SPLITS, OpenSource
+from hyper_parallel.errors import ConfigError, DataError
+
+_RECORDS_AT_ONCE = 128
+
+
+class GivenDataset:
+    """It is known by its content, since its fingerprint may be random, or stay the same when the content changes."""
+
+    parts = 1
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        import datasets  # it takes a second to import, and local files do without it
+
+        if not isinstance(dataset, datasets.Dataset):
+            remedy = (
+                "Use Dataset.from_generator, or name its files in data.train with data.streaming=true."
+                if isinstance(dataset, datasets.IterableDataset)
+                else "Use Dataset.from_list or Dataset.from_pandas, or name files in data.train."
+            )
+            raise DataError(f"The data should be a datasets.Dataset, but is of type {type(dataset).__name__}. {remedy}")
+        shown = dataset.format
+        if shown["type"] == "custom":
+            raise DataError(
+                "The Dataset has a transform, which may give other records each time, so it cannot be cached or "
+                "resumed. Apply it with map() in place of with_transform() or set_transform()."
+            )
+        self._dataset = dataset.with_format("arrow", None if shown["output_all_columns"] else shown["columns"])
+        self._outline = self._measure()
+        # As its revision, the content keeps unfinished caches of different Datasets apart.
+        self.source = Source(path=name, revision=self._outline)
+        self.local_files: list[Path] = []
+
+    def identities(self) -> list[Any]:
+        return [self._outline]
+
+    def outline(self) -> str:
+        return self._outline
+
+    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+        return read_tables(self._tables(start.offset), self.source.path, start.offset, start)
+
+    def _tables(self, start: int) -> Iterator[Any]:
+        for first in range(start, len(self._dataset), _RECORDS_AT_ONCE):
+            table = self._dataset[first : first + _RECORDS_AT_ONCE]
+            # A compact copy has the same bytes, however the records were stored.
+            yield table.take(list(range(table.num_rows))).combine_chunks().replace_schema_metadata()
+
+    def _measure(self) -> str:
+        checksum = xxhash.xxh3_128()
+        for table in self._tables(0):
+            with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), table.schema) as writer:
+                writer.write_table(table)
+            checksum.update(sink.getvalue())
+        return f"{len(self._dataset):,} records, checksum {checksum.hexdigest()}"
+
+
+def open_given(dataset: Any, data: DataConfig) -> tuple[list[OpenSource], list[OpenSource], list[str]]:
+    """What to train on, what to evaluate on, and notes for the user."""
+    if data.train:
+        raise ConfigError(f"A Dataset was given, but data.train is set too, to {data.train[0].path}. Remove one.")
+    import datasets
+
+    if not isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        return [GivenDataset(dataset, "dataset")], [], []
+    if "train" not in dataset:
+        raise DataError(f"The DatasetDict has no split 'train', only {', '.join(dataset)}. Give one of its Datasets.")
+    evaluated = [split for split in EVAL_SPLITS if split in dataset and data.eval is None][:1]
+    unused = [split for split in dataset if split not in ("train", *evaluated)]
+    notes = [f"These splits of the DatasetDict are not used: {', '.join(unused)}."] if unused else []
+    return [GivenDataset(dataset["train"], "train")], [GivenDataset(dataset[each], each) for each in evaluated], notes
