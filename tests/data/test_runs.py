@@ -6,12 +6,14 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from datasets import Dataset, DatasetDict
 from transformers import GenerationConfig
 
 from hyper_parallel.cli import main
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data import outside_timeout, prepare_on_ranks
-from hyper_parallel.errors import DataError, RunStopped
+from hyper_parallel.errors import ConfigError, DataError, RunStopped
+from hyper_parallel.objectives import CrossEntropy
 from tests.support.data import byte_tokenizer, chat
 from tests.support.models import document, tiny_model
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -65,6 +67,16 @@ def test_prepare_shows_a_stream_and_otherwise_has_nothing_to_do_for_it(command):
     assert "⟦Ici<end>⟧" in command(CHATS, "data.streaming=true", "--show", "1")[1]
     code, _, errors = command(CHATS, "data.streaming=true")
     assert (code, "no cache to prepare" in errors) == (2, True)
+
+
+class Rewarded(CrossEntropy):
+    document_fields = ("reward",)
+
+
+def test_prepare_keeps_the_fields_of_the_configs_objective(command):
+    code, output, _ = command([CHATS[0] | {"reward": 0.25}], f"objective.name={__name__}:Rewarded", "--show", "1")
+    assert code == 0
+    assert "⟦Ici<end>⟧\n--- reward: 0.25\n" in output
 
 
 def test_prepare_names_a_bad_record_and_exits_with_2(command):
@@ -146,3 +158,18 @@ def test_hosts_with_a_broken_or_another_file_stop_every_rank(tmp_path):
         prepare_on_ranks(data, None, vocab_size=9, seed=0)
     write_records(own, [{"input_ids": [1, 2]}])
     assert prepare_on_ranks(data, None, vocab_size=9, seed=0).longest_row == 2
+
+
+@on_ranks(2)
+def test_ranks_with_different_datasets_are_refused(tmp_path):
+    def prepare(dataset):
+        data = DataConfig(cache_dir=tmp_path / "cache")
+        return prepare_on_ranks(data, None, vocab_size=9, seed=0, document_fields=["reward"], dataset=dataset)
+
+    same, own = (Dataset.from_list([{"input_ids": [1, 2], "reward": each}]) for each in (5, dist.get_rank()))
+    assert next(prepare(same).steps(1)).rows[0].document_fields["reward"].tolist() == [5]
+    for dataset in (own, DatasetDict(train=same, validation=own)):
+        with pytest.raises(DataError, match=r"Ranks 0 and 1 see different data.*the whole Dataset"):
+            prepare(dataset)
+    with pytest.raises(ConfigError, match=r"data\.train is required"):
+        prepare(None if dist.get_rank() else same)

@@ -59,6 +59,7 @@ class PreparedData:
     end_token_ids: list[int]
     """What the chat template ends answers and calls with, if the data has chats."""
     start_steps: StartSteps = field(repr=False)
+    has_chats: bool = False
     evaluation_checksums: dict[str, str] = field(default_factory=dict)
     """Of the sources that are only evaluated on. They may change on a resume, but not between ranks."""
 
@@ -115,6 +116,7 @@ def prepare_data(
         longest_row=data.seq_len if data.streaming else max(lengths),
         end_token_ids=end_token_ids,
         start_steps=start_steps,
+        has_chats=work.has_chats,
         evaluation_checksums={f"data.eval[{number}]": each.checksum for number, each in enumerate(evaluated.values())},
     )
 
@@ -149,7 +151,7 @@ class _Preparation:
         self.notes: list[str] = []
         self.counts = Counter[str]()
         self.has_seen_all = True
-        self._has_chats = False
+        self.has_chats = False
         self._share = data.eval if isinstance(data.eval, float) else 0.0
         self.description: dict[str, Any] = {
             **{f"data.{key}": getattr(data, key) for key in ("seq_len", "packing", "streaming")},
@@ -174,7 +176,7 @@ class _Preparation:
     def cache(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
         cached = {name: self.tokens(f"data.train ({name})", source) for name, source in sources.items()}
         for number, (name, tokens) in enumerate(cached.items()):
-            self._has_chats |= tokens.counts["chat"] > 0
+            self.has_chats |= tokens.counts["chat"] > 0
             kept, held_out = self.rows(tokens, self._share)
             self.training[name] = kept
             self.description[f"data.train[{number}]"] = (
@@ -201,7 +203,7 @@ class _Preparation:
             _, counts, end = next(streams[-1].chunks(0, Cursor()))
             self.counts += counts
             self.has_seen_all &= end is None
-            self._has_chats |= counts["chat"] > 0
+            self.has_chats |= counts["chat"] > 0
             self.notes += notes_on(f"At the start of {name}", counts, data.seq_len)
             self.description[f"data.train[{number}]"] = source.outline()
             if source.local_files:
@@ -225,7 +227,7 @@ class _Preparation:
 
     def end_token_ids(self) -> list[int]:
         template = self._encoder.template
-        if template is None or not self._has_chats:
+        if template is None or not self.has_chats:
             return []
         if template.closing.text and not template.end_token_ids:
             self.notes.append(
