@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import MixedPrecisionPolicy, forward_backward, parallelize
 from hyper_parallel.config import MemoryConfig, OptimizerConfig
-from hyper_parallel.models.analysis.structure import find_blocks
+from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 

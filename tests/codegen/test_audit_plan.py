@@ -7,9 +7,9 @@ from torch.distributed.tensor import Replicate
 
 from hyper_parallel import Strategy, forward_backward, parallelize, plan_of
 from hyper_parallel.codegen.planner_overlay import CodegenShardingPlanner, use_codegen_planner_overlay
+from hyper_parallel.core.modules import joined
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.apply import planning_only
-from hyper_parallel.distributed.tensor_parallel.region import joined
 from hyper_parallel.errors import ConfigError
 from tests.distributed.test_planner import COLUMN, ROW, MegatronMLP, MixesFeatures, on_meta, shrunk, with_mlp
 from tests.distributed.test_step import with_lora

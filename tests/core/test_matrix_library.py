@@ -8,7 +8,7 @@ import torch
 
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core import matrix_library
-from hyper_parallel.models.analysis import projections
+from hyper_parallel.models import projections
 from tests.distributed.test_compile import ROWS, compiled, graphs_compiled_by
 from tests.support.models import tiny_model
 from tests.support.parity import assert_near

@@ -18,10 +18,10 @@ from hyper_parallel.checkpoint.manifest import Manifest
 from hyper_parallel.checkpoint.series import RUN_RECORD, RUN_SUBFOLDER, Series
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, InputError
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.build import adapter_in_folder
 from hyper_parallel.models.hub import model_folder, read_json_object
 from hyper_parallel.models.lora import adapted_towers, unmatched_names
+from hyper_parallel.models.structure import stock_model
 
 
 def check_settings(config: RunConfig, model: nn.Module) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
-from hyper_parallel.distributed.tensor_parallel.dataflow import TRACED_TOKENS
+from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS
 from hyper_parallel.models.analysis.proxy import Call, ProxyModel, isolated, keeping_no_tensors, recorded
 from hyper_parallel.models.forward import run_model
 

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from hyper_parallel.codegen.callers import Caller, Trace
 from hyper_parallel.codegen.source import ModelingFile, UntransformableError
+from hyper_parallel.core.modules import joined
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed import Plan
-from hyper_parallel.distributed.expert_parallel.plan import stacked_experts
-from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
-from hyper_parallel.distributed.tensor_parallel.region import joined
-from hyper_parallel.models.analysis.projections import as_projection, is_fused_experts
+from hyper_parallel.distributed.tensor_parallel.boundaries import BoundaryCollective, collectives_of, ends_of_stage
 from hyper_parallel.models.analysis.proxy import ProxyModel
-from hyper_parallel.models.analysis.structure import is_norm
+from hyper_parallel.models.projections import as_projection, is_fused_experts, stacked_experts
+from hyper_parallel.models.structure import is_norm
 
 COMMENTS = {
     "tp.all_reduce_features": "tp: Shard(-1) -> Replicate, since this norm spans the heads. Backward all-reduces too.",
@@ -126,14 +125,14 @@ class _Finder:
 
     def run(self) -> dict[str, list[Edit]]:
         plan = self._plan
-        crossings = list(crossings_of(self._model, plan))
+        collectives = list(collectives_of(self._model, plan))
         for block in plan.blocks if plan.strategy.sp else ():
-            crossings += ends_of_stage(block, block)  # any block may be one, so that the cuts do not shape the code
-        if crossings or plan.strategy.cp > 1:
-            watched = [*(each.module for each in crossings), *(owner for owner, _ in plan.regions)]
+            collectives += ends_of_stage(block, block)  # any block may be one, so that the cuts do not shape the code
+        if collectives or plan.strategy.cp > 1:
+            watched = [*(each.module for each in collectives), *(owner for owner, _ in plan.regions)]
             self._trace = Trace(self._proxy, watched, splits_context=plan.strategy.cp > 1)
-            for crossing in crossings:
-                self._place(crossing)
+            for collective in collectives:
+                self._place(collective)
             for caller in self._trace.attention_callers:
                 self._place_attention(caller)
         for layer in plan.experts:
@@ -144,29 +143,29 @@ class _Finder:
             self._add(experts, Edit(holder, "", "instead", "ep.forward"))
         return dict(self._found)
 
-    def _place(self, crossing: Crossing) -> None:
-        name, inner = self._reachable(crossing)
+    def _place(self, collective: BoundaryCollective) -> None:
+        name, inner = self._reachable(collective)
         module, call = self._model.get_submodule(name), self._trace.calls[name][0]
-        if crossing.side == "output":
+        if collective.side == "output":
             first = call.output[0] if isinstance(call.output, tuple | list) else call.output
             if not isinstance(first, Tensor):
                 self._refuse(f"the results of {name} ({type(module).__name__}) do not begin with a tensor")
         places = [(module, holder, "")] if (holder := self._own_forward(name)) else self._call_sites(name)
         for instance, holder, callee in places:
-            layer = (callee or "self") + self._path_source(inner) if crossing.takes_layer else ""
-            method, flag = f"tp.{crossing.method}", _FLAGS.get(crossing.method, "")
-            if crossing.side == "output":
+            layer = (callee or "self") + self._path_source(inner) if collective.takes_layer else ""
+            method, flag = f"tp.{collective.method}", _FLAGS.get(collective.method, "")
+            if collective.side == "output":
                 self._add(instance, Edit(holder, callee, "after", method, (), layer, flag))
-            for argument in () if crossing.side == "output" else self._arguments(name, crossing.side):
+            for argument in () if collective.side == "output" else self._arguments(name, collective.side):
                 self._add(instance, Edit(holder, callee, "before", method, (argument,), layer, flag))
 
-    def _reachable(self, crossing: Crossing) -> tuple[str, str]:
-        """The module to edit, and the crossing's own within it.
+    def _reachable(self, collective: BoundaryCollective) -> tuple[str, str]:
+        """The module to edit, and the collective's own within it.
 
         A region's sum can wait until its owner returns, if nothing comes between. That serves a user's own class.
         """
-        name = crossing.module
-        if crossing.side == "output" and not all(self._is_plain(each, name) for each in self._trace.callers[name]):
+        name = collective.module
+        if collective.side == "output" and not all(self._is_plain(each, name) for each in self._trace.callers[name]):
             for owner, region in self._plan.regions:
                 if joined(owner, region.exit) == name and region.ends_at_exit:
                     return owner, region.exit

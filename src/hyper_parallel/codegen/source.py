@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.analysis.structure import find_blocks
+from hyper_parallel.models.structure import find_blocks
 
 
 class UntransformableError(ModelError):

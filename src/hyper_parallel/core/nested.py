@@ -28,6 +28,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def with_first_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """The hidden states are the first tensor among a layer's arguments, and among its results."""
+    changes = iter([change])
+    return map_tensors(lambda tensor: next(changes, lambda same: same)(tensor), value)
+
+
 def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
     """Also whether anything has changed. Hooks in compiled blocks come here, and there `is` works on tensors alone."""
     if isinstance(value, Tensor):

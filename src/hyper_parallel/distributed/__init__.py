@@ -2,7 +2,7 @@
 
 from hyper_parallel.distributed.apply import parallelize, plan_of
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.distributed.step.api import forward_backward
 
 __all__ = ["Plan", "ShardingPlanner", "forward_backward", "parallelize", "plan_of"]

@@ -21,14 +21,14 @@ from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.analysis.projections import choose_matrix_library
 from hyper_parallel.models.hub_kernels import settle_hub_kernels
 from hyper_parallel.models.loss import LanguageModelLoss
+from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.core.nested import with_first_tensor
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.tensor_parallel.apply import own_regions
-from hyper_parallel.distributed.tensor_parallel.crossings import Crossing, crossings_of, ends_of_stage
+from hyper_parallel.distributed.tensor_parallel.boundaries import BoundaryCollective, collectives_of, ends_of_stage
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
-from hyper_parallel.models.analysis.proxy import with_first_tensor
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ def connect_with_hooks(model: nn.Module, plan: Plan, peers: Peers) -> None:
     if peers.tp is None:
         return
     replace_layer_forwards(model, plan, peers.tp, lambda forward: forward)
-    crossings = list(crossings_of(model, plan))  # those of other pipeline stages never run
+    collectives = list(collectives_of(model, plan))  # those of other pipeline stages never run
     for blocks in peers.stages if plan.strategy.sp else ():
-        crossings += ends_of_stage(blocks[0], blocks[-1])
-    for crossing in crossings:
-        _hook(model.get_submodule(crossing.module), crossing, peers.tp)
+        collectives += ends_of_stage(blocks[0], blocks[-1])
+    for collective in collectives:
+        _hook(model.get_submodule(collective.module), collective, peers.tp)
 
 
 def replace_layer_forwards(
@@ -53,12 +53,12 @@ def replace_layer_forwards(
             wrap(layer, partial(version_of(LAYER_FORWARDS[region.kind]), tp, layer), Order.PARALLEL)
 
 
-def _hook(module: nn.Module, crossing: Crossing, tp: TensorRanks) -> None:
-    move = getattr(tp, crossing.method)
-    if crossing.takes_layer:
+def _hook(module: nn.Module, collective: BoundaryCollective, tp: TensorRanks) -> None:
+    move = getattr(tp, collective.method)
+    if collective.takes_layer:
         move = partial(move, layer=module)
-    if crossing.side == "output":
+    if collective.side == "output":
         module.register_forward_hook(lambda _module, _args, output: move(output))
         return
-    move_arguments = move if crossing.side == "inputs" else partial(with_first_tensor, move)
+    move_arguments = move if collective.side == "inputs" else partial(with_first_tensor, move)
     module.register_forward_pre_hook(lambda _, *both: move_arguments(both), with_kwargs=True, prepend=True)

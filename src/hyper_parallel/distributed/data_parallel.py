@@ -17,7 +17,7 @@ from hyper_parallel.distributed.activations.apply import offload_policy
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import fp32_parameters
+from hyper_parallel.models.structure import fp32_parameters
 from hyper_parallel.platform import get_platform
 
 

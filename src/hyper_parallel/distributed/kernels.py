@@ -22,9 +22,9 @@ from hyper_parallel.core.kernels.twins import (
 from hyper_parallel.core.kernels.verdicts import Case, KernelVerdict
 from hyper_parallel.core.products import suits_grouped_kernel
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.analysis.projections import is_fused_experts
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.heads.cross_entropy import VocabularyRange
+from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import experts_implementation
 from hyper_parallel.platform import get_platform
 

@@ -1,22 +1,91 @@
 """The plan: where everything of a model lives, as plain data."""
 
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from hyper_parallel.config import MemoryConfig, Strategy
+from hyper_parallel.config.memory import BlockPart
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.distributed.activations.plan import ActivationPlan
-from hyper_parallel.distributed.expert_parallel.plan import ExpertLayer
 from hyper_parallel.distributed.mesh import AXES
-from hyper_parallel.distributed.pipeline.plan import PipelinePlan
+from hyper_parallel.distributed.pipeline.stage import Cuts
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
 from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
-from hyper_parallel.distributed.tensor_parallel.region import Region
+from hyper_parallel.models.analysis.probe import Behaviour
+
+Kind = Literal["attention", "mlp", "experts", "embedding", "head", "column", "row"]
+Parts = dict[BlockPart, tuple[str, ...]]
 
 
 class PlanData(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+@dataclass(frozen=True)
+class Region:
+    """Names are relative to the module that owns the region, and the empty name is that module.
+
+    `column` and `head` are one layer whose output is gathered, and `row` is one that takes its part of its input.
+    """
+
+    kind: Kind
+    splits: dict[str, Split]
+    """By parameter."""
+    entries: tuple[str, ...] = ("",)
+    """The modules whose inputs enter the region. The gradients of those are summed over the ranks."""
+    exit: str = ""
+    """The module whose output is summed over the ranks."""
+    partial: tuple[str, ...] = ()
+    """Whole parameters that are used inside, so that their gradients are summed over the ranks."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Attributes that count heads or features, with their values for one rank."""
+    wide_norms: dict[str, Split] = field(default_factory=dict)
+    """Norms that need the features of all ranks."""
+    ends_at_exit: bool = False
+    """Whether the owner returns the exit's output as it is."""
+
+
+@dataclass(frozen=True)
+class SharedExperts:
+    name: str
+    runs_first: bool
+    """Whether the model calls them before the routed experts."""
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    name: str
+    """Of the stacked experts, or of the adapters around them. It is a sharding unit of its own."""
+    count: int
+    splits: dict[str, Split]
+    """Over `ep`, by the parameter's name within the module. Those not named stay with the block."""
+    shared: SharedExperts | None
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    cuts: Cuts
+    traits: Behaviour
+    """Of the proxy model, since no rank has enough of the model to probe it. Stored plans have this name."""
+
+
+class BlockActivations(PlanData):
+    parts: Parts
+    """The block's modules of each kind, by their names within it."""
+    recompute: Literal["none", "selective", "full"] | tuple[BlockPart, ...] = "none"
+    """`selective` keeps the results of matrix products and fused attention."""
+    swap: Literal["none", "attention", "block"] = "none"
+    """Whose saved tensors go to the host. A block that is recomputed as a whole is also swapped as a whole."""
+
+    def modules_of(self, *kinds: BlockPart) -> list[str]:
+        """The outermost modules of these kinds: a norm inside attention goes with it."""
+        names = [name for kind in kinds for name in self.parts[kind]]
+        return [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
+
+
+class ActivationPlan(PlanData):
+    blocks: dict[str, BlockActivations] = {}
 
 
 class ParameterPlan(PlanData):

@@ -7,7 +7,7 @@ from torch import nn
 
 from hyper_parallel.core.fully_shard.saving import guard_save_pretrained
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 
 logger = logging.getLogger(__name__)
 

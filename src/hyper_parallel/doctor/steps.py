@@ -15,7 +15,7 @@ from hyper_parallel.data import Row
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.doctor.check import Check, Finding
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.analysis.structure import ordinary_tokens
+from hyper_parallel.models.structure import ordinary_tokens
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 from hyper_parallel.trainer.step import take_step

@@ -14,7 +14,7 @@ from hyper_parallel.core.side_group import side_group
 from hyper_parallel.errors import RunError
 from hyper_parallel.integration.prepare import without_compile
 from hyper_parallel.integration.whole_state import gather_to_first_rank
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 
 _WAIT_FOR_OTHERS = timedelta(minutes=5)
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import block_class_names
 
 _WRAPPED = "_checkpoint_wrapped_module"

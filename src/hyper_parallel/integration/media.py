@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from hyper_parallel.core.nested import map_tensors
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import find_blocks, stock_model
+from hyper_parallel.models.structure import find_blocks, stock_model
 
 
 def text_decoder(model: nn.Module) -> nn.Module:

@@ -27,9 +27,9 @@ from hyper_parallel.integration.fsdp_plugin import (
     units_of,
 )
 from hyper_parallel.integration.whole_state import fsdp2_load_full_state_dict, leave_weights_to_first_rank
-from hyper_parallel.models.analysis.structure import find_blocks, fp32_parameters, stock_model
 from hyper_parallel.models.hub_kernels import settle_hub_kernels
 from hyper_parallel.models.lora import refuse_shared_adapters
+from hyper_parallel.models.structure import find_blocks, fp32_parameters, stock_model
 from hyper_parallel.platform import get_platform
 
 _QUANTIZED_CLASSES = ("Params4bit", "Int8Params")  # of bitsandbytes, which need not be installed

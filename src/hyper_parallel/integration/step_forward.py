@@ -26,9 +26,9 @@ from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.tensor_parallel.transfers import gather_along, paired
 from hyper_parallel.integration.media import split_at_decoder, text_decoder
 from hyper_parallel.integration.rows import read_rows
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.loss import Losses
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.models.analysis.proxy import recorded
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.structure import stock_model
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.analysis.structure import enclosing, find_blocks
+from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.models.transformers_private import initialise_module
 from hyper_parallel.platform import Platform, get_platform
 

@@ -19,10 +19,10 @@ from transformers import PreTrainedModel
 
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.projections import as_projection
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.models.initial_values import given_memory, seed_for
+from hyper_parallel.models.projections import as_projection
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"

@@ -18,7 +18,6 @@ from hyper_parallel.errors import DataError
 from hyper_parallel.models.analysis.inputs import ReadInputs, refuse_unread
 from hyper_parallel.models.analysis.packing_check import NO_DOCUMENT_KERNEL
 from hyper_parallel.models.analysis.probe import Behaviour, probe
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.balance import RouterLog, balance_loss_state
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.heads.cross_entropy import (
@@ -28,6 +27,7 @@ from hyper_parallel.models.heads.cross_entropy import (
     recomputed_cross_entropy,
 )
 from hyper_parallel.models.mixers.attention import attending_by_document, uses_dense_masks
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 from hyper_parallel.platform import Platform
 

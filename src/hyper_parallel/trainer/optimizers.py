@@ -11,7 +11,7 @@ from hyper_parallel.core.optimizer.base import Optimizer
 from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
 from hyper_parallel.core.optimizer.muon import Muon
 from hyper_parallel.distributed import plan_of
-from hyper_parallel.models.analysis.structure import hidden_matrices, norms_and_biases
+from hyper_parallel.models.structure import hidden_matrices, norms_and_biases
 
 
 def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimizer]:

@@ -28,9 +28,9 @@ from hyper_parallel.distributed import ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.kernels import head_widths
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.models.analysis.structure import ordinary_tokens, random_tokens
 from hyper_parallel.models.build import build_on_meta, load_model_config
 from hyper_parallel.models.shrink import Keep
+from hyper_parallel.models.structure import ordinary_tokens, random_tokens
 from hyper_parallel.objectives import Objective
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.models.analysis.structure import find_blocks
 from hyper_parallel.models.balance import Routers
+from hyper_parallel.models.structure import find_blocks
 
 Choices = dict[tuple[str, int, int], list[tuple[Tensor, Tensor]]]
 """For a block, a number of candidates and `k`: each call's scores and chosen indices, token by token."""

@@ -29,9 +29,9 @@ from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.analysis.structure import find_blocks, ordinary_tokens
 from hyper_parallel.models.build import build_described, build_on_meta, load_model_config
 from hyper_parallel.models.shrink import Keep, shrink_config, without_dropout
+from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare

@@ -13,7 +13,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import in_flight
 from hyper_parallel.auto_parallel.sapp_ppb import Block, Option, Room, balance
 from hyper_parallel.config.memory import BlockRecompute
-from hyper_parallel.distributed.pipeline.plan import resolve_layers
+from hyper_parallel.distributed.planning.pipeline import resolve_layers
 
 RECOMPUTE_SETTINGS: tuple[BlockRecompute, ...] = ("none", ("norm",), "selective", ("mlp",), "full")
 _TRIES = 4

@@ -16,10 +16,9 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions, Ends, Tracer
 from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
 from hyper_parallel.config.memory import BlockRecompute
-from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
-from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.distributed.plan import BlockActivations, Plan
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.objectives import Objective
 
 Value = TypeVar("Value")

@@ -8,13 +8,13 @@ from torch import nn
 
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.config import MemoryConfig, ModelConfig, RunConfig, Strategy
-from hyper_parallel.distributed.activations.plan import plan_activations
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.planning.activations import plan_activations
+from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError, ModelError
-from hyper_parallel.models.analysis.projections import is_fused_experts
-from hyper_parallel.models.analysis.structure import find_blocks, stock_model
 from hyper_parallel.models.build import build_described
+from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.structure import find_blocks, stock_model
 
 _COUNTS_BLOCKS = re.compile("idx|index|_id$|layer_num")
 

@@ -15,10 +15,9 @@ from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrappe
 from hyper_parallel.core.activation_memory.policy import SwapPolicy
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
+from hyper_parallel.core.modules import callable_children
 from hyper_parallel.core.wrap import Order, wrap, wrappers_of
 from hyper_parallel.distributed.activations.compile import Compiled, Compiler, Compiling
-from hyper_parallel.distributed.activations.parts import callable_children
-from hyper_parallel.distributed.activations.plan import BlockActivations
 from hyper_parallel.distributed.activations.policies import (
     attention_swap_policy,
     large_tensor_policy,
@@ -26,7 +25,7 @@ from hyper_parallel.distributed.activations.policies import (
     selective_policy,
 )
 from hyper_parallel.distributed.mesh import Meshes
-from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.plan import BlockActivations, Plan
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.transformers_private import checkpoints_outside_forward
 from hyper_parallel.platform import get_platform

@@ -14,11 +14,11 @@ from torch.nn import functional
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within, has_document_kernels
 from hyper_parallel.core.attention.tiles import Tile, find_tiles, suits_flash
+from hyper_parallel.core.nested import with_first_tensor
 from hyper_parallel.distributed.context_parallel.interface import Attention, attend_with, attention_replaced
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.context_parallel.ulysses import to_own_heads, to_own_tokens
-from hyper_parallel.models.analysis.proxy import with_first_tensor
 from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
 
 _SPLIT_ATTRIBUTE = "_hyper_parallel_split"

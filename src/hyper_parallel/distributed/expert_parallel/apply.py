@@ -13,10 +13,10 @@ from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.dtensor.split import Share, share_of
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
-from hyper_parallel.distributed.expert_parallel.plan import ExpertLayer, stacked_experts
 from hyper_parallel.distributed.expert_parallel.shared import Overlap
 from hyper_parallel.distributed.mesh import Meshes
-from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.plan import ExpertLayer, Plan
+from hyper_parallel.models.projections import stacked_experts
 from hyper_parallel.platform import get_platform
 
 

@@ -1,6 +1,5 @@
 """Moving the call of a layer's shared experts into the time when its tokens travel."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,33 +7,6 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.wrap import Forward, Order, wrap
-from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
-from hyper_parallel.models.analysis.projections import as_projection, find_projections
-from hyper_parallel.models.analysis.proxy import is_same
-
-
-@dataclass(frozen=True)
-class SharedExperts:
-    name: str
-    runs_first: bool
-    """Whether the model calls them before the routed experts."""
-
-
-def find_shared_experts(flow: Dataflow, routed: str) -> SharedExperts | None:
-    """A sibling of the `routed` experts that maps their parent's input to an output which they do not need."""
-    parent, order = routed.rpartition(".")[0], list(flow.calls)
-    if parent in flow.proxy.blocks or len(flow.calls.get(parent, ())) != 1:
-        return None
-    hidden = flow.calls[parent][0].hidden
-    for own, module in flow.proxy.model.get_submodule(parent).named_children():
-        name = f"{parent}.{own}"
-        is_network = name != routed and not as_projection(module) and any(find_projections(module))
-        if is_network and len(flow.calls.get(name, ())) == 1:
-            call, runs_first = flow.calls[name][0], order.index(name) < order.index(routed)
-            is_plain = len(call.args) == 1 and not call.kwargs and isinstance(call.output, Tensor)
-            if is_plain and _is_alias(call.hidden, hidden) and call.output.shape == call.hidden.shape:
-                return SharedExperts(name, runs_first) if not runs_first or _can_wait(flow, name, routed) else None
-    return None
 
 
 class Overlap:
@@ -80,26 +52,8 @@ class Overlap:
         if self._input is None or self._output is None:
             return forward(hidden)
         given, output, self._input, self._output = self._input, self._output, None, None
-        return output.view_as(hidden) if _is_alias(hidden, given) else forward(hidden)
+        return output.view_as(hidden) if is_alias(hidden, given) else forward(hidden)
 
 
-def _is_alias(tensor: Tensor, other: Tensor) -> bool:
+def is_alias(tensor: Tensor, other: Tensor) -> bool:
     return (tensor.data_ptr(), tensor.numel(), tensor.size(-1)) == (other.data_ptr(), other.numel(), other.size(-1))
-
-
-@torch.no_grad()
-def _can_wait(flow: Dataflow, name: str, routed: str) -> bool:
-    """Whether nothing reads the output of `name` before the `routed` experts run."""
-    model, parent = flow.proxy.model, name.rpartition(".")[0]
-    call, real = flow.calls[parent][0], flow.calls[name][0].output
-    promised = torch.full_like(real, torch.nan)
-
-    def fulfil(*_: Any) -> None:
-        promised.copy_(real)
-
-    with (
-        wrap(model.get_submodule(name), lambda *_: promised, Order.STEP),
-        model.get_submodule(routed).register_forward_hook(fulfil),
-    ):
-        output = model.get_submodule(parent)(*call.args, **call.kwargs)
-    return is_same(tensors_in(output)[0], tensors_in(call.output)[0])

@@ -22,8 +22,8 @@ from hyper_parallel.distributed.pipeline.schedule import Action, Schedule, make_
 from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError, DataError
-from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
-from hyper_parallel.models.analysis.structure import fp32_parameters, stock_model
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import fp32_parameters, stock_model
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)

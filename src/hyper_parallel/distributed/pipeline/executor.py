@@ -12,8 +12,8 @@ from hyper_parallel.batch import Batch
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.pipeline.links import Links, StageMessage
 from hyper_parallel.distributed.pipeline.reductions import Reductions
-from hyper_parallel.distributed.pipeline.schedule import Action, Kind
-from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.pipeline.schedule import Action
+from hyper_parallel.distributed.plan import Kind, Plan
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.loss import LanguageModelLoss, Losses
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.models.analysis.proxy import with_first_tensor
+from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.models.forward import forward_replaced
 
 Carried = Sequence[Tensor | None]

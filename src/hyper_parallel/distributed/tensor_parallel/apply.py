@@ -9,14 +9,13 @@ from hyper_parallel.core.collectives import reduce_over, summed
 from hyper_parallel.core.dtensor.split import Share
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.mesh import Meshes
-from hyper_parallel.distributed.plan import ParameterPlan, Plan
+from hyper_parallel.distributed.plan import ParameterPlan, Plan, Region
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.random_streams import separate_random_streams
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
-from hyper_parallel.distributed.tensor_parallel.region import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import set_sizes
-from hyper_parallel.models.analysis.projections import as_projection, find_projections
 from hyper_parallel.models.heads.cross_entropy import VocabularyRange
+from hyper_parallel.models.projections import as_projection, find_projections
 
 
 def split_tensors(model: nn.Module, plan: Plan, meshes: Meshes) -> TensorRanks | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hyper_parallel.distributed.plan import Kind
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
-from hyper_parallel.distributed.tensor_parallel.region import Kind
 
 
 def split_embedding_forward(tp: TensorRanks, layer: nn.Module, own_forward: Callable, input_ids: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import summed
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.core.nested import map_tensors
+from hyper_parallel.core.nested import map_tensors, with_first_tensor
 from hyper_parallel.distributed.tensor_parallel import transfers
-from hyper_parallel.models.analysis.proxy import with_first_tensor
 
 _TOKENS = 1
 

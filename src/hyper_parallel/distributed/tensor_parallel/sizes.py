@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from hyper_parallel.distributed.tensor_parallel.region import joined
+from hyper_parallel.core.modules import joined
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "num_query_heads", "attention_heads")
 _KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads")

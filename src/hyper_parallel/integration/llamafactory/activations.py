@@ -12,7 +12,7 @@ from hyper_parallel.distributed.activations.policies import products_policy
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.fsdp_plugin import is_checkpointed_by_accelerate
 from hyper_parallel.integration.llamafactory.arguments import HyperParallelArguments
-from hyper_parallel.models.analysis.proxy import configs_of
+from hyper_parallel.models.structure import configs_of
 
 
 def install_activation_mode(model: nn.Module, block_names: Sequence[str], hp_args: HyperParallelArguments) -> None:

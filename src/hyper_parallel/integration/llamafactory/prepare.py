@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.planner import ShardingPlanner
+from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.checkpoints import name_parameters
 from hyper_parallel.integration.fsdp_plugin import precision_of

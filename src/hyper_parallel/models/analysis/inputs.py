@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.utils import TransformersKwargs
 
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 
 _ATTRIBUTE = "_hyper_parallel_read_inputs"
 # transformers' own decorators, attention kernels and loss function read these.

@@ -18,10 +18,10 @@ from transformers import AttentionInterface
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import has_document_kernels
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.mixers.attention import attending_by_document, uses_dense_masks
 from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
+from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
 NO_DOCUMENT_KERNEL = "this device has no attention kernel for documents"

@@ -13,10 +13,10 @@ from torch.nn import functional
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
 from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance
-from hyper_parallel.models.analysis.structure import random_tokens, stock_model
 from hyper_parallel.models.balance import Routers, find_routers
 from hyper_parallel.models.forward import forward_replaced, run_model
 from hyper_parallel.models.heads.cross_entropy import LogitTransform
+from hyper_parallel.models.structure import random_tokens, stock_model
 from hyper_parallel.platform import Platform
 
 _LENGTH = 12

@@ -7,7 +7,7 @@ depend on which, so a planner can measure how a model may be split and need not 
 import copy
 import math
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,15 +21,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from hyper_parallel.core.buffers import alias_of
-from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.host import make_room_on_stack
-from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
-from hyper_parallel.models.analysis.structure import find_blocks, random_tokens, stock_model
 from hyper_parallel.models.config_checks import unusable
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.hub_kernels import without_hub_kernels
 from hyper_parallel.models.initial_values import draw_initial_values
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import configs_of, find_blocks, random_tokens, stock_model
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 from hyper_parallel.platform import get_platform
 
@@ -114,11 +114,6 @@ def keeping_no_tensors() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
 
 
-def configs_of(model: nn.Module) -> list[Any]:
-    found = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())
-
-
 @dataclass
 class Call:
     args: tuple[Any, ...]
@@ -142,12 +137,6 @@ def recorded(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[str, lis
         for name, module in modules:
             hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
         yield calls
-
-
-def with_first_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """The hidden states are the first tensor among a layer's arguments, and among its results."""
-    changes = iter([change])
-    return map_tensors(lambda tensor: next(changes, lambda same: same)(tensor), value)
 
 
 def upstream(starts: Iterable[Node | None], stop_at: Collection[Node | None] = ()) -> set[Node]:

@@ -19,7 +19,7 @@ from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.core.kernels.attention import outruns_sdpa
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.analysis.proxy import configs_of
+from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 from hyper_parallel.platform import get_platform
 

@@ -18,8 +18,8 @@ from torch.nn import functional
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in
-from hyper_parallel.models.analysis.structure import find_blocks
 from hyper_parallel.models.forward import forward_replaced
+from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.platform import get_platform
 
 _ATTRIBUTE = "_hyper_parallel_position_tables"

@@ -10,7 +10,7 @@ from torch import nn
 
 from hyper_parallel.core.dtensor.split import chunk_range
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.analysis.structure import hidden_matrices
+from hyper_parallel.models.structure import hidden_matrices
 
 
 def model_state_bytes(

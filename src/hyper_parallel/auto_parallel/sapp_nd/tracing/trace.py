@@ -23,17 +23,15 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import (
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
-from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, instead, wrap
-from hyper_parallel.distributed.activations.parts import Parts
 from hyper_parallel.distributed.context_parallel.interface import attention_replaced
-from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.plan import Parts, Plan
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.analysis.projections import find_projections, is_fused_experts
-from hyper_parallel.models.analysis.proxy import configs_of, with_first_tensor
-from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
+from hyper_parallel.models.projections import find_projections, is_fused_experts
+from hyper_parallel.models.structure import configs_of, stock_model
 from hyper_parallel.models.transformers_private import set_attention_implementation
 
 _UNMASKED = "hyper_parallel_unmasked"

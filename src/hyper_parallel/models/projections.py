@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -100,6 +101,10 @@ def choose_matrix_library(model: nn.Module, blocks: Iterable[str]) -> None:
 def is_fused_experts(module: nn.Module) -> bool:
     """Whether `module` follows transformers' interface for experts that are stacked in 3-D parameters."""
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
+
+
+def stacked_experts(module: nn.Module) -> Any:
+    return module.get_base_layer() if isinstance(module, ParamWrapper) else module
 
 
 @cache

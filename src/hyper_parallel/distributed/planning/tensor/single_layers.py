@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
-from hyper_parallel.distributed.tensor_parallel.measure import NotUnderstoodError
-from hyper_parallel.distributed.tensor_parallel.region import Kind, Region
-from hyper_parallel.models.analysis.projections import Projection, as_projection
+from hyper_parallel.distributed.plan import Kind, Region
+from hyper_parallel.distributed.planning.tensor.measure import NotUnderstoodError
+from hyper_parallel.models.analysis.dataflow import Dataflow
 from hyper_parallel.models.analysis.proxy import leaves_among, upstream
+from hyper_parallel.models.projections import Projection, as_projection
 from hyper_parallel.models.transformers_private import gate_of_experts
 
 _GROUPED_PRODUCT_ALIGNMENT = 16  # bytes

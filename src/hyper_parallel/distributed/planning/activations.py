@@ -1,39 +1,20 @@
-"""What each block recomputes and swaps, as plain data."""
+"""What each block recomputes and swaps."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.config.memory import BlockPart, BlockRecompute
-from hyper_parallel.distributed.activations.parts import Parts, find_parts
-from hyper_parallel.distributed.tensor_parallel.region import Region
+from hyper_parallel.core.modules import callable_children, enclosing
+from hyper_parallel.distributed.plan import ActivationPlan, BlockActivations, Parts, Region
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import enclosing, stock_model
+from hyper_parallel.models.structure import is_norm, stock_model
 
-
-class BlockActivations(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    parts: Parts
-    """The block's modules of each kind, by their names within it."""
-    recompute: Literal["none", "selective", "full"] | tuple[BlockPart, ...] = "none"
-    """`selective` keeps the results of matrix products and fused attention."""
-    swap: Literal["none", "attention", "block"] = "none"
-    """Whose saved tensors go to the host. A block that is recomputed as a whole is also swapped as a whole."""
-
-    def modules_of(self, *kinds: BlockPart) -> list[str]:
-        """The outermost modules of these kinds: a norm inside attention goes with it."""
-        names = [name for kind in kinds for name in self.parts[kind]]
-        return [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
-
-
-class ActivationPlan(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    blocks: dict[str, BlockActivations] = {}
+_REGION_KINDS: dict[str, BlockPart] = {"attention": "attention", "mlp": "mlp", "experts": "mlp"}
+# For the modules in which the planner finds nothing to split, or that it cannot trace.
+_CLASS_NAMES: dict[BlockPart, str] = {"attention": "Attention|Attn", "mlp": "MLP|Mlp|Mo[eE](Block)?$|FFN|FeedForward"}
 
 
 def plan_activations(
@@ -48,7 +29,7 @@ def plan_activations(
         if block := enclosing(owner, within):
             within[block].append((owner, region))
     planned = {
-        name: _plan_block(find_parts(model, name, within[name]), recompute, memory.swap)
+        name: _plan_block(_find_parts(model, name, within[name]), recompute, memory.swap)
         for name, recompute in zip(blocks, memory.recompute_by_block(len(blocks)), strict=True)
     }
     _refuse_missing_parts(planned, memory, architecture)
@@ -82,3 +63,22 @@ def _refuse_missing_parts(blocks: Mapping[str, BlockActivations], memory: Memory
             f"{memory.setting('recompute')} names {missing[0]}, but those blocks of {architecture} have no "
             f"{missing[0]} module. Leave it out, or use selective or full."
         )
+
+
+def _find_parts(model: nn.Module, block_name: str, regions: Sequence[tuple[str, Region]]) -> Parts:
+    """Attention and MLP are whole children of the block, so an MLP of experts includes its router."""
+    block = model.get_submodule(block_name)
+    kinds = {name: _kind_of(child, f"{block_name}.{name}", regions) for name, child in callable_children(block)}
+    return {
+        "attention": tuple(name for name, kind in kinds.items() if kind == "attention"),
+        "mlp": tuple(name for name, kind in kinds.items() if kind == "mlp"),
+        "norm": tuple(name for name, module in block.named_modules() if name and is_norm(module)),
+    }
+
+
+def _kind_of(module: nn.Module, name: str, regions: Sequence[tuple[str, Region]]) -> BlockPart | None:
+    inside = {_REGION_KINDS.get(region.kind) for owner, region in regions if f"{owner}.".startswith(f"{name}.")}
+    if name.endswith(".self_attn") or "attention" in inside:
+        return "attention"
+    named = (kind for kind, pattern in _CLASS_NAMES.items() if re.search(pattern, type(module).__name__))
+    return next(named, "mlp" if "mlp" in inside else None)

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.core.modules import joined
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
-from hyper_parallel.distributed.tensor_parallel.measure import Measurement, NotUnderstoodError
-from hyper_parallel.distributed.tensor_parallel.region import Region, joined
-from hyper_parallel.distributed.tensor_parallel.single_layers import experts_region, lone_projection, vocabulary_region
+from hyper_parallel.distributed.plan import Region
+from hyper_parallel.distributed.planning.tensor.measure import Measurement, NotUnderstoodError
+from hyper_parallel.distributed.planning.tensor.single_layers import experts_region, lone_projection, vocabulary_region
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.analysis.projections import is_fused_experts
-from hyper_parallel.models.analysis.structure import has_dropout
+from hyper_parallel.models.analysis.dataflow import Dataflow, PossibleRegion
+from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.structure import has_dropout
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Inference:
             self.regions.append((owner, region))
             self._taken.update(params.values())
 
-    def _measure(self, candidate: Candidate) -> Region:
+    def _measure(self, candidate: PossibleRegion) -> Region:
         key = self._kind_of(candidate)
         if key not in self._measured:
             measurement = Measurement(self.flow, candidate)
@@ -91,7 +92,7 @@ class Inference:
             raise result
         return result
 
-    def _kind_of(self, candidate: Candidate) -> Any:
+    def _kind_of(self, candidate: PossibleRegion) -> Any:
         """Equal for the candidates of blocks that differ only in their weights and their number."""
         flow, prefix = self.flow, f"{candidate.owner}."
         call, owner = flow.calls[candidate.owner][0], flow.proxy.model.get_submodule(candidate.owner)

@@ -2,39 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel.config import Strategy
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.distributed.dry_run import MismatchError, behaviour_of_divisible_loss, failure_means, refusing
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
-from hyper_parallel.distributed.tensor_parallel.dataflow import Dataflow
+from hyper_parallel.distributed.plan import PipelinePlan
+from hyper_parallel.distributed.planning.dry_run import (
+    MismatchError,
+    behaviour_of_divisible_loss,
+    failure_means,
+    refusing,
+)
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.analysis.dataflow import Dataflow
 from hyper_parallel.models.analysis.probe import Behaviour
 from hyper_parallel.models.analysis.proxy import (
     ProxyModel,
-    configs_of,
     is_same,
     keeping_no_tensors,
     leaves_among,
     recorded,
     upstream,
 )
-from hyper_parallel.models.analysis.structure import enclosing
 from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation
-
-
-@dataclass(frozen=True)
-class PipelinePlan:
-    cuts: Cuts
-    traits: Behaviour
-    """Of the proxy model, since no rank has enough of the model to probe it. Stored plans have this name."""
 
 
 def resolve_layers(strategy: Strategy, blocks: int, architecture: str) -> Strategy:

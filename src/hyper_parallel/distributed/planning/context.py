@@ -12,7 +12,12 @@ from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
-from hyper_parallel.distributed.dry_run import MismatchError, behaviour_of_divisible_loss, failure_means, refusing
+from hyper_parallel.distributed.planning.dry_run import (
+    MismatchError,
+    behaviour_of_divisible_loss,
+    failure_means,
+    refusing,
+)
 from hyper_parallel.models.analysis.proxy import Call, ProxyModel, is_same, recorded
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document

@@ -9,10 +9,10 @@ from functools import partial
 from torch import nn
 from torch.autograd.graph import Node
 
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.analysis.proxy import ProxyModel, keeping_no_tensors, leaves_among, recorded, upstream
-from hyper_parallel.models.analysis.structure import enclosing
 from hyper_parallel.models.forward import run_model
 
 TRACED_TOKENS = 6
@@ -20,7 +20,7 @@ _MODEL_OUTPUT = ""
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PossibleRegion:
     """Linear layers whose outputs go nowhere but into `row`. They may be a region."""
 
     owner: str
@@ -81,7 +81,7 @@ class Dataflow:
     def is_used_once(self, param_name: str) -> bool:
         return self._slots[self.proxy.model.get_parameter(param_name)] == 1
 
-    def candidates(self) -> Iterator[Candidate]:
+    def candidates(self) -> Iterator[PossibleRegion]:
         """The last layer first, so that in a chain the longest region is tried first."""
         for row in reversed(self.sources):
             block = enclosing(row, self.proxy.blocks)
@@ -93,7 +93,7 @@ class Dataflow:
                 while owner not in self.calls or not all(name.startswith(f"{owner}.") for name in private):
                     owner = owner.rpartition(".")[0]
                 sources = {source for source in self.sources[row] if source.startswith(f"{owner}.")}
-                yield Candidate(owner, row, frozenset(sources), frozenset(private))
+                yield PossibleRegion(owner, row, frozenset(sources), frozenset(private))
 
     def _note_nodes(self, names: Iterable[str]) -> None:
         for name in names:

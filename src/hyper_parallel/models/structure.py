@@ -1,7 +1,7 @@
 """Finding the parts of a stock model, from its structure and never from its name."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {}
 
 
-def enclosing(name: str, among: Container[str]) -> str | None:
-    """The innermost of these modules that has `name` inside it. Its time does not grow with their number."""
-    while name := name.rpartition(".")[0]:
-        if name in among:
-            return name
-    return None
+def configs_of(model: nn.Module) -> list[Any]:
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())
 
 
 def fp32_parameters(model: nn.Module) -> set[nn.Parameter]:

@@ -7,23 +7,23 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy
-from hyper_parallel.distributed.activations.plan import plan_activations
-from hyper_parallel.distributed.context_parallel.check import heads_by_attention
-from hyper_parallel.distributed.describe import describe_boundaries, describe_parameters
-from hyper_parallel.distributed.expert_parallel.plan import plan_experts
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.distributed.overrides import as_plain_data, match_modules, wanted_splits
-from hyper_parallel.distributed.pipeline.plan import plan_pipeline, resolve_layers
 from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.distributed.planning.activations import plan_activations
+from hyper_parallel.distributed.planning.context import heads_by_attention
+from hyper_parallel.distributed.planning.describe import describe_boundaries, describe_parameters
+from hyper_parallel.distributed.planning.experts import plan_experts
+from hyper_parallel.distributed.planning.overrides import as_plain_data, match_modules, wanted_splits
+from hyper_parallel.distributed.planning.pipeline import plan_pipeline, resolve_layers
+from hyper_parallel.distributed.planning.tensor.infer import Inference
+from hyper_parallel.distributed.planning.tensor.report import report_replicated
+from hyper_parallel.distributed.planning.tensor.sequence_check import plan_sequence_split
 from hyper_parallel.distributed.recipe_spec import MODEL_AXES, ModuleShardingSpec
-from hyper_parallel.distributed.tensor_parallel.dataflow import TRACED_TOKENS, Dataflow
-from hyper_parallel.distributed.tensor_parallel.infer import Inference
-from hyper_parallel.distributed.tensor_parallel.report import report_replicated
-from hyper_parallel.distributed.tensor_parallel.sequence_check import plan_sequence_split
 from hyper_parallel.errors import ConfigError, one_of
+from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS, Dataflow
 from hyper_parallel.models.analysis.proxy import ProxyModel, isolated, refuse_if_unrunnable
-from hyper_parallel.models.analysis.structure import find_blocks, stock_model
 from hyper_parallel.models.lora import refuse_shared_adapters
+from hyper_parallel.models.structure import find_blocks, stock_model
 
 _BUDGET_NOTE = "Only train, estimate and search fit a run to memory.budget_gib. Here recompute=auto recomputes nothing."
 

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement, placement_text
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import enclosing
 from hyper_parallel.models.lora import stock_name
 
 _SPEC = TypeAdapter(ModuleShardingSpec)

@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.tensor_parallel.infer import Inference
+from hyper_parallel.distributed.planning.tensor.infer import Inference
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.structure import enclosing, stock_model
 from hyper_parallel.models.lora import stock_name
+from hyper_parallel.models.structure import stock_model
 
 
 def report_replicated(model: nn.Module, plan: Plan, found: Inference) -> tuple[str, ...]:

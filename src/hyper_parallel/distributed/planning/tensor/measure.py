@@ -19,14 +19,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.core.modules import joined
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.wrap import Order, instead, wrap
-from hyper_parallel.distributed.tensor_parallel.dataflow import Candidate, Dataflow
-from hyper_parallel.distributed.tensor_parallel.region import Region, joined
+from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
-from hyper_parallel.models.analysis.projections import find_projections
+from hyper_parallel.models.analysis.dataflow import Dataflow, PossibleRegion
 from hyper_parallel.models.analysis.proxy import is_same, leaves_among, recorded, upstream
-from hyper_parallel.models.analysis.structure import is_norm
+from hyper_parallel.models.projections import find_projections
+from hyper_parallel.models.structure import is_norm
 
 
 class NotUnderstoodError(Exception):
@@ -49,7 +50,7 @@ class _RefusingEmptyAttention(TorchFunctionMode):
 
 
 class Measurement:
-    def __init__(self, flow: Dataflow, candidate: Candidate) -> None:
+    def __init__(self, flow: Dataflow, candidate: PossibleRegion) -> None:
         self._flow, self._prefix = flow, candidate.owner
         self._owner = flow.proxy.model.get_submodule(candidate.owner)
         self._projections = dict(find_projections(self._owner))

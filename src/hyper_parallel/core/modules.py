@@ -1,0 +1,28 @@
+"""A tree of modules, and the dotted names in it."""
+
+from collections.abc import Container
+
+from torch import nn
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}".strip(".")
+
+
+def enclosing(name: str, among: Container[str]) -> str | None:
+    """The innermost of these modules that has `name` inside it. Its time does not grow with their number."""
+    while name := name.rpartition(".")[0]:
+        if name in among:
+            return name
+    return None
+
+
+def callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Lists and dicts of modules are never called, so their members count in their place."""
+    found = []
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            found += [(f"{name}.{inner}", member) for inner, member in callable_children(child)]
+        else:
+            found.append((name, child))
+    return found

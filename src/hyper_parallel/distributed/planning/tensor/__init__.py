@@ -1,0 +1,1 @@
+"""Finding what tensor and sequence parallelism can split."""
