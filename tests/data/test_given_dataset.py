@@ -4,6 +4,7 @@ from datasets import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from hyper_parallel.data import collate, given
 from hyper_parallel.errors import ConfigError, DataError
 from tests.support.data import evaluation_rows, ids_of, training_rows
+from tests.support.runs import write_records
 
 RECORDS = [
     {"text": f"text {n}", "reward": n / 2, "good": n % 3 == 0, "notes": [{"by": "ab"[n % 2]}] if n % 4 else None}
@@ -61,7 +62,7 @@ def test_a_streamed_dataset_resumes(prepare, dataset, small_windows):
         assert ids_of(next(resumed).rows) == ids_of(next(steps).rows)
 
 
-def test_a_dataset_dict_is_evaluated_on_unless_the_config_says_otherwise(prepare, dataset):
+def test_a_dataset_dict_is_evaluated_on_unless_the_config_says_otherwise(tmp_path, prepare, dataset):
     splits = DatasetDict(train=dataset.select(range(20)), test=dataset.take(3), validation=dataset.skip(25))
     prepared = prepare(dataset=splits)
     assert (len(prepared.training["train"]), len(prepared.evaluation["validation"])) == (20, 5)
@@ -69,6 +70,8 @@ def test_a_dataset_dict_is_evaluated_on_unless_the_config_says_otherwise(prepare
     prepared = prepare(dataset=splits, eval=0.1)
     assert len(evaluation_rows(prepared)) == 2
     assert "These splits of the DatasetDict are not used: test, validation." in prepared.notes
+    prepared = prepare(dataset=splits, eval=["test", write_records(tmp_path / "a.jsonl", RECORDS[:2])])
+    assert {name: len(rows) for name, rows in prepared.evaluation.items()} == {"test": 3, "a.jsonl": 2}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """A `datasets` Dataset that a program gives in place of `data.train`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from hyper_parallel.config import DataConfig, Source
 from hyper_parallel.data.reading.arrow import read_tables
 from hyper_parallel.data.reading.files import ReadingHints
 from hyper_parallel.data.reading.records import Piece, Place
-from hyper_parallel.data.reading.sources import EVAL_SPLITS, OpenSource
+from hyper_parallel.data.reading.sources import EVAL_SPLITS, OpenSource, sources_of
 from hyper_parallel.errors import ConfigError, DataError
 
 _RECORDS_AT_ONCE = 128
@@ -22,7 +22,7 @@ class GivenDataset:
 
     parts = 1
 
-    def __init__(self, dataset: Any, name: str) -> None:
+    def __init__(self, dataset: Any, source: Source) -> None:
         import datasets  # it takes a second to import, and local files do without it
 
         if not isinstance(dataset, datasets.Dataset):
@@ -41,7 +41,7 @@ class GivenDataset:
         self._dataset = dataset.with_format("arrow", None if shown["output_all_columns"] else shown["columns"])
         self._outline = self._measure()
         # As its revision, the content keeps unfinished caches of different Datasets apart.
-        self.source = Source(path=name, revision=self._outline)
+        self.source = source.model_copy(update={"revision": self._outline})
         self.local_files: list[Path] = []
 
     def identities(self) -> list[Any]:
@@ -75,10 +75,26 @@ def open_given(dataset: Any, data: DataConfig) -> tuple[list[OpenSource], list[O
     import datasets
 
     if not isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
-        return [GivenDataset(dataset, "dataset")], [], []
+        return [GivenDataset(dataset, Source(path="dataset"))], [], []
     if "train" not in dataset:
         raise DataError(f"The DatasetDict has no split 'train', only {', '.join(dataset)}. Give one of its Datasets.")
-    evaluated = [split for split in EVAL_SPLITS if split in dataset and data.eval is None][:1]
-    unused = [split for split in dataset if split not in ("train", *evaluated)]
+    usual = [Source(path=split) for split in EVAL_SPLITS if split in dataset]
+    evaluated = usual[:1] if data.eval is None else _named_splits(data, dataset)
+    unused = [split for split in dataset if split not in ("train", *(each.path for each in evaluated))]
     notes = [f"These splits of the DatasetDict are not used: {', '.join(unused)}."] if unused else []
-    return [GivenDataset(dataset["train"], "train")], [GivenDataset(dataset[each], each) for each in evaluated], notes
+    train = GivenDataset(dataset["train"], Source(path="train"))
+    return [train], [GivenDataset(dataset[each.path], each) for each in evaluated], notes
+
+
+def without_splits(data: DataConfig, dataset: Any) -> DataConfig:
+    """With only those sources that are looked for on disk or on the Hub."""
+    if not (splits := _named_splits(data, dataset)):
+        return data
+    return data.model_copy(update={"eval": tuple(each for each, _ in sources_of(data) if each not in splits)})
+
+
+def _named_splits(data: DataConfig, dataset: Any) -> list[Source]:
+    if data.train or not isinstance(dataset, Mapping):
+        return []
+    bare = [each for each, _ in sources_of(data) if not (each.name or each.split or each.revision)]
+    return [each for each in bare if each.path in dataset]

@@ -13,7 +13,7 @@ from hyper_parallel.data.cache.content import content_checksum
 from hyper_parallel.data.cache.folders import cache_root, digest
 from hyper_parallel.data.cache.row_index import cached_rows
 from hyper_parallel.data.cache.tokens import CachedTokens, cached_tokens
-from hyper_parallel.data.given import open_given
+from hyper_parallel.data.given import open_given, without_splits
 from hyper_parallel.data.labelling.encoder import Encoder
 from hyper_parallel.data.labelling.labeller import (
     Labeller,
@@ -93,10 +93,11 @@ def prepare_data(
     schema = FieldSchema.of(token_fields, document_fields)
     _check_field_names(data, schema)
     given_train, given_evaluation, given_notes = ([], [], []) if dataset is None else open_given(dataset, data)
-    opened = opened or open_hub_sources(data, resolve_hub_sources(data))
-    sources = [opened.get(place) or open_source(*each, data.streaming) for place, each in enumerate(sources_of(data))]
-    train = _named(given_train or sources[: len(data.train)])
-    evaluation = _named(given_evaluation or sources[len(data.train) :])
+    rest = without_splits(data, dataset)
+    opened = opened or open_hub_sources(rest, resolve_hub_sources(rest))
+    sources = [opened.get(place) or open_source(*each, data.streaming) for place, each in enumerate(sources_of(rest))]
+    train = _named(given_train + sources[: len(data.train)])
+    evaluation = _named(given_evaluation + sources[len(data.train) :])
     work = _Preparation(data, tokenizer, vocab_size, seed, workers or usable_cores(), schema)
     # First, since they are small and may have a mistake.
     evaluated = {name: work.tokens(f"data.eval ({name})", source) for name, source in evaluation.items()}

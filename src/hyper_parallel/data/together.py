@@ -14,6 +14,7 @@ from hyper_parallel.config import DataConfig
 from hyper_parallel.core.agreement import broadcast_json, gather_json
 from hyper_parallel.core.patience import outside_timeout
 from hyper_parallel.data.cache.folders import digest
+from hyper_parallel.data.given import without_splits
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
 from hyper_parallel.data.reading.data_sets import Revision, datasets_cache
 from hyper_parallel.data.reading.sources import OpenSource, open_hub_sources, resolve_hub_sources
@@ -34,7 +35,7 @@ def prepare_on_ranks(
     dataset: Any = None,
 ) -> PreparedData:
     """`prepare_data` on every rank of a world. Hosts may share a cache, or each build their own."""
-    opened = _open_hub_sources(data)
+    opened = _open_hub_sources(without_splits(data, dataset))
     prepared = outside_timeout(
         lambda: prepare_data(
             data,
