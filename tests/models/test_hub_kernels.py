@@ -20,13 +20,13 @@ from hyper_parallel import Strategy, fully_shard, parallelize
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.activation_memory import checkpoint_wrapper
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.core.wrap import Order, instead, wrap, wrappers_of
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.llamafactory import HyperParallelArguments, HyperParallelTrainer, fsdp2_prepare_model
 from hyper_parallel.integration.llamafactory.context_parallel import cp_prepare_model
 from hyper_parallel.integration.prepare import prepare_model
 from hyper_parallel.integration.transformers import Trainer
-from hyper_parallel.models.hub_kernels import import_bitsandbytes_without_its_kernel
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_model, uneven_rows
 from tests.support.ranks import on_ranks

@@ -1,6 +1,7 @@
 """A tree of modules, and the dotted names in it."""
 
-from collections.abc import Container
+import re
+from collections.abc import Container, Iterable
 
 from torch import nn
 
@@ -26,3 +27,11 @@ def callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
         else:
             found.append((name, child))
     return found
+
+
+def has_dropout(model: nn.Module, except_in: Iterable[nn.Module] = ()) -> bool:
+    """Whether training draws random numbers."""
+    modules = set(model.modules()).difference(*(each.modules() for each in except_in))
+    settings = ((name, value) for module in modules for name, value in vars(module).items())
+    is_rate = re.compile("^p$|drop|jitter|noise").search
+    return any(isinstance(value, float) and value > 0 and is_rate(name) for name, value in settings)

@@ -10,6 +10,7 @@ from torch import nn
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.hub_kernels import settle_hub_kernels
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.core.stale_optimizers import mark_replaced
 from hyper_parallel.distributed.activations.apply import Activations, manage_activations
@@ -21,12 +22,11 @@ from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.distributed.planning.planner import ShardingPlanner
+from hyper_parallel.distributed.planning.planner import ShardingPlanner, with_anatomy
 from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.hub_kernels import settle_hub_kernels
 from hyper_parallel.models.loss import LanguageModelLoss
 from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
@@ -162,7 +162,7 @@ def _plan_for(
         raise ConfigError(f"This plan is for a {given.architecture} with other parameters. Plan this model anew.")
     if memory not in (None, given.memory):
         raise ConfigError("A plan holds its own memory settings. Pass `memory` to the planner.")
-    return given
+    return with_anatomy(given, model)
 
 
 def _loss(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModelLoss:

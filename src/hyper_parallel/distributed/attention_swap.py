@@ -14,7 +14,7 @@ from hyper_parallel.distributed.apply import plan_of
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError, ModelError, one_of
-from hyper_parallel.models.structure import find_blocks
+from hyper_parallel.models.analysis import find_blocks
 
 __all__ = ["apply_attention_swap", "attention_swap_policy", "validate_attention_swap"]
 

@@ -17,7 +17,6 @@ from hyper_parallel.distributed.activations.apply import offload_policy
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.structure import fp32_parameters
 from hyper_parallel.platform import get_platform
 
 
@@ -58,7 +57,7 @@ def shard_data_parallel(
     options: dict[str, Any] = {
         "level": plan.strategy.zero,
         "transport": plan.strategy.transport,
-        "uncast_params": fp32_parameters(model),
+        "uncast_params": plan.anatomy.fp32_parameters_in(model),
     }
     rank = get_platform().get_rank()
     for layer in plan.experts_of(rank):

@@ -23,9 +23,7 @@ from hyper_parallel.core.kernels.verdicts import Case, KernelVerdict
 from hyper_parallel.core.products import suits_grouped_kernel
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.heads.cross_entropy import VocabularyRange
-from hyper_parallel.models.projections import is_fused_experts
-from hyper_parallel.models.structure import stock_model
-from hyper_parallel.models.transformers_private import experts_implementation
+from hyper_parallel.models.projections import is_fused_experts, multiplies_in_groups, use_eager_experts
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -49,8 +47,8 @@ def _choose(
     further: Iterable[Case] = (),
 ) -> list[KernelVerdict]:
     """Check the kernels that any sharded model calls, and the `further` ones."""
-    if not all(_is_aligned(module, dtype) for module in model.modules() if _multiplies_in_groups(module)):
-        stock_model(model).set_experts_implementation("eager")
+    if not all(_is_aligned(module, dtype) for module in model.modules() if multiplies_in_groups(module)):
+        use_eager_experts(model)
     if device_type != "cuda":
         return []
     # cuDNN builds a plan for each new length. It stays off, since a backward pass may repeat a forward at any time.
@@ -93,7 +91,7 @@ def _cases_of_a_step(
             yield from ((kernel, heads) for kernel in VARLEN)
             yield FLASH_TILES, AttentionCase(heads.dtype, heads.width)
     # In any precision, since autocast may come later: ranks that share a vocabulary must cut the same chunks.
-    if plan.memory.loss == "chunked" and hasattr(head := stock_model(model).get_output_embeddings(), "weight"):
+    if plan.memory.loss == "chunked" and hasattr(head := plan.anatomy.head_in(model), "weight"):
         yield TRITON_CROSS_ENTROPY, Vocabulary((vocabulary and vocabulary.most_rows) or len(head.weight))
     yield from ((kernel, "") for kernel in (TRITON_ADAMW, FUSED_ADAMW))
 
@@ -117,15 +115,11 @@ def _withdraw(model: nn.Module, rejected: set[str]) -> None:
     if SDPA.name in rejected:
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.enable_mem_efficient_sdp(False)
-    if GROUPED_PRODUCTS.name in rejected and any(map(_multiplies_in_groups, model.modules())):
-        stock_model(model).set_experts_implementation("eager")
+    if GROUPED_PRODUCTS.name in rejected and any(map(multiplies_in_groups, model.modules())):
+        use_eager_experts(model)
 
 
 def _is_aligned(experts: nn.Module, dtype: torch.dtype | None) -> bool:
     """transformers gives the grouped product any widths, and it raises."""
     stacks = [param for param in experts.parameters(recurse=False) if param.ndim == 3]
     return all(suits_grouped_kernel(stack.shape[1:], dtype or stack.dtype) for stack in stacks)
-
-
-def _multiplies_in_groups(module: nn.Module) -> bool:
-    return is_fused_experts(module) and experts_implementation(module) in ("auto", "grouped_mm")

@@ -12,7 +12,7 @@ from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.distributed.pipeline.stage import Cuts
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
 from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
-from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis import Anatomy, Behaviour
 
 Kind = Literal["attention", "mlp", "experts", "embedding", "head", "column", "row"]
 Parts = dict[BlockPart, tuple[str, ...]]
@@ -116,6 +116,8 @@ class Plan(PlanData):
     memory: MemoryConfig
     blocks: tuple[str, ...]
     """The modules that are sharding units of their own, in order."""
+    anatomy: Anatomy = Anatomy()
+    """Empty in a plan that was stored without it, until `parallelize` measures it."""
     parameters: dict[str, ParameterPlan] = {}
     modules: dict[str, ModuleShardingSpec] = {}
     """The boundaries, by module name. Parameters under none of them are replicated."""

@@ -15,14 +15,13 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from peft.tuners.lora import LoraLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from hyper_parallel.config import LoraSettings
+from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.models.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import find_towers, stock_model
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -137,13 +136,8 @@ def unmatched_names(model: PeftModel, settings: LoraSettings) -> list[str]:
 def adapted_towers(model: PeftModel) -> str | None:
     """A message, if there are adapters that text never trains."""
     stock = stock_model(model)
-    embedding = stock.get_input_embeddings()
     adapted = [name for name, module in stock.named_modules() if isinstance(module, LoraLayer)]
-    towers = [
-        name
-        for name, module in stock.named_modules()
-        if isinstance(module, PreTrainedModel) and embedding not in set(module.modules())
-    ]
+    towers = find_towers(stock)
     idle = [name for name in adapted if name.startswith(tuple(f"{tower}." for tower in towers))]
     if not idle:
         return None

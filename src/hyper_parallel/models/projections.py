@@ -16,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 
 from hyper_parallel.core.matrix_library import LEAST_WEIGHTS, onednn_linear, prefers_onednn
 from hyper_parallel.core.wrap import Forward, Order, is_wrapped, wrap
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.transformers_private import experts_implementation
 
 _LINEAR_ATTRIBUTE = "_hyper_parallel_linear"
 
@@ -105,6 +107,14 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 def stacked_experts(module: nn.Module) -> Any:
     return module.get_base_layer() if isinstance(module, ParamWrapper) else module
+
+
+def multiplies_in_groups(module: nn.Module) -> bool:
+    return is_fused_experts(module) and experts_implementation(module) in ("auto", "grouped_mm")
+
+
+def use_eager_experts(model: nn.Module) -> None:
+    stock_model(model).set_experts_implementation("eager")
 
 
 @cache

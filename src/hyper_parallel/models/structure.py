@@ -1,7 +1,6 @@
 """Finding the parts of a stock model, from its structure and never from its name."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.transformers_private import block_class_names, must_stay_fp32
 
@@ -34,6 +34,27 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         if blocks := _blocks_in(decoder, block_class_names(stock) | block_class_names(decoder)):
             return {name: module for name, module in model.named_modules() if module in blocks}
     return {}
+
+
+def find_language_model(model: nn.Module) -> Any:
+    """The innermost transformers model around the blocks."""
+    stock, blocks = stock_model(model), set(find_blocks(model).values())
+    around = [each for each in stock.modules() if isinstance(each, PreTrainedModel) and blocks & set(each.modules())]
+    return around[-1] if around else stock
+
+
+def find_towers(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost transformers models in it that text does not pass through, by name."""
+    embedding = stock_model(model).get_input_embeddings()
+    towers: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, PreTrainedModel)
+            and embedding not in set(module.modules())
+            and not enclosing(name, towers)
+        ):
+            towers[name] = module
+    return towers
 
 
 def configs_of(model: nn.Module) -> list[Any]:
@@ -81,14 +102,6 @@ def ordinary_tokens(config: Any) -> np.ndarray:
 def random_tokens(stock: Any, length: int) -> Tensor:
     """One row of ordinary tokens, on the host and always the same."""
     return torch.from_numpy(np.random.default_rng(0).choice(ordinary_tokens(stock.config), (1, length)))
-
-
-def has_dropout(model: nn.Module, except_in: Iterable[nn.Module] = ()) -> bool:
-    """Whether training draws random numbers."""
-    modules = set(model.modules()).difference(*(each.modules() for each in except_in))
-    settings = ((name, value) for module in modules for name, value in vars(module).items())
-    is_rate = re.compile("^p$|drop|jitter|noise").search
-    return any(isinstance(value, float) and value > 0 and is_rate(name) for name, value in settings)
 
 
 def is_norm(module: nn.Module) -> bool:

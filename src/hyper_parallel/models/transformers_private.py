@@ -1,11 +1,9 @@
 """Every private or internal name of transformers that this package uses. A new release is checked against this file."""
 
 import copy
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +16,6 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import ENV_VARS_TRUE_VALUES
 
 
 def block_class_names(model: Any) -> set[str]:
@@ -52,43 +49,6 @@ def attention_implementation(config: Any) -> str:
 def set_attention_implementation(config: Any, name: str) -> None:
     """For this config alone, and without the checks and downloads of `set_attn_implementation`."""
     config._attn_implementation_internal = name
-
-
-def asked_for_hub_kernels(model: Any) -> bool:
-    """Of a model with `use_kernels`. Where that is the default, it keeps no trace of having been passed."""
-    has_config = getattr(model, "kernel_config", None) is not None
-    return environment_asks_for_hub_kernels() or has_config or not _has_kernels_by_default(model)
-
-
-def environment_asks_for_hub_kernels() -> bool:
-    return os.environ.get("USE_HUB_KERNELS", "").upper() in ENV_VARS_TRUE_VALUES
-
-
-def layers_with_hub_kernels(model: Any) -> list[nn.Module]:
-    """Those whose forward is one, and the modules that stand for such functions."""
-    layers = [each for module in model.modules() for each in (module, *getattr(module, "_kernel_funcs", {}).values())]
-    return [
-        layer
-        for layer in dict.fromkeys(layers)
-        if isinstance(forward := vars(layer).get("forward"), MethodType)
-        and forward.__self__ is layer
-        and forward.__func__ is not type(layer).forward
-        and hasattr(layer, "_kernel_repo" if _has_kernels_by_default(model) else "kernel_layer_name")
-    ]
-
-
-def turn_off_hub_kernels(model: Any) -> None:
-    """Setting `use_kernels` would remove the forward of every layer that could have a kernel, or only warn."""
-    model._use_kernels = False
-
-
-def forget_kernel_mode(model: Any) -> None:
-    """The next `train()` or `eval()` then sets the kernels, even if the mode stays."""
-    model._kernels_mode = None
-
-
-def _has_kernels_by_default(model: Any) -> bool:
-    return hasattr(model, "reset_kernels")  # both came with 5.25
 
 
 def gate_of_experts(experts: Any) -> Callable[[Tensor], Tensor]:

@@ -1,6 +1,5 @@
 """`fully_shard`: ZeRO data parallelism for any module, applied in place."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from hyper_parallel.core.fully_shard.scheduler import finish_all_reductions
 from hyper_parallel.core.fully_shard.state_dict import register_state_dict_hooks
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
 from hyper_parallel.core.fully_shard.transport.base import Transport
+from hyper_parallel.core.hub_kernels import settle_hub_kernels_once
 from hyper_parallel.core.wrap import is_wrapped
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.platform import get_platform
@@ -83,7 +83,8 @@ def fully_shard(
     if ignored & replicated:
         raise ConfigError("A parameter is in both ignored_params and replicate_params. List it in one of them.")
 
-    _settle_hub_kernels(modules)
+    for member in modules:
+        settle_hub_kernels_once(member)
     inner_sites = sites_under(modules)
     for driver in dict.fromkeys(site.driver for site in inner_sites):
         driver.scheduler.unbind()
@@ -104,15 +105,6 @@ def fully_shard(
 def hsdp_sync_stream() -> None:
     """Finish every gradient reduction that is under way, so that each `grad` is ready."""
     finish_all_reductions()
-
-
-def _settle_hub_kernels(modules: Sequence[nn.Module]) -> None:
-    """The one thing that the engine asks of `models`: every public path to `fully_shard` must give this function."""
-    if "transformers.modeling_utils" in sys.modules:  # else there is no stock model, and the import takes seconds
-        from hyper_parallel.models.hub_kernels import settle_hub_kernels_once
-
-        for member in modules:
-            settle_hub_kernels_once(member)
 
 
 def _become_root(root: Site, inner_sites: Sequence[Site]) -> None:

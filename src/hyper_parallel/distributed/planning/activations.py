@@ -10,7 +10,7 @@ from hyper_parallel.config.memory import BlockPart, BlockRecompute
 from hyper_parallel.core.modules import callable_children, enclosing
 from hyper_parallel.distributed.plan import ActivationPlan, BlockActivations, Parts, Region
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.structure import is_norm, stock_model
+from hyper_parallel.models.analysis import is_norm, stock_model
 
 _REGION_KINDS: dict[str, BlockPart] = {"attention": "attention", "mlp": "mlp", "experts": "mlp"}
 # For the modules in which the planner finds nothing to split, or that it cannot trace.

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.probe import Behaviour, probe
-from hyper_parallel.models.analysis.proxy import ProxyModel
+from hyper_parallel.models.analysis import Behaviour, ProxyModel, measure_behaviour
 from hyper_parallel.platform import get_platform
 
 
@@ -36,7 +35,7 @@ def failure_means(meaning: str) -> Iterator[None]:
 def behaviour_of_divisible_loss(proxy: ProxyModel) -> Behaviour:
     """For an axis on which no rank sees the whole of a forward, so that the model's own loss cannot run."""
     with failure_means("it cannot be tried without its weights"):
-        behaviour = probe(proxy.model, get_platform("cpu"))
+        behaviour = measure_behaviour(proxy.model, get_platform("cpu"))
     if behaviour.has_balance_loss and behaviour.routers is None:
         raise MismatchError("its routers' balance loss (output_router_logits turns it on) is not the usual one")
     if not behaviour.loss_is_cross_entropy:

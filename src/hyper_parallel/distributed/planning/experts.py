@@ -15,8 +15,7 @@ from hyper_parallel.distributed.expert_parallel.shared import is_alias
 from hyper_parallel.distributed.mesh import divisors
 from hyper_parallel.distributed.plan import ExpertLayer, SharedExperts
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.analysis.dataflow import Dataflow
-from hyper_parallel.models.analysis.proxy import is_same
+from hyper_parallel.models.analysis import Dataflow, is_same
 from hyper_parallel.models.projections import as_projection, find_projections, is_fused_experts, stacked_experts
 
 _STACKS = re.compile(r"(gate_up_proj|up_proj|down_proj)(_bias)?")

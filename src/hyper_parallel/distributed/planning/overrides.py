@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 from hyper_parallel.core.modules import enclosing
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement, placement_text
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.lora import stock_name
+from hyper_parallel.models.analysis import stock_name
 
 _SPEC = TypeAdapter(ModuleShardingSpec)
 _ENDS = ("in_src", "in_dst", "out_src", "out_dst")

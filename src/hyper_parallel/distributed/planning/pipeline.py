@@ -21,10 +21,11 @@ from hyper_parallel.distributed.planning.dry_run import (
     refusing,
 )
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.dataflow import Dataflow
-from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.analysis.proxy import (
+from hyper_parallel.models.analysis import (
+    Behaviour,
+    Dataflow,
     ProxyModel,
+    configs_of,
     is_same,
     keeping_no_tensors,
     leaves_among,
@@ -32,7 +33,6 @@ from hyper_parallel.models.analysis.proxy import (
     upstream,
 )
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation
 
 

@@ -20,10 +20,18 @@ from hyper_parallel.distributed.planning.tensor.report import report_replicated
 from hyper_parallel.distributed.planning.tensor.sequence_check import plan_sequence_split
 from hyper_parallel.distributed.recipe_spec import MODEL_AXES, ModuleShardingSpec
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS, Dataflow
-from hyper_parallel.models.analysis.proxy import ProxyModel, isolated, refuse_if_unrunnable
-from hyper_parallel.models.lora import refuse_shared_adapters
-from hyper_parallel.models.structure import find_blocks, stock_model
+from hyper_parallel.models.analysis import (
+    TRACED_TOKENS,
+    Anatomy,
+    Dataflow,
+    ProxyModel,
+    find_blocks,
+    isolated,
+    measure_anatomy,
+    refuse_if_unrunnable,
+    refuse_shared_adapters,
+    stock_model,
+)
 
 _BUDGET_NOTE = "Only train, estimate and search fit a run to memory.budget_gib. Here recompute=auto recomputes nothing."
 
@@ -52,7 +60,8 @@ class ShardingPlanner:
 
         `findings` keeps what was measured, for later plans of the same model with the same overrides.
         """
-        once = partial(_once, {} if findings is None else findings)
+        findings = {} if findings is None else findings
+        once = partial(_once, findings)
         _refuse_dropped_blocks(model, self.strategy)
         refuse_shared_adapters(model)
         architecture, blocks = type(stock_model(model)).__name__, tuple(find_blocks(model))
@@ -63,6 +72,7 @@ class ShardingPlanner:
         stages: Mapping[str, tuple[int, ...]] = {}
         with isolated():
             found = self._infer(model, asked, once)
+            plan = _with(plan, anatomy=once("anatomy", measure_anatomy, model, findings.get("flow")))
             if found:
                 order = {name: index for index, (name, _) in enumerate(model.named_modules())}
                 plan = _with(plan, regions=tuple(sorted(found.regions, key=lambda owned: order[owned[0]])))
@@ -104,6 +114,11 @@ class ShardingPlanner:
                 f"without its weights ({type(error).__name__}: {error}). "
                 f"Use {' and '.join(splitting) or 'no parallel.plan_overrides'}."
             ) from error
+
+
+def with_anatomy(plan: Plan, model: nn.Module) -> Plan:
+    """`plan` may have been stored without it."""
+    return _with(plan, anatomy=ShardingPlanner().plan(model).anatomy) if plan.anatomy == Anatomy() else plan
 
 
 def _once(findings: dict[Any, Any], key: Any, measure: Callable[..., Any], *arguments: Any) -> Any:

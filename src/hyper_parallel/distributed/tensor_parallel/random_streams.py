@@ -15,9 +15,9 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import broadcast_over
+from hyper_parallel.core.modules import has_dropout
 from hyper_parallel.distributed.plan import Plan, Region
 from hyper_parallel.models.projections import find_projections
-from hyper_parallel.models.structure import has_dropout
 from hyper_parallel.platform import get_platform
 
 # A seed is `stream * _KEYS + (key + stream * _SPREAD) % _KEYS`, since the CPU's generator reads only its low 32 bits.

@@ -1,1 +1,23 @@
-"""Finding out what a model is made of and how it behaves, by measuring it and never by its name."""
+"""Finding out what a model is made of and how it behaves, by measuring it and never by its name.
+
+These names are all that the planner uses.
+"""
+
+# ruff: noqa: F401
+from hyper_parallel.models.analysis.anatomy import Anatomy, measure_anatomy
+from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS, Dataflow, PossibleRegion
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis.probe import probe as measure_behaviour
+from hyper_parallel.models.analysis.proxy import (
+    Call,
+    ProxyModel,
+    is_same,
+    isolated,
+    keeping_no_tensors,
+    leaves_among,
+    recorded,
+    refuse_if_unrunnable,
+    upstream,
+)
+from hyper_parallel.models.lora import refuse_shared_adapters, stock_name
+from hyper_parallel.models.structure import configs_of, find_blocks, is_norm, stock_model

@@ -7,15 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from hyper_parallel.core.modules import joined
+from hyper_parallel.core.modules import has_dropout, joined
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.planning.tensor.measure import Measurement, NotUnderstoodError
 from hyper_parallel.distributed.planning.tensor.single_layers import experts_region, lone_projection, vocabulary_region
 from hyper_parallel.errors import ConfigError, one_of
-from hyper_parallel.models.analysis.dataflow import Dataflow, PossibleRegion
+from hyper_parallel.models.analysis import Dataflow, PossibleRegion
 from hyper_parallel.models.projections import is_fused_experts
-from hyper_parallel.models.structure import has_dropout
 
 
 @dataclass

@@ -24,10 +24,8 @@ from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
-from hyper_parallel.models.analysis.dataflow import Dataflow, PossibleRegion
-from hyper_parallel.models.analysis.proxy import is_same, leaves_among, recorded, upstream
+from hyper_parallel.models.analysis import Dataflow, PossibleRegion, is_norm, is_same, leaves_among, recorded, upstream
 from hyper_parallel.models.projections import find_projections
-from hyper_parallel.models.structure import is_norm
 
 
 class NotUnderstoodError(Exception):

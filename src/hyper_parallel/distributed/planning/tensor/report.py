@@ -9,8 +9,7 @@ from hyper_parallel.core.modules import enclosing
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.tensor.infer import Inference
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.lora import stock_name
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.analysis import stock_model, stock_name
 
 
 def report_replicated(model: nn.Module, plan: Plan, found: Inference) -> tuple[str, ...]:

@@ -9,8 +9,7 @@ from torch import nn
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.distributed.plan import Kind, Region
 from hyper_parallel.distributed.planning.tensor.measure import NotUnderstoodError
-from hyper_parallel.models.analysis.dataflow import Dataflow
-from hyper_parallel.models.analysis.proxy import leaves_among, upstream
+from hyper_parallel.models.analysis import Dataflow, leaves_among, upstream
 from hyper_parallel.models.projections import Projection, as_projection
 from hyper_parallel.models.transformers_private import gate_of_experts
 

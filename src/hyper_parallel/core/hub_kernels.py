@@ -1,26 +1,21 @@
 """transformers' `use_kernels`, which sets the forward of some layers anew at each `train()` and `eval()`.
 
 That fetches kernels from the Hub. A layer that `wrap` has wrapped takes none.
+The private names of transformers that this needs are all in this file.
 """
 
 import logging
+import os
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
+from typing import Any
 from unittest import mock
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.transformers_private import (
-    asked_for_hub_kernels,
-    environment_asks_for_hub_kernels,
-    forget_kernel_mode,
-    layers_with_hub_kernels,
-    turn_off_hub_kernels,
-)
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -34,11 +29,11 @@ def settle_hub_kernels(model: nn.Module, is_split: bool = False) -> None:
     """
     for stock in _using_kernels(model):
         had_kernels = _remove_kernels(stock)
-        if asked_for_hub_kernels(stock):
-            forget_kernel_mode(stock)
+        if _was_asked(stock):
+            stock._kernels_mode = None  # the next `train()` or `eval()` then sets them, even if the mode stays
             vars(stock)["train"] = partial(_train, stock, is_split)
             continue
-        turn_off_hub_kernels(stock)
+        stock._use_kernels = False  # `use_kernels` would remove the forward of every layer that could have a kernel
         if get_platform().get_rank() == 0:
             level = logging.WARNING if had_kernels else logging.INFO
             logger.log(level, "%s runs without kernels from the Hub. USE_HUB_KERNELS=1 asks for them.", _name(stock))
@@ -54,37 +49,64 @@ def without_hub_kernels(model: nn.Module) -> nn.Module:
     """In place, for a copy that is to run on the CPU."""
     for stock in _using_kernels(model):
         _remove_kernels(stock)
-        turn_off_hub_kernels(stock)
+        stock._use_kernels = False
     return model
 
 
 def import_bitsandbytes_without_its_kernel() -> None:
     """peft imports it for any adapter. With AVX512-BF16, that fetches a kernel for 4-bit inference on the CPU."""
-    if find_spec("bitsandbytes") and find_spec("kernels") and not environment_asks_for_hub_kernels():
+    if find_spec("bitsandbytes") and find_spec("kernels") and not _environment_asks():
         with mock.patch("kernels.get_kernel", return_value=SimpleNamespace(gemm_4bit_forward=None)):
             import_module("bitsandbytes")
 
 
-def _using_kernels(model: nn.Module) -> list[PreTrainedModel]:
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel) and module.use_kernels]
+def _using_kernels(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "use_kernels") and module.use_kernels]
 
 
-def _remove_kernels(stock: PreTrainedModel) -> bool:
-    layers = layers_with_hub_kernels(stock)
+def _remove_kernels(stock: Any) -> bool:
+    layers = _layers_with_kernels(stock)
     for layer in layers:
         del vars(layer)["forward"]
     return bool(layers)
 
 
-def _train(stock: PreTrainedModel, is_split: bool, mode: bool = True) -> PreTrainedModel:
+def _train(stock: Any, is_split: bool, mode: bool = True) -> Any:
     type(stock).train(stock, mode)
-    for layer in layers_with_hub_kernels(stock) if is_split else ():
+    for layer in _layers_with_kernels(stock) if is_split else ():
         if any(param.ndim > 1 for param in layer.parameters()):
             raise ConfigError(
                 f"The Hub's kernel for {_name(layer)} knows nothing of tp, cp or ep. "
                 "Load the model with use_kernels=False, or only shard it."
             )
     return stock
+
+
+def _was_asked(model: Any) -> bool:
+    """Of a model with `use_kernels`. Where that is the default, it keeps no trace of having been passed."""
+    has_config = getattr(model, "kernel_config", None) is not None
+    return _environment_asks() or has_config or not _has_kernels_by_default(model)
+
+
+def _environment_asks() -> bool:
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")  # as transformers reads it
+
+
+def _layers_with_kernels(model: Any) -> list[nn.Module]:
+    """Those whose forward is one, and the modules that stand for such functions."""
+    layers = [each for module in model.modules() for each in (module, *getattr(module, "_kernel_funcs", {}).values())]
+    return [
+        layer
+        for layer in dict.fromkeys(layers)
+        if isinstance(forward := vars(layer).get("forward"), MethodType)
+        and forward.__self__ is layer
+        and forward.__func__ is not type(layer).forward
+        and hasattr(layer, "_kernel_repo" if _has_kernels_by_default(model) else "kernel_layer_name")
+    ]
+
+
+def _has_kernels_by_default(model: Any) -> bool:
+    return hasattr(model, "reset_kernels")  # both came with 5.25
 
 
 def _name(module: nn.Module) -> str:
