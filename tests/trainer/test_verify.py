@@ -90,7 +90,7 @@ def test_a_large_mixture_is_verified_with_fewer_experts_blocks_and_ranks(tmp_pat
     Qwen3MoeConfig(num_hidden_layers=48, output_router_logits=True).save_pretrained(tmp_path)
     strategy = "parallel={dp_shard: 64, ep: 32, pp: 2, pp_schedule: interleaved, pp_layers: [10, 14, 14, 10]}"
     verdict = json.loads(run_command("verify", f"model.path={tmp_path}", strategy, "--shrink", "--json").stdout)
-    assert (verdict["ok"], verdict["strategy"]) == (True, "pp 2, dp_shard 2, ep 2, interleaved, ZeRO level 3")
+    assert (verdict["ok"], verdict["strategy"]) == (True, "pp 2, dp_shard 2, ep 2, interleaved, ZeRO stage 3")
 
 
 @on_ranks(2)
@@ -105,7 +105,7 @@ def test_a_strategy_for_70_billion_parameters_is_verified_on_four_ranks(tmp_path
     strategy = "parallel={dp_replicate: 4, dp_shard: 32, tp: 2, sp: true}"
     done = run_command("verify", f"model.path={tmp_path}", strategy, "--shrink", "--nproc", 4, "--json")
     verdict = json.loads(done.stdout)
-    assert (done.returncode, verdict["ok"], verdict["strategy"]) == (0, True, "dp_replicate 2, tp 2, sp, ZeRO level 3")
+    assert (done.returncode, verdict["ok"], verdict["strategy"]) == (0, True, "dp_replicate 2, tp 2, sp, ZeRO stage 3")
     assert max(verdict["loss_error"], verdict["gradient_error"]) < 1e-4
     assert verdict["worst_parameter"].endswith(".weight")
 
@@ -131,7 +131,7 @@ def test_the_plan_folds_blocks_and_needs_only_the_config(tmp_path, capsys):
     arguments = ["plan", f"model.path={tmp_path}", "parallel.tp=8", whole_mlp, "--devices", "64"]
     assert main(arguments) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0] == "LlamaForCausalLM on 64 devices: dp_shard 8, tp 8, ZeRO level 3"
+    assert lines[0] == "LlamaForCausalLM on 64 devices: dp_shard 8, tp 8, ZeRO stage 3"
     assert "model.layers.{0-5}.self_attn.k_proj.weight 1024 x 8192 column Shard(0)" in lines
     assert "model.layers.{0-1,3-5}.mlp.down_proj.weight 8192 x 28672 row Shard(1)" in lines
     assert "model.layers.2.mlp.down_proj.weight 8192 x 28672 replicated Replicate()" in lines

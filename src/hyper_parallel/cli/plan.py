@@ -33,13 +33,13 @@ def run(arguments: argparse.Namespace) -> int:
     console = Console(width=200, highlight=False)
     columns = ["on tp", *["on ep"] * (plan.strategy.ep > 1)]
     console.print(
-        _table(("parameter", "shape", "role", *columns), _parameter_rows(as_data["parameters"], len(columns)))
+        _table(("parameter", "shape", "role", *columns), _parameter_lines(as_data["parameters"], len(columns)))
     )
     if plan.pipeline:
-        console.print("", _table(("stage", "on rank", "blocks", "and also"), _stage_rows(as_data)))
+        console.print("", _table(("stage", "on rank", "blocks", "and also"), _stage_lines(as_data)))
     if plan.strategy.tp > 1:
-        console.print("", _table(("boundary", "input on tp", "output on tp"), _boundary_rows(as_data["modules"])))
-    if kept := _activation_rows(as_data["activations"]["blocks"]):
+        console.print("", _table(("boundary", "input on tp", "output on tp"), _boundary_lines(as_data["modules"])))
+    if kept := _activation_lines(as_data["activations"]["blocks"]):
         console.print("", _table(("block", "recompute", "swap"), kept))
     shards = int(plan.strategy.dp_shard) * plan.strategy.cp
     experts = f", and its experts over {shards // plan.strategy.ep}" * (plan.strategy.ep > 1)
@@ -47,53 +47,53 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _parameter_rows(parameters: Mapping[str, Any], axes: int) -> dict[str, tuple[str, ...]]:
-    def row(planned: Mapping[str, Any]) -> tuple[str, ...]:
+def _parameter_lines(parameters: Mapping[str, Any], axes: int) -> dict[str, tuple[str, ...]]:
+    def line(planned: Mapping[str, Any]) -> tuple[str, ...]:
         on_tp = planned["placements"]["tp"] + ", gradient summed" * planned["has_partial_gradient"]
         role = planned["role"] + ", frozen" * (not planned["trainable"])
         return " x ".join(map(str, planned["shape"])), role, *(on_tp, planned["placements"]["ep"])[:axes]
 
-    return {name: row(planned) for name, planned in parameters.items()}
+    return {name: line(planned) for name, planned in parameters.items()}
 
 
-def _stage_rows(plan: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    rows: dict[str, tuple[str, ...]] = {}
+def _stage_lines(plan: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    lines: dict[str, tuple[str, ...]] = {}
     for number, stage in enumerate(plan["pipeline"]["cuts"]["stages"]):
         others = (n for n, each in plan["parameters"].items() if not each["unit"] and number in each["stages"])
         modules = list(dict.fromkeys(".".join(name.split(".")[:-1][:4]) or name for name in others))
         blocks = _ranges(list(range(stage["start"], stage["end"]))).strip("{}")
-        rows[str(number)] = str(stage["rank"]), blocks, ", ".join(modules)
-    return rows
+        lines[str(number)] = str(stage["rank"]), blocks, ", ".join(modules)
+    return lines
 
 
-def _activation_rows(blocks: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+def _activation_lines(blocks: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
     def text(recompute: str | list[str]) -> str:
         return recompute if isinstance(recompute, str) else ", ".join(recompute)
 
-    rows: dict[str, tuple[str, ...]] = {name: (text(each["recompute"]), each["swap"]) for name, each in blocks.items()}
-    return rows if set(rows.values()) - {("none", "none")} else {}
+    lines: dict[str, tuple[str, ...]] = {name: (text(each["recompute"]), each["swap"]) for name, each in blocks.items()}
+    return lines if set(lines.values()) - {("none", "none")} else {}
 
 
-def _boundary_rows(modules: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+def _boundary_lines(modules: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
     def change(spec: Mapping[str, Any], end: str) -> str:
         source, target = (next(iter(spec[f"{end}_{side}"].values()))["tp"] for side in ("src", "dst"))
         return source if source == target else f"{source} -> {target}"
 
-    rows = {name: (change(spec, "in"), change(spec, "out")) for name, spec in modules.items()}
-    return {name: row for name, row in rows.items() if "->" in "".join(row)}
+    lines = {name: (change(spec, "in"), change(spec, "out")) for name, spec in modules.items()}
+    return {name: line for name, line in lines.items() if "->" in "".join(line)}
 
 
-def _table(headings: tuple[str, ...], rows: Mapping[str, tuple[str, ...]]) -> Table:
-    """Rows that differ only in their block's number are one."""
+def _table(headings: tuple[str, ...], lines: Mapping[str, tuple[str, ...]]) -> Table:
+    """Lines that differ only in their block's number are one."""
     numbers: dict[tuple[str, str, tuple[str, ...]], list[int]] = {}
-    for name, row in rows.items():
+    for name, line in lines.items():
         parts = name.split(".")
         place = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
-        found = numbers.setdefault((".".join(parts[:place]), ".".join(parts[place + 1 :]), row), [])
+        found = numbers.setdefault((".".join(parts[:place]), ".".join(parts[place + 1 :]), line), [])
         found += map(int, parts[place : place + 1])
     table = figures(*headings, texts=len(headings))
-    for (before, after, row), blocks in numbers.items():
-        table.add_row(".".join(filter(None, (before, _ranges(blocks), after))), *row)
+    for (before, after, line), blocks in numbers.items():
+        table.add_row(".".join(filter(None, (before, _ranges(blocks), after))), *line)
     return table
 
 

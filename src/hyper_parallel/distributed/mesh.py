@@ -104,7 +104,7 @@ def _submesh(
 
 
 def _own_group(members: Tensor, use: str, timeout_s: float) -> ProcessGroup | None:
-    """Each row of `members` is a group. They are slow to make and never freed, so models share them.
+    """`members` is `[groups, ranks]`. They are slow to make and never freed, so models share them.
 
     Each `use` has its own, since one group runs its transfers in turn. But a data axis of all ranks can take the
     world's, which saves a socket for each of them: that carries only a few host values, between steps.
@@ -112,11 +112,11 @@ def _own_group(members: Tensor, use: str, timeout_s: float) -> ProcessGroup | No
     is_all_data = use.startswith("dp_") and members.size(1) == dist.get_world_size() > 1
     if is_all_data and get_platform().has_formed_world(timeout_s):
         return dist.group.WORLD
-    known, rows = _groups.setdefault(dist.group.WORLD, {}), members.tolist()
-    key = (use if members.size(1) > 1 else "alone", str(sorted(rows)))
+    known, ranks = _groups.setdefault(dist.group.WORLD, {}), members.tolist()
+    key = (use if members.size(1) > 1 else "alone", str(sorted(ranks)))
     if key not in known:
         with explaining_gloo_failures():
-            known[key], _ = dist.new_subgroups_by_enumeration(rows, backend_timeout())
+            known[key], _ = dist.new_subgroups_by_enumeration(ranks, backend_timeout())
     if group := known[key]:
         set_timeout(group, backend_seconds(timeout_s))
     return group

@@ -151,7 +151,7 @@ class Plan(PlanData):
         options = (
             ["sp"] * strategy.sp + [strategy.cp_mode] * (strategy.cp > 1) + [strategy.pp_schedule] * (strategy.pp > 1)
         )
-        return ", ".join([*degrees, *options, f"ZeRO level {strategy.zero}"])
+        return ", ".join([*degrees, *options, f"ZeRO stage {strategy.zero}"])
 
     @property
     def data_ranks(self) -> int:

@@ -176,7 +176,7 @@ def _cut_depth(fields: Fields, least_blocks: int) -> Fields:
 
     behaviour = [*columns.values(), *(sides for _, sides in rules.values())]
     behaviour += [[block in chosen for block in range(depth)] for chosen in indices.values()]
-    kinds = [[overrides.get(block), *(trait[block] for trait in behaviour)] for block in range(depth)]
+    kinds = [[overrides.get(block), *(each[block] for each in behaviour)] for block in range(depth)]
     # Hybrid blocks may share their weights, and it takes two to show that.
     kept = [block for block, kind in enumerate(kinds) if kinds[:block].count(kind) < (2 if "hybrid" in kind else 1)]
     kept = sorted([*kept, *sorted(set(range(depth)) - set(kept))[: max(0, least_blocks - len(kept))]])

@@ -53,7 +53,7 @@ def fully_shard(
     Args:
         module: A module, or a list of modules that share one unit.
         mesh: 1-D shards; 2-D replicates over its first axis and shards over its last. By default, all ranks.
-        level: The ZeRO level.
+        level: The ZeRO stage.
         reshard_after_forward: Whether to free the weights between forward and backward, or the number of
             neighbouring ranks that keep them between them. By default true at level 3, except for the root.
         shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`.

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 
 class OptimizerLevel(Enum):
-    """What is sharded. The values are the ZeRO levels."""
+    """What is sharded. The values are the ZeRO stages."""
 
     SHARD_OPT = 1
     """Optimizer state. Whole weights and gradients stay, and gradients are reduced once a step."""

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 
 class Exchange:
-    """Sends `sent[r]` rows to rank r, and gets `received[r]` from it.
+    """Sends `sent[r]` tokens to rank r, and gets `received[r]` from it.
 
     Autograd runs nodes in the reverse of their making. So the gradients set out in the backward of `finish`,
     and what was computed between the two calls is differentiated while they travel.
@@ -20,17 +20,17 @@ class Exchange:
         self._sizes, self._group = (list(sent), list(received)), group
         self._under_way: tuple[Any, Tensor] | None = None
 
-    def start(self, rows: Tensor) -> Tensor:
+    def start(self, tokens: Tensor) -> Tensor:
         """The result has no values until it has been through `finish`."""
-        return _Start.apply(rows, self)
+        return _Start.apply(tokens, self)
 
     def finish(self, arriving: Tensor) -> Tensor:
         return _Finish.apply(arriving, self)
 
-    def send(self, rows: Tensor, is_backward: bool) -> Tensor:
+    def send(self, tokens: Tensor, is_backward: bool) -> Tensor:
         sent, received = self._sizes[::-1] if is_backward else self._sizes
-        arriving = rows.new_empty(sum(received), *rows.shape[1:])
-        work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, self._group, async_op=True)
+        arriving = tokens.new_empty(sum(received), *tokens.shape[1:])
+        work = dist.all_to_all_single(arriving, tokens.contiguous(), received, sent, self._group, async_op=True)
         self._under_way = work, arriving.detach()
         return arriving
 
@@ -43,9 +43,9 @@ class Exchange:
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, exchange: Exchange) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, exchange: Exchange) -> Tensor:
         ctx.exchange = exchange
-        return exchange.send(rows, is_backward=False)
+        return exchange.send(tokens, is_backward=False)
 
     @staticmethod
     def backward(ctx: Any, _stand_in: Tensor) -> tuple[Tensor, None]:

@@ -65,7 +65,7 @@ def own_regions(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Regio
 
 
 def vocabulary_range(plan: Plan, meshes: Meshes) -> VocabularyRange | None:
-    """This rank's rows of the head, if that is split."""
+    """This rank's part of the head, if that is split."""
     heads = [region for _, region in plan.regions if region.kind == "head"]
     if plan.strategy.tp == 1 or not heads:
         return None

@@ -12,9 +12,9 @@ from hyper_parallel.core.dtensor.layout import replaced
 from hyper_parallel.core.torch_private import group_named, keep_in_order
 
 
-def add_up(group: ProcessGroup, tensor: Tensor) -> Tensor:
+def all_reduce(group: ProcessGroup, tensor: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
-        return _add_up(group.group_name, tensor)
+        return _all_reduce(group.group_name, tensor)
     return collectives.summed(tensor, group)
 
 
@@ -22,18 +22,18 @@ def own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
     return _by_rank(tensor, dim, group.size())[group.rank()].clone(memory_format=torch.contiguous_format)
 
 
-def sum_own_part(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+def reduce_scatter(dim: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
-        return _sum_own_part(dim, group.group_name, tensor)
+        return _reduce_scatter(dim, group.group_name, tensor)
     parts = _by_rank(tensor, dim, group.size()).contiguous()
     own = torch.empty_like(parts[0])
     collectives.reduce_scatter(own.view(-1), parts.view(group.size(), -1), group).wait()
     return own
 
 
-def gather(dim: int, length: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
+def all_gather(dim: int, length: int, group: ProcessGroup, tensor: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
-        return _gather(dim, length, group.group_name, tensor)
+        return _all_gather(dim, length, group.group_name, tensor)
     dim %= tensor.ndim
     parts = tensor.new_empty(group.size(), *tensor.shape)
     parts[group.rank()] = tensor
@@ -54,27 +54,27 @@ def _by_rank(tensor: Tensor, dim: int, ranks: int) -> Tensor:
     return padded(tensor, dim, -(-tensor.size(dim) // ranks) * ranks).unflatten(dim, (ranks, -1)).movedim(dim, 0)
 
 
-@torch.library.custom_op("hyper_parallel::add_up", mutates_args=())
-def _add_up(group: str, tensor: Tensor) -> Tensor:
-    return add_up(group_named(group), tensor)
+@torch.library.custom_op("hyper_parallel::all_reduce", mutates_args=())
+def _all_reduce(group: str, tensor: Tensor) -> Tensor:
+    return all_reduce(group_named(group), tensor)
 
 
-@torch.library.custom_op("hyper_parallel::sum_own_part", mutates_args=())
-def _sum_own_part(dim: int, group: str, tensor: Tensor) -> Tensor:
-    return sum_own_part(dim, group_named(group), tensor)
+@torch.library.custom_op("hyper_parallel::reduce_scatter", mutates_args=())
+def _reduce_scatter(dim: int, group: str, tensor: Tensor) -> Tensor:
+    return reduce_scatter(dim, group_named(group), tensor)
 
 
-@torch.library.custom_op("hyper_parallel::gather", mutates_args=())
-def _gather(dim: int, length: int, group: str, tensor: Tensor) -> Tensor:
-    return gather(dim, length, group_named(group), tensor)
+@torch.library.custom_op("hyper_parallel::all_gather", mutates_args=())
+def _all_gather(dim: int, length: int, group: str, tensor: Tensor) -> Tensor:
+    return all_gather(dim, length, group_named(group), tensor)
 
 
-@_sum_own_part.register_fake
+@_reduce_scatter.register_fake
 def _(dim: int, group: str, tensor: Tensor) -> Tensor:
     ranks = group_named(group).size()
     return tensor.new_empty(replaced(tensor.shape, dim, (tensor.size(dim) + ranks - 1) // ranks))
 
 
-_add_up.register_fake(lambda _group, tensor: tensor.new_empty(tensor.shape))
-_gather.register_fake(lambda dim, length, _group, tensor: tensor.new_empty(replaced(tensor.shape, dim, length)))
-keep_in_order(_add_up, _sum_own_part, _gather)
+_all_reduce.register_fake(lambda _group, tensor: tensor.new_empty(tensor.shape))
+_all_gather.register_fake(lambda dim, length, _group, tensor: tensor.new_empty(replaced(tensor.shape, dim, length)))
+keep_in_order(_all_reduce, _reduce_scatter, _all_gather)

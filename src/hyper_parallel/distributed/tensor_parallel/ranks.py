@@ -33,7 +33,7 @@ class TensorRanks:
         return with_first_tensor(partial(transfers.sum_parts, group=self._group), hidden)
 
     def add_bias(self, total: Tensor, layer: Any) -> Tensor:
-        """A row layer leaves its bias out, or the sum would have it once for each rank."""
+        """A row-parallel layer leaves its bias out, or the sum would have it once for each rank."""
         return total + layer.bias.to(total.dtype)
 
     @torch.compiler.disable
@@ -86,7 +86,7 @@ class TensorRanks:
         return _split_of(layer).take(whole, self._group.rank())
 
     def own_ids(self, input_ids: Tensor, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        """Indices into this rank's rows of an embedding, and a mask of the ids that other ranks have."""
+        """Indices into this rank's part of an embedding, and a mask of the ids that other ranks have."""
         split = _split_of(layer)
         ((start, size),) = split.ranges[self._group.rank()]
         is_elsewhere = (input_ids < start) | (input_ids >= start + size)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.distributed.tensor_parallel.moves import add_up, gather, own_part, padded, sum_own_part
+from hyper_parallel.distributed.tensor_parallel.moves import all_gather, all_reduce, own_part, padded, reduce_scatter
 
 Move = Callable[[Tensor], Tensor]
 
@@ -32,33 +32,33 @@ def enter_region(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """The same on every rank, and so is its gradient once the ranks' parts of that are summed."""
     if not tensor.requires_grad:
         return tensor
-    return paired(tensor, _unchanged, partial(add_up, group))
+    return paired(tensor, _unchanged, partial(all_reduce, group))
 
 
 def sum_parts(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """Partial to replicated."""
-    return paired(tensor, partial(add_up, group), _unchanged)
+    return paired(tensor, partial(all_reduce, group), _unchanged)
 
 
 def split_along(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     """Replicated to sharded. Every rank gets as much, so the last may get padding."""
-    return paired(tensor, partial(own_part, dim, group), partial(gather, dim, tensor.size(dim), group))
+    return paired(tensor, partial(own_part, dim, group), partial(all_gather, dim, tensor.size(dim), group))
 
 
 def gather_along(tensor: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
     """Sharded to replicated, for a computation that every rank repeats."""
     equal = padded(tensor, dim, -(-length // group.size()))
-    return paired(equal, partial(gather, dim, length, group), partial(own_part, dim, group))
+    return paired(equal, partial(all_gather, dim, length, group), partial(own_part, dim, group))
 
 
 def gather_into_region(tensor: Tensor, dim: int, length: int, group: ProcessGroup) -> Tensor:
-    """`gather_along` and `enter_region` in one transfer each way."""
-    return paired(tensor, partial(gather, dim, length, group), partial(sum_own_part, dim, group))
+    """`gather_along` and `enter_region` as an all-gather, whose backward is a reduce-scatter."""
+    return paired(tensor, partial(all_gather, dim, length, group), partial(reduce_scatter, dim, group))
 
 
 def sum_and_split(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
-    """`sum_parts` and `split_along` in one transfer each way."""
-    return paired(tensor, partial(sum_own_part, dim, group), partial(gather, dim, tensor.size(dim), group))
+    """`sum_parts` and `split_along` as a reduce-scatter, whose backward is an all-gather."""
+    return paired(tensor, partial(reduce_scatter, dim, group), partial(all_gather, dim, tensor.size(dim), group))
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A copy of a model that runs on the CPU in a moment, whatever its size, because it has no real weights.
+"""The *proxy model*: a copy of a model that runs on the CPU in a moment, because it has no real weights.
 
 Its linear layers are cheap stand-ins, and all else is the model's own code. Running it shows which values
 depend on which, so a planner can measure how a model may be split and need not guess.
@@ -70,7 +70,7 @@ class ProxyModel:
     def _values(self, shape: torch.Size, pool: Tensor) -> Tensor:
         if shape.numel() <= len(pool):
             return pool[: shape.numel()].view(shape)
-        # Rows that overlap in memory: all different, and as cheap as one.
+        # Slices that overlap in memory: all different, and as cheap as one.
         long_enough = pool if sum(shape) < len(pool) else pool.repeat(sum(shape) // len(pool) + 1)
         return long_enough.as_strided(shape, (1,) * len(shape))
 

@@ -1,8 +1,8 @@
 """Finding out whether, and how, one candidate can be split, by running its module in the proxy model.
 
-Each rank gets an equal part of the row layer's inputs. Gradients then show exactly which outputs of the column
-layers, and which values of other parameters, that part needs. That covers fused and interleaved projections,
-shared KV heads and per-head parameters with no rule for any of them. Last, the module is run as each rank
+Each rank gets an equal part of the row-parallel layer's inputs. Gradients then show exactly which outputs of the
+column-parallel layers, and which values of other parameters, that part needs. That covers fused and interleaved
+projections, shared KV heads and per-head parameters with no rule for any of them. Last, the module is run as each rank
 would run it, and must reproduce that rank's part.
 """
 

@@ -19,7 +19,7 @@ def report_replicated(model: nn.Module, plan: Plan, found: Inference) -> tuple[s
     blocks = set(plan.blocks)
     explained = {_group_of(name, blocks) for name in found.reasons}
     expected = {
-        f"{block}.{child}": "no column and row layers were found in it"
+        f"{block}.{child}": "no column-parallel and row-parallel layers were found in it"
         for block in plan.blocks
         for child, _ in model.get_submodule(block).named_children()
         if f"{block}.{child}" not in explained
