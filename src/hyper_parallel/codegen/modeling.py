@@ -1,10 +1,8 @@
 """The text of a generated modeling file."""
 
 import inspect
-import keyword
 import re
 from collections.abc import Sequence
-from importlib.util import resolve_name
 from typing import Any, NoReturn
 
 import libcst as cst
@@ -12,8 +10,9 @@ import transformers
 
 from hyper_parallel.codegen.design import Design
 from hyper_parallel.codegen.edits import FIRST_OF_STAGE, LAST_OF_STAGE, Edit
-from hyper_parallel.codegen.rewrite import ClassRewriter, commented, source_of, with_first_statements
-from hyper_parallel.codegen.source import ModelingFile, UntransformableError
+from hyper_parallel.codegen.imports import standalone_tree, with_imports
+from hyper_parallel.codegen.rewrite import ClassRewriter, commented, with_first_statements
+from hyper_parallel.codegen.source import UntransformableError
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
@@ -30,41 +29,6 @@ Split modules hold this rank's part of their weights, and count this rank's head
 or `ep`. Gathering weights, reducing their gradients and passing between pipeline stages happen around the modules.
 """
 _LICENCE_ONLY = re.compile("🚨|automatically generated from|Do NOT edit|from the modular|One of our CI")
-
-
-def standalone_tree(original: ModelingFile, architecture: str) -> cst.Module:
-    """With absolute imports, so that it works outside its package."""
-
-    class Absolute(cst.CSTTransformer):
-        def on_visit(self, node: cst.CSTNode) -> bool:
-            return not isinstance(node, cst.BaseExpression | cst.Parameters | cst.BaseSmallStatement)
-
-        def leave_ImportFrom(self, original_node: cst.ImportFrom, updated_node: cst.ImportFrom) -> cst.ImportFrom:
-            if not updated_node.relative:
-                return updated_node
-            relative = "." * len(updated_node.relative) + (
-                source_of(updated_node.module) if updated_node.module else ""
-            )
-            name = resolve_name(relative, original.module.__package__)
-            if not is_dotted_name(name):
-                raise UntransformableError(architecture, f"`from {relative} import` has no absolute form")
-            return updated_node.with_changes(relative=[], module=cst.parse_expression(name))
-
-    return cst.parse_module(original.text).visit(Absolute())
-
-
-def is_dotted_name(text: str) -> bool:
-    return all(word.isidentifier() and not keyword.iskeyword(word) for word in text.split("."))
-
-
-def with_imports(tree: cst.Module, lines: Sequence[str]) -> cst.Module:
-    """After the imports that the file begins with."""
-    body, end = list(tree.body), 0
-    for place, statement in enumerate(body):
-        if not isinstance(statement, cst.SimpleStatementLine):
-            break
-        end = place + 1 if isinstance(statement.body[0], cst.Import | cst.ImportFrom) else end
-    return tree.with_changes(body=[*body[:end], *map(cst.parse_statement, lines), *body[end:]])
 
 
 def parallel_source(design: Design) -> str:

@@ -11,7 +11,7 @@ import libcst as cst
 from libcst import matchers
 from torch import nn
 
-from hyper_parallel.codegen.modeling import is_dotted_name, standalone_tree, with_imports
+from hyper_parallel.codegen.imports import is_dotted_name, standalone_tree, with_imports
 from hyper_parallel.codegen.rewrite import commented
 from hyper_parallel.codegen.source import ModelingFile, working_directory_importable
 from hyper_parallel.errors import ConfigError, InputError

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed import fsdp
@@ -12,9 +11,6 @@ from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrec
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.platform import Platform, get_platform
-
-if TYPE_CHECKING:
-    from hyper_parallel.core.fully_shard.transport.base import Transport
 
 TRANSPORTS = ("auto", "process_group", "peer_memory")
 
@@ -29,7 +25,8 @@ class ShardOptions:
     comm_async: bool
     comm_fusion: bool
     bucket_size: int | None
-    transport: "str | type[Transport]"
+    transport: str | type
+    """One of `TRANSPORTS`, or a subclass of `Transport`."""
 
     def __post_init__(self) -> None:
         if self.mesh.ndim not in (1, 2):
