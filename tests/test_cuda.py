@@ -21,8 +21,8 @@ from hyper_parallel.core.kernels import has_triton
 from hyper_parallel.core.optimizer.elementwise import AdamW
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
-from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
+from hyper_parallel.models.mixers.split_rows import Attention
 from hyper_parallel.trainer.optimizers import build_optimizers
 from hyper_parallel.trainer.step import take_step
 from tests.core import test_documents

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
     from hyper_parallel.core.fully_shard.states import OptimizerLevel
     from hyper_parallel.core.optimizer.clip import clip_grad_norm_
-    from hyper_parallel.distributed import forward_backward, parallelize, plan_of
+    from hyper_parallel.distributed import forward_backward, parallelize, plan_of, token_logprobs
     from hyper_parallel.objectives import Objective
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "parallelize",
     "plan_of",
     "register_fsdp_forward_method",
+    "token_logprobs",
 ]
 
 # Imported on first use, so that `--help` and config errors answer without loading torch.
@@ -61,7 +62,7 @@ _HOMES = {
     ".core.fully_shard.policies": ("CPUOffloadPolicy", "MixedPrecisionPolicy", "OffloadPolicy"),
     ".core.fully_shard.states": ("OptimizerLevel",),
     ".core.optimizer.clip": ("clip_grad_norm_",),
-    ".distributed": ("forward_backward", "parallelize", "plan_of"),
+    ".distributed": ("forward_backward", "parallelize", "plan_of", "token_logprobs"),
     ".objectives": ("Objective",),
 }
 

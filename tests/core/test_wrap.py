@@ -126,6 +126,4 @@ def test_no_other_file_sets_a_forward():
         for name, text in sources.items()
         if "forward" in text and any(map(sets_a_forward, ast.walk(ast.parse(text))))
     }
-    assert found - {"distributed/pipeline/stage.py", "models/forward.py", "core/activation_memory/wrapper.py"} == {
-        "core/wrap.py"
-    }
+    assert found == {"core/wrap.py"}

@@ -12,9 +12,9 @@ from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
-from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
+from hyper_parallel.models.mixers.split_rows import Attention
 from tests.support.models import document, micro_batch
 from tests.support.parity import assert_near
 from tests.support.ranks import on_ranks
@@ -36,7 +36,7 @@ def dense_attention(query, key, value, sinks, sequence, mask, softcap):
 def random_case(seed, ranks, device="cpu"):
     draw = random.Random(seed)
     documents = [document(draw.choice([1, 2, 7, 30]), 0, seed) for _ in range(draw.randint(1, 4))]
-    sequence = Sequence.of(Batch.parse(micro_batch([documents])), 2 * ranks)
+    sequence = Sequence(Batch.parse(micro_batch([documents])), 2 * ranks)
     no_padding = torch.zeros(1, dtype=torch.int64, device=device)
     mask = draw.choice(
         [None, sliding_window_causal_mask_function(draw.randint(1, 12)), chunked_causal_mask_function(5, no_padding)]
@@ -81,7 +81,7 @@ def test_every_rank_of_a_ring_has_as_much_to_do_at_every_step(ranks):
 @pytest.mark.parametrize("mode", ["ring", "ulysses"])
 @on_ranks(2)
 def test_dropout_drops_weights_and_backward_drops_the_same_ones(mode):
-    sequence = Sequence.of(Batch.parse(micro_batch([[document(24, 0, seed=0)]])), 4)
+    sequence = Sequence(Batch.parse(micro_batch([[document(24, 0, seed=0)]])), 4)
     attention = SplitAttention(sequence, dist.group.WORLD, mode)
     own = [index for chunk in attention.chunks_of(dist.get_rank()) for index in chunk]
     operands = [torch.randn(1, 4, 24, width, requires_grad=True) for width in (8, 8, 5)]

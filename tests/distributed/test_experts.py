@@ -194,7 +194,7 @@ def test_ranks_may_generate_for_unequal_lengths():
 @pytest.mark.parametrize(("is_on", "words"), [(True, "is on, with weight 0.5"), (False, "is off; model.overrides")])
 def test_the_run_says_whether_the_balance_loss_is_on(is_on, words):
     model = parallel_copy(moe("mixtral", output_router_logits=is_on))
-    with mock.patch("hyper_parallel.models.loss.logger") as logger:
+    with mock.patch("hyper_parallel.models.language_model.logger") as logger:
         forward_backward(model, own_micro_batches(model, uneven_rows()))
     template, state = logger.info.call_args.args
     assert words in template % state

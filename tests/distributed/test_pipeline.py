@@ -20,7 +20,7 @@ from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.pipeline.executor import Executor
 from hyper_parallel.distributed.pipeline.links import Links
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Kind
 from hyper_parallel.errors import ConfigError, DataError
 from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
 from hyper_parallel.trainer.setup import plan_for

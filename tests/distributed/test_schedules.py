@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyper_parallel.distributed.pipeline.schedule import Action, Schedule, make_schedule
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule, make_schedule
 
 SHAPES = st.sampled_from(
     [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3), ("interleaved", 5), ("zbv", 2)]

@@ -15,7 +15,7 @@ from hyper_parallel import forward_backward
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.models.analysis.probe import probe
-from hyper_parallel.models.heads import cross_entropy as chunked_loss
+from hyper_parallel.models.heads import chunks
 from hyper_parallel.models.heads.cross_entropy import LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.platform import get_platform
 from tests.support.logs import warnings_heard
@@ -88,7 +88,7 @@ def test_the_full_logits_never_exist(plain_head, loss, tokens_at_once):
     if not plain_head:
         stock.lm_head = nn.Sequential(stock.lm_head)
     model = parallel_copy(stock, MemoryConfig(loss=loss))
-    with mock.patch.dict(chunked_loss._CHUNK_TOKENS, cpu=32):
+    with mock.patch.dict(chunks._CHUNK_TOKENS, cpu=32):
         assert_matches(model, stock, lambda step: [[document(200, 150, step)]], steps=1)
         with LargestTensor() as largest:
             forward_backward(model, [micro_batch([[document(200, 150, 0)]])])

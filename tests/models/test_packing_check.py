@@ -12,7 +12,7 @@ from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.attention import documents
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.models.analysis.probe import probe
-from hyper_parallel.models.mixers import attention
+from hyper_parallel.models.mixers import by_document
 from hyper_parallel.platform import get_platform
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_model, uneven_rows
@@ -30,7 +30,7 @@ def behaviour_of(model):
 @contextmanager
 def kernel_changed(change):
     """`change` gets the output of attention by document, as `[rows, length, heads, features]`."""
-    with mock.patch.object(attention, "attend_within", lambda *given: change(documents.attend_within(*given))):
+    with mock.patch.object(by_document, "attend_within", lambda *given: change(documents.attend_within(*given))):
         yield
 
 

@@ -1,23 +1,25 @@
-"""A micro-batch, and the ways of cutting it up without changing its loss."""
+"""A micro-batch: rows of tokens, in which documents lie end to end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from hyper_parallel.errors import DataError
+from hyper_parallel.errors import DataError, ObjectiveError
+from hyper_parallel.platform import get_platform
 
 IGNORE = -100
 """The label of a token that is not trained on."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
-    """All tensors are `[rows, length]` and on the host, where looking at them stalls no device."""
+    """Tensors are `[rows, length]`. They stay on the host, where looking at them stalls no device, until `to`."""
 
     input_ids: Tensor
     targets: Tensor
@@ -25,27 +27,35 @@ class Batch:
     is_real: Tensor
     """False on padding."""
     position_ids: Tensor | None = None
-    """Only where they differ from the model's default, a count from 0."""
+    """Only where they differ from the model's default, a count from 0. Where they restart, a document starts."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the model is given, such as images."""
-    origins: Tensor | None = None
-    """Only where rows were cut up or joined: `[original rows, rows * length]`, true on each one's real tokens."""
+    token_fields: Mapping[str, Tensor] = field(default_factory=dict)
+    document_fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """`[documents]`, row by row."""
     came_with_positions: bool = False
+    places: Tensor | None = None
+    """After `select`: each token's index in the source, with its rows end to end, or -1 on padding."""
+    source_shape: Sequence[int] = ()
+    _on_host: "Batch | None" = None
 
     @classmethod
-    def parse(cls, batch: Mapping[str, Any]) -> Self:
+    def parse(
+        cls, inputs: Mapping[str, Any], token_fields: Sequence[str] = (), document_fields: Sequence[str] = ()
+    ) -> Self:
         """From a model's usual inputs, with `labels` that line up with `input_ids`, or `shift_labels`."""
-        extras = {key: value for key, value in batch.items() if value is not None}
+        extras = {key: value for key, value in inputs.items() if value is not None}
+        by_token, by_document = (_take_fields(extras, names) for names in (token_fields, document_fields))
         input_ids, labels, targets, mask = (
-            extras.pop(key).cpu() if key in extras else None
+            extras.pop(key).cpu() if key in extras else by_token.get(key)
             for key in ("input_ids", "labels", "shift_labels", "attention_mask")
         )
         if input_ids is None or input_ids.ndim != 2 or (labels is None and targets is None):
             raise DataError(
-                f"A micro-batch needs input_ids of shape [rows, length], and labels or shift_labels; got {list(batch)}."
+                f"A micro-batch needs input_ids of shape [rows, length], and labels or shift_labels: {list(inputs)}."
             )
-        for name, tensor in (("labels", labels), ("shift_labels", targets), ("attention_mask", mask)):
-            if tensor is not None and tensor.shape != input_ids.shape:
+        for name, tensor in {"labels": labels, "shift_labels": targets, "attention_mask": mask, **by_token}.items():
+            if tensor is not None and tensor.shape[: 2 if name in by_token else None] != input_ids.shape:
                 raise DataError(f"{name} has shape {list(tensor.shape)}, but input_ids has {list(input_ids.shape)}.")
         is_real = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
         positions, has_positions = None, "position_ids" in extras and extras["position_ids"].ndim == 2
@@ -53,24 +63,74 @@ class Batch:
             positions = _unless_default(extras.pop("position_ids").cpu().expand_as(input_ids))
         if targets is None:
             assert labels is not None
-            next_is_new = _is_new_document(positions, is_real)[:, 1:]
+            next_is_new = _follows_another(positions, is_real)[:, 1:]
             targets = functional.pad(labels[:, 1:].masked_fill(next_is_new, IGNORE), (0, 1), value=IGNORE)
-        return cls(input_ids, targets, is_real, positions, extras, came_with_positions=has_positions)
+        batch = cls(input_ids, targets, is_real, positions, extras, by_token, by_document, has_positions)
+        for name, tensor in by_document.items():
+            if tensor.shape[:1] != (batch.document_count,):
+                raise DataError(
+                    f"{name} has shape {list(tensor.shape)}, but its micro-batch has {batch.document_count} documents. "
+                    "Give one value for each, row by row."
+                )
+        return batch
 
     @classmethod
     def filler(cls) -> Self:
         """For a rank that has run out of rows, but must take part in the others' collectives."""
         input_ids = torch.zeros(1, 8, dtype=torch.int64, device="cpu")
-        is_real = torch.ones_like(input_ids, dtype=torch.bool)
-        return cls(input_ids, torch.full_like(input_ids, IGNORE), is_real, origins=~is_real)
+        return cls(input_ids, torch.full_like(input_ids, IGNORE), torch.ones_like(input_ids, dtype=torch.bool))
+
+    # What an objective sees. It all lines up with `input_ids`.
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """`IGNORE` where a token is not trained on, as a document's first never is."""
+        return functional.pad(self.targets[:, :-1], (1, 0), value=IGNORE)
+
+    @property
+    def labelled(self) -> Tensor:
+        return self.labels != IGNORE
+
+    @property
+    def fields(self) -> Mapping[str, Tensor]:
+        return _Fields({**self.token_fields, **self.document_fields})
+
+    @property
+    def document_count(self) -> int:
+        return len(self._first_tokens)
+
+    def sum_by_document(self, by_token: Tensor) -> Tensor:
+        """From `[rows, length]` to `[documents]`, leaving out the padding."""
+        real = self.is_real.flatten().view(-1, *[1] * (by_token.ndim - 2))
+        ends = functional.pad(self._first_tokens, (0, 1), value=len(real))
+        # Unlike `index_add`, it gives the same bits on each of the ranks that share a row.
+        sums = torch.segment_reduce(
+            by_token.flatten(0, 1).float().masked_fill(~real, 0), "sum", offsets=_sent(ends, real.device), unsafe=True
+        )
+        return sums if by_token.is_floating_point() else sums.long()
+
+    def to(self, device: torch.device) -> Self:
+        def send(tensors: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: _sent(each, device) for name, each in tensors.items() if isinstance(each, Tensor)}
+
+        own = send({name: getattr(self, name) for name in ("input_ids", "targets", "is_real", "position_ids")})
+        own |= {"token_fields": send(self.token_fields), "document_fields": send(self.document_fields)}
+        return replace(self, **own, _on_host=self._on_host or self)
+
+    # What a forward asks.
 
     @property
     def tokens(self) -> int:
-        return int(self.is_real.sum())
+        return int((self._on_host or self).is_real.sum())
 
     @property
     def labelled_tokens(self) -> int:
-        return int((self.targets != IGNORE).sum())
+        return int(((self._on_host or self).targets != IGNORE).sum())
+
+    @cached_property
+    def predicting(self) -> Tensor:
+        """The indices of the positions that have a target, with the rows end to end."""
+        return (self.targets.flatten() != IGNORE).nonzero()[:, 0]
 
     @property
     def positions(self) -> Tensor:
@@ -78,12 +138,15 @@ class Batch:
 
     @property
     def row_members(self) -> Tensor:
-        """`origins`, wherever they stand."""
-        return torch.block_diag(*self.is_real) if self.origins is None else self.origins
+        """`[rows, tokens]`: true on the real tokens of each row. After `select`, the rows are the source's."""
+        if self.places is None:
+            return torch.block_diag(*self.is_real)
+        rows, length = self.source_shape
+        return self.places.flatten() // length == torch.arange(rows, device="cpu")[:, None]
 
     @property
     def is_packed(self) -> bool:
-        return bool(_is_new_document(self.position_ids, self.is_real).any())
+        return bool(_follows_another(self.position_ids, self.is_real).any())
 
     @property
     def may_be_packed(self) -> bool:
@@ -93,7 +156,7 @@ class Batch:
     @property
     def document_starts(self) -> Tensor:
         """For each token, the index of its document's first, with the rows end to end. Padding joins the last."""
-        is_first = _is_new_document(self.position_ids, self.is_real)
+        is_first = _follows_another(self.position_ids, self.is_real)
         is_first[:, 0] = True
         return (torch.arange(is_first.numel(), device="cpu").view_as(is_first) * is_first).cummax(1).values
 
@@ -103,48 +166,81 @@ class Batch:
         follows_padding = self.is_real[:, 1:] & ~self.is_real[:, :-1]
         return not follows_padding.any() and bool((self.targets[~self.is_real] == IGNORE).all())
 
-    def rows(self) -> list[Self]:
-        """Each row that has real tokens, without its padding."""
-        if len(self.input_ids) == 1 and self.is_real.all():
-            return [self]
-        return [self._take(row, real.nonzero()[:, 0]) for row, real in enumerate(self.is_real) if real.any()]
+    @property
+    def labels_are_in_documents(self) -> bool:
+        """Whether each target is for a real token of the same document, so that `labels` can hold them all."""
+        goes_on = (self.is_real & ~_follows_another(self.position_ids, self.is_real))[:, 1:]
+        return int((self.targets[:, :-1][goes_on] != IGNORE).sum()) == self.labelled_tokens
 
-    def documents(self) -> list[Self]:
-        """Each document as a row of its own."""
-        numbers = _is_new_document(self.position_ids, self.is_real).cumsum(1)
-        return [
-            self._take(row, (real & (numbers[row] == number)).nonzero()[:, 0])
-            for row, real in enumerate(self.is_real)
-            for number in numbers[row][real].unique()
-        ]
+    # Cutting.
 
-    @classmethod
-    def stack(cls, rows: Sequence[Self]) -> Self:
-        """Single rows as one micro-batch, padded on the right."""
-        input_ids = pad_sequence([row.input_ids[0] for row in rows], batch_first=True)
-        targets = pad_sequence([row.targets[0] for row in rows], batch_first=True, padding_value=IGNORE)
-        is_real = pad_sequence([row.is_real[0] for row in rows], batch_first=True)
-        positions = _default_positions(input_ids).clone()
-        for line, row in zip(positions, rows, strict=True):
-            if row.position_ids is not None:
-                line[: row.input_ids.size(1)] = row.position_ids[0]
-        return cls(input_ids, targets, is_real, _unless_default(positions))
+    def places_by_row(self) -> list[Tensor]:
+        """For `select`: the real tokens of each row that has any."""
+        return [each for each in self._real_places.split(self.is_real.sum(1).tolist()) if len(each)]
 
-    def _take(self, row: int, columns: Tensor) -> Self:
+    def places_by_document(self) -> list[Tensor]:
+        return list(self._real_places.tensor_split(torch.searchsorted(self._real_places, self._first_tokens)))[1:]
+
+    def select(self, rows: Sequence[Tensor]) -> Self:
+        """A batch with a row for each list of places, in which -1 is padding. All that it holds is cut alike."""
         if self.extras:
             raise DataError(
                 f"Here a micro-batch must be cut into its rows or documents, and {', '.join(self.extras)} cannot be "
                 "cut with them. Give one row without padding or packing in each, and do not use parallel.cp."
             )
-        if (self.targets[row][~self.is_real[row]] != IGNORE).any():
+        if (self.targets[~self.is_real] != IGNORE).any():
             raise DataError(
                 "Here a micro-batch must be run without its padding, but a padding token has to predict a label. "
                 "Set the labels of the padding, and of the first token after it, to -100."
             )
-        input_ids, targets, is_real = (
-            each[row, columns][None] for each in (self.input_ids, self.targets, self.is_real)
+        places = pad_sequence(list(rows), batch_first=True, padding_value=-1)
+        is_real = places >= 0
+
+        def cut(by_token: Tensor, padding: int = 0) -> Tensor:
+            chosen = by_token.flatten(0, 1)[places]
+            chosen[~is_real] = padding
+            return chosen
+
+        positions = _unless_default(torch.where(is_real, cut(self.positions), _default_positions(places)))
+        part = type(self)(cut(self.input_ids), cut(self.targets, IGNORE), is_real, positions)
+        documents = torch.searchsorted(self._first_tokens, places.flatten()[part._first_tokens], right=True) - 1
+        return replace(
+            part,
+            token_fields={name: cut(each) for name, each in self.token_fields.items()},
+            document_fields={name: each[documents] for name, each in self.document_fields.items()},
+            places=places,
+            source_shape=self.input_ids.shape,
         )
-        return type(self)(input_ids, targets, is_real, _unless_default(self.positions[row, columns][None]))
+
+    @cached_property
+    def _real_places(self) -> Tensor:
+        return self.is_real.flatten().nonzero()[:, 0]
+
+    @cached_property
+    def _first_tokens(self) -> Tensor:
+        """The index of each document's first real token."""
+        host = self._on_host or self
+        is_first = _follows_another(host.position_ids, host.is_real) | (host.is_real & (host.is_real.cumsum(1) == 1))
+        return is_first.flatten().nonzero()[:, 0]
+
+
+class _Fields(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise ObjectiveError(
+            f"The batch has no field {name}. Name it in the objective's token_fields or document_fields."
+        )
+
+
+def _take_fields(inputs: dict[str, Any], names: Sequence[str]) -> dict[str, Tensor]:
+    for name in (name for name in names if name not in inputs):
+        raise ObjectiveError(
+            f"The objective takes the field {name}, but a micro-batch has only {list(inputs)}. Add it."
+        )
+    return {name: torch.as_tensor(inputs.pop(name), device="cpu").detach() for name in dict.fromkeys(names)}
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device) if device.type == "meta" else get_platform(device.type).send(tensor)
 
 
 def _default_positions(like: Tensor) -> Tensor:
@@ -155,7 +251,7 @@ def _unless_default(positions: Tensor) -> Tensor | None:
     return None if positions.equal(_default_positions(positions)) else positions
 
 
-def _is_new_document(positions: Tensor | None, is_real: Tensor) -> Tensor:
+def _follows_another(positions: Tensor | None, is_real: Tensor) -> Tensor:
     """True where a document follows another in its row."""
     if positions is None:
         return torch.zeros_like(is_real)

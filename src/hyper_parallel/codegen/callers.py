@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS
 from hyper_parallel.models.analysis.proxy import Call, ProxyModel, isolated, keeping_no_tensors, recorded
+from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.mixers.split_rows import Attention
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Trace:
             self.calls: dict[str, list[Call]] = hooks.enter_context(recorded(watched.items()))
             inputs = {"input_ids": (ids := proxy.tokens(TRACED_TOKENS))}
             if splits_context:
-                hooks.enter_context(attention_replaced(proxy.model, self._attend))
+                hooks.enter_context(ForwardContext(split=self._attend).entered(proxy.model))
                 inputs |= {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(TRACED_TOKENS)[None]}
             run_model(proxy.model, **inputs)
 

@@ -1,7 +1,7 @@
 """Small decisions between ranks, sent as JSON. Without a process group, this rank is alone."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +54,24 @@ def on_first_rank(work: Callable[[], Result], group: ProcessGroup | None) -> Res
     if "error" in outcome:
         raise error_named(*outcome["error"])
     return outcome["result"]
+
+
+def on_all_ranks(work: Callable[[], Any], groups: Iterable[ProcessGroup]) -> list[Any]:
+    """What `work` returns on each rank that `groups` span together. If it raises on one, all raise."""
+    failure = None
+    try:
+        outcomes = [{"result": work()}]
+    except Exception as error:
+        failure, kind = error, type(error).__name__
+        text = str(error) if isinstance(error, HyperParallelError) else f"Rank {dist.get_rank()} raised {kind}: {error}"
+        outcomes = [{"error": (kind, text)}]
+    for group in groups:
+        outcomes = [each for of_rank in gather_json(outcomes, group) for each in of_rank]
+    if failure:
+        raise failure
+    for outcome in (each for each in outcomes if "error" in each):
+        raise error_named(*outcome["error"])
+    return [each["result"] for each in outcomes]
 
 
 def _padded(text: bytes, length: int) -> Tensor:

@@ -3,6 +3,6 @@
 from hyper_parallel.distributed.apply import parallelize, plan_of
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
-from hyper_parallel.distributed.step.api import forward_backward
+from hyper_parallel.distributed.step.api import forward_backward, token_logprobs
 
-__all__ = ["Plan", "ShardingPlanner", "forward_backward", "parallelize", "plan_of"]
+__all__ = ["Plan", "ShardingPlanner", "forward_backward", "parallelize", "plan_of", "token_logprobs"]

@@ -1,6 +1,7 @@
 """`parallelize`: plan a stock model and apply the plan to it, in place."""
 
 import logging
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,7 +18,8 @@ from hyper_parallel.distributed.activations.apply import Activations, manage_act
 from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, Peers, connect_with_hooks
 from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
-from hyper_parallel.distributed.expert_parallel.apply import ExpertLoads, split_experts
+from hyper_parallel.distributed.expert_parallel.apply import split_experts
+from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
@@ -27,7 +29,9 @@ from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.loss import LanguageModelLoss
+from hyper_parallel.models.heads.chunks import VocabularyRange
+from hyper_parallel.models.heads.head import Head
+from hyper_parallel.models.language_model import LanguageModel
 from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
 
@@ -48,9 +52,9 @@ class Parallelism:
 
     plan: Plan
     meshes: Meshes
-    loss: LanguageModelLoss
+    language_model: LanguageModel
     activations: Activations
-    expert_loads: ExpertLoads
+    experts: Mapping[nn.Module, RoutedExperts]
     pipeline: Pipeline | None
     kernels: KernelChoice
 
@@ -108,7 +112,6 @@ def parallelize(
     tp = split_tensors(model, plan, meshes)
     ep = split_experts(model, plan, meshes, products)
     connect(model, plan, Peers(tp, ep, plan.chunks_of(platform.get_rank())))
-    expert_loads = ExpertLoads(ep.values(), plan, meshes)
     kernels = KernelChoice(model, plan, mp_policy.param_dtype, vocabulary_range(plan, meshes))
     activations = manage_activations(model, plan, meshes, compile)
     if pipeline:
@@ -117,8 +120,8 @@ def parallelize(
     for param in stock_params - set(model.parameters()):
         mark_replaced(param)
     guard_saving(model, plan)
-    loss = _loss(model, plan, meshes)
-    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, loss, activations, expert_loads, pipeline, kernels)
+    language_model = _language_model(model, plan, meshes)
+    vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, language_model, activations, ep, pipeline, kernels)
     for note in plan.notes if platform.get_rank() == 0 else ():
         logger.warning("%s", note)
     return model
@@ -133,7 +136,7 @@ def plan_of(model: nn.Module) -> Plan:
 
 def probe_on_ranks(model: nn.Module) -> Behaviour:
     """The first call runs the model on a few tokens, so all ranks must make it together, once it has weights."""
-    return parallelism_of(model).loss.behaviour
+    return parallelism_of(model).language_model.probe()
 
 
 def has_plan(model: nn.Module) -> bool:
@@ -165,13 +168,12 @@ def _plan_for(
     return with_anatomy(given, model)
 
 
-def _loss(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModelLoss:
-    context_groups = groups_of(meshes.named["cp"])
-    return LanguageModelLoss(
+def _language_model(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModel:
+    is_gpipe = plan.strategy.pp > 1 and plan.strategy.pp_schedule == "gpipe"
+    head = Head(vocabulary=vocabulary_range(plan, meshes) or VocabularyRange(), waits_long_for_backward=is_gpipe)
+    return LanguageModel(
         model,
-        get_platform(),
-        chunked=plan.memory.loss == "chunked",
-        vocabulary=vocabulary_range(plan, meshes),
-        behaviour=plan.pipeline.traits if plan.pipeline else None,
-        sum_over_parts=lambda part: reduce_over(part.clone(), context_groups),
+        head if plan.memory.loss == "chunked" else None,
+        known=plan.pipeline.traits if plan.pipeline else None,
+        sum_over_parts=lambda part: reduce_over(part.clone(), groups_of(meshes.named["cp"])),
     )

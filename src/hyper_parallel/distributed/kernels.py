@@ -22,7 +22,7 @@ from hyper_parallel.core.kernels.twins import (
 from hyper_parallel.core.kernels.verdicts import Case, KernelVerdict
 from hyper_parallel.core.products import suits_grouped_kernel
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.heads.cross_entropy import VocabularyRange
+from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.projections import is_fused_experts, multiplies_in_groups, use_eager_experts
 from hyper_parallel.platform import get_platform
 
@@ -92,7 +92,7 @@ def _cases_of_a_step(
             yield FLASH_TILES, AttentionCase(heads.dtype, heads.width)
     # In any precision, since autocast may come later: ranks that share a vocabulary must cut the same chunks.
     if plan.memory.loss == "chunked" and hasattr(head := plan.anatomy.head_in(model), "weight"):
-        yield TRITON_CROSS_ENTROPY, Vocabulary((vocabulary and vocabulary.most_rows) or len(head.weight))
+        yield TRITON_CROSS_ENTROPY, Vocabulary((vocabulary and vocabulary.largest_size) or len(head.weight))
     yield from ((kernel, "") for kernel in (TRITON_ADAMW, FUSED_ADAMW))
 
 

@@ -12,7 +12,7 @@ from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.agreement import on_first_rank
 from hyper_parallel.data import Row
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.doctor.check import Check, Finding
 from hyper_parallel.models.analysis.probe import Behaviour
 from hyper_parallel.models.structure import ordinary_tokens
@@ -89,7 +89,7 @@ def _losses(trial: Trial, rows: Sequence[Row]) -> tuple[list[float], Behaviour]:
     model = trial.blueprint(trial.config.train.precision).build()
     optimizers, batches = build_optimizers(model, trial.config.optimizer), trial.micro_batches(model, rows)
     losses = [take_step(model, optimizers, batches, _LR, trial.config.train.clip_norm)["loss"] for _ in range(_STEPS)]
-    return losses, parallelism_of(model).loss.behaviour
+    return losses, probe_on_ranks(model)
 
 
 def _stock_losses(trial: Trial, rows: Sequence[Row], behaviour: Behaviour) -> list[float]:

@@ -16,7 +16,7 @@ from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import Timeline, enough_
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.walk import Walk
 from hyper_parallel.config.memory import BlockRecompute
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Kind
 
 _SIMULATED_ACTIONS = 2048  # beyond these, and beyond the schedule's phases, the steady state is extrapolated
 

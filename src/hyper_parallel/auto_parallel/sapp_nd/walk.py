@@ -11,8 +11,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import in_flight
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Ends
 from hyper_parallel.core.activation_memory.swap_group import AHEAD
-from hyper_parallel.distributed.pipeline.schedule import Action
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind
 
 _OFFLOADED_BATCH_BYTES = 64 * 2**20
 _MUON_COPIES = 5  # of a whole matrix: gathered, normalised, and the iteration's products

@@ -1,7 +1,7 @@
 """Running a model on this rank's tokens of a micro-batch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,87 +9,62 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn import functional
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within, has_document_kernels
 from hyper_parallel.core.attention.tiles import Tile, find_tiles, suits_flash
 from hyper_parallel.core.nested import with_first_tensor
-from hyper_parallel.distributed.context_parallel.interface import Attention, attend_with, attention_replaced
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.context_parallel.ulysses import to_own_heads, to_own_tokens
-from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
+from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.mixers.position_tables import Spans
+from hyper_parallel.models.mixers.split_rows import Attention, attend_with
 
-_SPLIT_ATTRIBUTE = "_hyper_parallel_split"
 _RANKS_ATTRIBUTE = "_hyper_parallel_context_ranks"
 
 
-@contextmanager
 def own_tokens(
     model: nn.Module, batch: Batch, group: ProcessGroup, mode: str, each_alone: bool = False
-) -> Iterator[Batch]:
-    """This rank's part of `batch`. Run its forward, and the backward that may repeat it, inside the block.
+) -> tuple[Batch, ForwardContext]:
+    """This rank's part of `batch`, and the context in which to run it.
 
     Args:
         each_alone: Whether rotary tables follow each document's length, or the longest's as in the stock forward.
     """
-    # Kept with the batch, since a pipeline comes back to it for each of its actions.
-    if (group, mode) not in (splits := vars(batch).setdefault(_SPLIT_ATTRIBUTE, {})):
-        sequence = Sequence.of(batch, multiple_of=2 * group.size())
-        attention = SplitAttention(sequence, group, mode)
-        chunks = attention.chunks_of(group.rank())
-        splits[group, mode] = attention, sequence.part(chunks), _own_spans(batch, sequence, chunks, each_alone)
-    attention, part, spans = splits[group, mode]
-    ranks = vars(model).get(_RANKS_ATTRIBUTE)
-    with (
-        ranks.attending(attention, group) if ranks else nullcontext(),
-        attention_replaced(model, attention.without_transfers if ranks else attention),
-        tables_by_document(model, spans),
-    ):
-        yield part
-
-
-def _own_spans(batch: Batch, sequence: Sequence, chunks: list[range], each_alone: bool) -> Spans:
-    def pick(by_token: Tensor) -> Tensor:
-        joined = functional.pad(by_token[batch.is_real], (0, len(sequence) - batch.tokens))
-        return torch.cat([joined[chunk.start : chunk.stop] for chunk in chunks])[None]
-
-    if each_alone:
-        return Spans.of(batch).picked(pick)
-    largest, zeros = int(sequence.positions.max()), torch.zeros_like(batch.input_ids)
-    return Spans(zeros + largest, zeros, largest).picked(pick)
+    sequence = Sequence(batch, multiple_of=2 * group.size())
+    attention = SplitAttention(sequence, group, mode, makes_transfers=_RANKS_ATTRIBUTE not in vars(model))
+    part = sequence.part(attention.chunks_of(group.rank()))
+    assert part.places is not None
+    spans = Spans.of(batch) if each_alone else Spans.of_longest(batch)
+    return part, ForwardContext(split=attention, spans=spans.select(part.places))
 
 
 class ContextRanks:
     """For a model whose own code makes the transfers around its attention function, as generated code does.
 
-    Outside `own_tokens` every rank has whole rows, and nothing is sent.
+    Outside a step every rank has whole rows, and nothing is sent.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._current: tuple[SplitAttention, ProcessGroup] | None = None
+        self._model = model
         vars(model)[_RANKS_ATTRIBUTE] = self
 
-    @contextmanager
-    def attending(self, attention: "SplitAttention", group: ProcessGroup) -> Iterator[None]:
-        self._current = attention, group
-        try:
-            yield
-        finally:
-            self._current = None
+    def attending(self, attention: "SplitAttention", group: ProcessGroup) -> AbstractContextManager[None]:
+        """For a forward outside a step. `group` is the one that `attention` has."""
+        return ForwardContext(split=attention).entered(self._model)
 
     @torch.compiler.disable
     def all_to_all_to_own_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Each is `[1, heads, tokens, features]`."""
-        return tuple(to_own_heads(each, self._current[1]) for each in tensors) if self._current else tensors
+        return tuple(to_own_heads(each, self._split.group) for each in tensors) if self._split else tensors
 
     @torch.compiler.disable
     def all_to_all_to_own_tokens(self, result: Any) -> Any:
         """For what an attention function returns, which is `[1, tokens, heads, features]`."""
-        if self._current is None:
+        if self._split is None:
             return result
-        return with_first_tensor(partial(to_own_tokens, group=self._current[1], heads=2, tokens=1), result)
+        return with_first_tensor(partial(to_own_tokens, group=self._split.group, heads=2, tokens=1), result)
 
     def ring_attention(self, on_whole_rows: Callable[..., Any]) -> Callable[..., Any]:
         """The attention function to call in place of `on_whole_rows`."""
@@ -97,14 +72,20 @@ class ContextRanks:
 
     @torch.compiler.disable
     def _round_the_ring(self, on_whole_rows: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return attend_with(self._current[0], *args, **kwargs) if self._current else on_whole_rows(*args, **kwargs)
+        if self._split is None:
+            return on_whole_rows(*args, **kwargs)
+        return attend_with(self._split.with_transfers, *args, **kwargs)
+
+    @property
+    def _split(self) -> Any:
+        return ForwardContext.of(self._model).split
 
 
 class SplitAttention:
     """Attention over the whole `sequence`, for the queries of this rank. Without a `group` it has them all."""
 
-    def __init__(self, sequence: Sequence, group: ProcessGroup | None, mode: str) -> None:
-        self._sequence = sequence
+    def __init__(self, sequence: Sequence, group: ProcessGroup | None, mode: str, makes_transfers: bool = True) -> None:
+        self._sequence, self.group, self._makes_transfers = sequence, group, makes_transfers
         self._ring = group if mode == "ring" else None
         self._trading = group if mode == "ulysses" else None
         self._tiles: dict[Any, list[list[Tile]]] = {}
@@ -116,14 +97,13 @@ class SplitAttention:
         return [range(rank * size, (rank + 1) * size)]
 
     def __call__(self, call: Attention) -> Tensor:
+        return self.with_transfers(call) if self._makes_transfers else self._attend(call, None)
+
+    def with_transfers(self, call: Attention) -> Tensor:
         if (group := self._trading) is None:
             return self._attend(call, self._ring)
         query, key, value = (to_own_heads(each, group) for each in (call.query, call.key, call.value))
-        return to_own_tokens(self.without_transfers(replace(call, query=query, key=key, value=value)), group)
-
-    def without_transfers(self, call: Attention) -> Tensor:
-        """Over the keys that this rank has been given."""
-        return self._attend(call, None)
+        return to_own_tokens(self._attend(replace(call, query=query, key=key, value=value), None), group)
 
     def _attend(self, call: Attention, ring: ProcessGroup | None) -> Tensor:
         sinks = call.sinks

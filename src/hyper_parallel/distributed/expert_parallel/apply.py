@@ -1,7 +1,6 @@
 """Dealing a planned model's experts out to the `ep` ranks, and measuring their load."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -20,37 +19,21 @@ from hyper_parallel.models.projections import stacked_experts
 from hyper_parallel.platform import get_platform
 
 
-class ExpertLoads:
-    """How many tokens each expert of this rank's layers is sent in a step."""
+def imbalances(loads: Mapping[nn.Module, list[Tensor]], ranks: int, meshes: Meshes) -> dict[str, Tensor]:
+    """The busiest expert's load, and the busiest rank's, over an even share, in the worst layer. All ranks call it."""
+    worst = torch.ones(2, device=get_platform().device)
+    if by_layer := [torch.stack(each).sum(0).float() for each in loads.values()]:
+        totals = reduce_over(torch.cat(by_layer), groups_of(meshes.sharding))
+        for of_experts in totals.split([len(each) for each in by_layer]):
+            shares = (of_experts, of_experts.view(ranks, -1).sum(1))
+            worst = worst.fmax(torch.stack([each.max() / each.mean() for each in shares]))
+    reduce_over(worst, groups_of(meshes.named["pp"]), ReduceOp.MAX)
+    return {"expert_imbalance": worst[0], "ep_imbalance": worst[1]}
 
-    def __init__(self, layers: Iterable[RoutedExperts], plan: Plan, meshes: Meshes) -> None:
-        self._loads: dict[RoutedExperts, list[Tensor]] = {layer: [] for layer in layers}
-        self._ranks, self._meshes = plan.strategy.ep, meshes
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        for layer, loads in self._loads.items():
-            layer.loads = loads
-        try:
-            yield
-        finally:
-            for layer in self._loads:
-                layer.loads = None
-
-    def take_metrics(self) -> dict[str, Tensor]:
-        """The busiest expert's load, and the busiest rank's, over an even share, in the worst layer."""
-        if self._ranks == 1:
-            return {}
-        worst, device = torch.ones(2, device=get_platform().device), get_platform().device
-        by_layer = [sum(loads, torch.zeros(layer.count, device=device)) for layer, loads in self._loads.items()]
-        self._loads = {layer: [] for layer in self._loads}
-        if by_layer:
-            totals = reduce_over(torch.cat(by_layer), groups_of(self._meshes.sharding))
-            for of_experts in totals.split([len(each) for each in by_layer]):
-                shares = (of_experts, of_experts.view(self._ranks, -1).sum(1))
-                worst = worst.fmax(torch.stack([each.max() / each.mean() for each in shares]))
-        reduce_over(worst, groups_of(self._meshes.named["pp"]), ReduceOp.MAX)
-        return {"expert_imbalance": worst[0], "ep_imbalance": worst[1]}
+def no_loads(layers: Mapping[nn.Module, RoutedExperts]) -> dict[nn.Module, list[Tensor]]:
+    """For a step's `ForwardContext.expert_loads`."""
+    return {module: [torch.zeros(layer.count, device=get_platform().device)] for module, layer in layers.items()}
 
 
 def split_experts(

@@ -11,6 +11,7 @@ from hyper_parallel.core.collectives import all_to_all
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.core.wrap import Forward
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange
+from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.transformers_private import experts_implementation, gate_of_experts, norm_after_experts
 
 
@@ -41,8 +42,6 @@ class RoutedExperts:
     def __init__(self, experts: Any, count: int, group: ProcessGroup | None, products: WeightGradients) -> None:
         self._experts, self.count, self._group, self._products = experts, count, group, products
         self.while_tokens_travel: Callable[[], None] = lambda: None
-        self.loads: list[Tensor] | None = None
-        """While it is a list, it receives each call's number of tokens for each expert."""
 
     @torch.compiler.disable
     def __call__(self, _stock: Forward, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -61,10 +60,15 @@ class RoutedExperts:
         """A row for each token and each of its choices, in the order of the experts."""
         choices, top_k = top_k_index.flatten().long(), top_k_index.size(-1)
         loads = choices.new_zeros(self.count).scatter_add_(0, choices, torch.ones_like(choices))
-        if self.loads is not None:  # a recomputation doubles all counts, which changes no ratio
-            self.loads.append(loads)
+        self._note(loads)
         by_expert = _Permutation(choices.argsort(stable=True))
         return _Spread.apply(hidden_states, by_expert, top_k), Routing(choices, top_k, loads, by_expert)
+
+    @torch.compiler.disable
+    def _note(self, loads: Tensor) -> None:
+        """A recomputation doubles all counts, which changes no ratio."""
+        if (by_module := ForwardContext.of(self._experts).expert_loads) is not None:
+            by_module[self._experts].append(loads)
 
     def all_to_all_counts(self, routing: Routing) -> Trip:
         group = self._group

@@ -15,13 +15,13 @@ from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts, has_plain_kernel
 from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
-from hyper_parallel.distributed.pipeline.executor import Executor, Work
+from hyper_parallel.distributed.pipeline.executor import Executor, Passes
 from hyper_parallel.distributed.pipeline.links import Links, Wires
 from hyper_parallel.distributed.pipeline.reductions import Reductions
 from hyper_parallel.distributed.pipeline.schedule import Action, Schedule, make_schedule
 from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.errors import ConfigError, DataError
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import fp32_parameters, stock_model
 from hyper_parallel.platform import get_platform
@@ -53,27 +53,22 @@ class Pipeline:
         for name, param in self._model.named_parameters():
             Staging(self._meshes.named["pp"].get_group(), groups.get(holders[name])).attach_to(param)
 
-    def run(self, work: Work) -> None:
+    def run(self, passes: Passes) -> None:
         strategy = self._plan.strategy
-        for batch in work.batches:  # on every stage, so that all fail alike
-            work.loss.check_targets(batch)
-            for name in (k for k, v in batch.extras.items() if isinstance(v, Tensor) and v.is_floating_point()):
-                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
-        schedule = make_schedule(strategy.pp_schedule, strategy.pp, strategy.chunks, len(work.batches))
-        work.loss.waits_long_for_backward = strategy.pp_schedule == "gpipe"
-        if torch.is_grad_enabled() and work.batches and not self._has_trained:
+        schedule = make_schedule(strategy.pp_schedule, strategy.pp, strategy.chunks, len(passes.batches))
+        if torch.is_grad_enabled() and passes.batches and not self._has_trained:
             self._has_trained = True
-            _report_idle_share(schedule, len(work.batches))
+            _report_idle_share(schedule, len(passes.batches))
         # Taken out while in use, so that those of a failed step are not used again.
-        key = len(work.batches), torch.is_grad_enabled()
+        key = len(passes.batches), torch.is_grad_enabled()
         if (kept := self._links.pop(key, None)) is None:
             schedule = schedule if torch.is_grad_enabled() else schedule.forward_only()
             kept = Links(schedule, self._wires), schedule.actions[self._wires.rank]
         links, actions = kept
-        executor = Executor(self._model, self._plan, work, links, self._reductions, self._products)
+        executor = Executor(self._model, self._plan, passes, links, self._reductions, self._products)
         self._is_running = True
         try:
-            with self._reductions.step(len(work.batches)):
+            with self._reductions.step(len(passes.batches)):
                 executor.run(actions)
         finally:
             self._is_running = False

@@ -1,8 +1,8 @@
 """Running one rank's list of actions."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +12,24 @@ from hyper_parallel.batch import Batch
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.pipeline.links import Links, StageMessage
 from hyper_parallel.distributed.pipeline.reductions import Reductions
-from hyper_parallel.distributed.pipeline.schedule import Action
-from hyper_parallel.distributed.plan import Kind, Plan
-from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.loss import LanguageModelLoss, Losses
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.language_model import Forward, LanguageModel
+
+Roots = list[tuple[Tensor, Tensor]]
+"""Where a backward starts: tensors, each with its gradient."""
 
 
 @dataclass(frozen=True)
-class Work:
-    """What a step asks for."""
+class Passes:
+    """What a step asks for: a forward of each batch, and a backward unless gradients are off."""
 
-    batches: Sequence[Batch]
-    own_part: Callable[[Batch], AbstractContextManager[Batch]]
-    """Gives this rank's tokens. It surrounds the forward, and the backward too, which may repeat that."""
-    loss: LanguageModelLoss
-    objective: Callable[[Losses], Tensor]
+    language_model: LanguageModel
+    batches: Sequence[tuple[Batch, ForwardContext]]
+    needs: Collection[str]
+    finish: Callable[[int, Forward], Roots]
+    """Takes each batch's number and its result, in order, on the ranks that have the head."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class _Pass:
     """One micro-batch in one stage, from its forward to its last gradient."""
 
     outputs: Sequence[Tensor | None] = ()
+    output_gradients: Sequence[Tensor] = ()
+    """Those of the last stage, which gets none sent."""
     input_gradients: list[Tensor | None] = field(default_factory=list)
     weight_products: Sequence[Callable[[], None]] = ()
 
@@ -45,14 +50,14 @@ class Executor:
         self,
         model: nn.Module,
         plan: Plan,
-        work: Work,
+        passes: Passes,
         links: Links,
         reductions: Reductions,
         products: WeightGradients | None,
     ) -> None:
         assert plan.pipeline is not None
         self._model, self._blocks, self._cuts = model, plan.blocks, plan.pipeline.cuts
-        self._work, self._links, self._reductions, self._products = work, links, reductions, products
+        self._asked, self._links, self._reductions, self._products = passes, links, reductions, products
         self._last_stage = len(self._cuts.stages) - 1
         self._passes: dict[tuple[int, int], _Pass] = {}
 
@@ -72,19 +77,18 @@ class Executor:
             self._reductions.reduce_if_due(action)
 
     def _forward(self, action: Action, message: StageMessage) -> None:
-        """The routers' tally, if any, travels behind the blocks' result."""
-        work, state = self._work, _Pass(input_gradients=[None] * len(message.tensors))
-        *received, tally = _arrive(message, state.input_gradients) or [None]
-        with work.own_part(work.batches[action.micro_batch]) as part:
-            stage = self._cuts.only(action.stage, self._model, self._blocks, received)
-            if action.stage == self._last_stage:
-                with stage:
-                    state.outputs = [work.objective(work.loss(part, tally))]
-            else:
-                with work.loss.tallied(part, tally) as total, stage:
-                    carried = run_model(self._model, **work.loss.inputs_for(part)).carried
-                state.outputs = [*carried, total()]
-                self._links.send(action, state.outputs)
+        """The router sums, if any, travel behind the blocks' result."""
+        asked, state = self._asked, _Pass(input_gradients=[None] * len(message.tensors))
+        *received, router_sums = _arrive(message, state.input_gradients) or [None]
+        batch, context = asked.batches[action.micro_batch]
+        context = replace(context, stage=partial(self._cuts.only, action.stage, self._model, self._blocks, received))
+        if action.stage == self._last_stage:
+            forward = asked.language_model.forward(batch, context, asked.needs, router_sums)
+            roots = asked.finish(action.micro_batch, forward)
+            state.outputs, state.output_gradients = [root for root, _ in roots], [gradient for _, gradient in roots]
+        else:
+            state.outputs = asked.language_model.forward_stage(batch, context, router_sums)
+            self._links.send(action, state.outputs)
         if torch.is_grad_enabled():
             self._passes[action[1:]] = state
 
@@ -92,11 +96,12 @@ class Executor:
         state = self._passes.pop(action[1:])
         roots = [
             (output, gradient)
-            for output, gradient in zip(state.outputs, gradients or [None], strict=True)
-            if output is not None and output.requires_grad and (gradient is not None or not gradients)
+            for output, gradient in zip(state.outputs, gradients or state.output_gradients, strict=True)
+            if output is not None and output.requires_grad and gradient is not None
         ]
         postponed = self._products.postponed() if self._products else self._reductions.during(action)
-        with self._work.own_part(self._work.batches[action.micro_batch]), postponed as weight_products:
+        _, context = self._asked.batches[action.micro_batch]
+        with context.entered(self._model), postponed as weight_products:
             if roots:
                 outputs, given = zip(*roots, strict=True)
                 torch.autograd.backward(outputs, given)

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.collectives import Transfer, sendable, transfer_of
-from hyper_parallel.distributed.pipeline.schedule import Action, Schedule
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule
 from hyper_parallel.platform import Platform
 
 _HEADER_BYTES = 1024

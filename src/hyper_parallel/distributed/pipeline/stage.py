@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
-from hyper_parallel.models.forward import forward_replaced
+from hyper_parallel.core.wrap import Order, instead, wrap
 
 Carried = Sequence[Tensor | None]
 """What passes from one stage to the next: the result of a block, with the hidden states first."""
@@ -58,7 +58,7 @@ class Cuts:
                 siblings, block = model.get_submodule(holder), model.get_submodule(blocks[index])
                 siblings.register_module(slot, _StandIn(block, call))
                 undo.callback(siblings.register_module, slot, block)
-            undo.enter_context(forward_replaced(model, partial(_until_the_end, model.forward)))
+            undo.enter_context(wrap(model, _until_the_end, Order.STEP))
             yield
 
     def _skip(self, index: int, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,8 @@ class _StandIn(nn.Module):
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        self.block, self.forward = block, call
+        self.block = block
+        wrap(self, instead(call), Order.STEP)
 
     def __getattr__(self, name: str) -> Any:
         block = super().__getattr__("block")

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
-from hyper_parallel.distributed.context_parallel.interface import Attention, attention_replaced
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.planning.dry_run import (
     MismatchError,
@@ -18,9 +17,11 @@ from hyper_parallel.distributed.planning.dry_run import (
     failure_means,
     refusing,
 )
-from hyper_parallel.models.analysis import Call, ProxyModel, is_same, recorded
+from hyper_parallel.models.analysis.proxy import Call, ProxyModel, is_same, recorded
+from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
+from hyper_parallel.models.mixers.position_tables import Spans
+from hyper_parallel.models.mixers.split_rows import Attention
 
 _LENGTH = 18
 _OWN_CHUNKS = [range(2, 8), range(11, 16)]  # 11 tokens: a number that is hardly any model's size
@@ -42,7 +43,7 @@ def heads_by_attention(proxy: ProxyModel, degree: int) -> dict[str, int]:
 
 def _check_forward(proxy: ProxyModel) -> dict[str, int]:
     input_ids, names = proxy.tokens(_LENGTH), {module: name for name, module in proxy.model.named_modules()}
-    sequence = Sequence.of(Batch.parse({"input_ids": input_ids, "labels": input_ids}), multiple_of=1)
+    sequence = Sequence(Batch.parse({"input_ids": input_ids, "labels": input_ids}), multiple_of=1)
     whole_attention, results = SplitAttention(sequence, None, "ring"), []
 
     def attend_and_record(call: Attention) -> Tensor:
@@ -64,14 +65,15 @@ def _check_forward(proxy: ProxyModel) -> dict[str, int]:
         own_keys, keys = (sequence.first_keys(each.mask) for each in (call, recorded_call))
         if not own_keys.equal(keys):
             wrong.append(names[call.module])
-        for part in ("query", "key", "value"):
-            if not is_same(getattr(call, part), getattr(recorded_call, part)[:, :, _OWN]):
+        for name in ("query", "key", "value"):
+            if not is_same(getattr(call, name), getattr(recorded_call, name)[:, :, _OWN]):
                 wrong.append(names[call.module])
         return result[:, :, _OWN]
 
     wrong: list[str] = []
-    with _Counting() as counting:
-        own = _run(proxy, sequence.part(_OWN_CHUNKS), reply)
+    part = sequence.part(_OWN_CHUNKS)
+    with _PositionCounting() as counting:
+        own = _run(proxy, part, reply)
     if wrong or not is_same(own[""][0].output.logits, whole[""][0].output.logits[:, _OWN]):
         culprit = next(_differing(whole, own), wrong[0] if wrong else "")
         kind = type(proxy.model.get_submodule(culprit)).__name__
@@ -83,13 +85,15 @@ def _check_forward(proxy: ProxyModel) -> dict[str, int]:
 
 def _run(proxy: ProxyModel, part: Batch, attend: Any) -> dict[str, list[Call]]:
     zeros = torch.zeros_like(part.input_ids)
+    spans = Spans(zeros + _LENGTH - 1, zeros, _LENGTH - 1, is_part=True)
     with (
-        tables_by_document(proxy.model, Spans(zeros + _LENGTH - 1, zeros, _LENGTH - 1, is_part=True)),
         failure_means("its layers need more than transformers' attention interface"),
-        attention_replaced(proxy.model, attend),
+        ForwardContext(split=attend, spans=spans).entered(proxy.model),
         recorded(proxy.model.named_modules()) as calls,
     ):
-        run_model(proxy.model, input_ids=part.input_ids, attention_mask=part.is_real.long(), **part.extras)
+        run_model(
+            proxy.model, input_ids=part.input_ids, attention_mask=part.is_real.long(), position_ids=part.positions
+        )
     return calls
 
 
@@ -104,7 +108,7 @@ def _differing(whole: dict[str, list[Call]], own: dict[str, list[Call]]) -> Iter
                 yield name
 
 
-class _Counting(TorchFunctionMode):
+class _PositionCounting(TorchFunctionMode):
     """Such a count may matter only far along a row, where a short trial would not show it."""
 
     has_counted_tokens = False

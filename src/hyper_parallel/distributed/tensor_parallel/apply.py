@@ -14,7 +14,7 @@ from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.distributed.tensor_parallel.random_streams import separate_random_streams
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 from hyper_parallel.distributed.tensor_parallel.sizes import set_sizes
-from hyper_parallel.models.heads.cross_entropy import VocabularyRange
+from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.projections import as_projection, find_projections
 
 

@@ -41,7 +41,7 @@ def refuse_unread(model: nn.Module, inputs: Mapping[str, Any], positions: Tensor
     if unread := [name for name in inputs if name not in read and not _says_nothing(name, inputs[name], positions)]:
         raise DataError(
             f"A batch has {', '.join(unread)}, which {type(stock_model(model)).__name__} does not read, so it would "
-            "have no effect. Leave it out, or use a model or a loss of your own that takes it."
+            "have no effect. Leave it out, or name it in the token_fields or document_fields of an objective."
         )
 
 

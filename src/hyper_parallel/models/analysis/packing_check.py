@@ -18,9 +18,10 @@ from transformers import AttentionInterface
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import has_document_kernels
+from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.mixers.attention import attending_by_document, uses_dense_masks
-from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
+from hyper_parallel.models.mixers.attention import uses_dense_masks
+from hyper_parallel.models.mixers.position_tables import Spans, is_position_table
 from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
@@ -55,7 +56,7 @@ class PackingCheck:
         return _obstacle_in(stock_model(self._model)) or self._difference(self._ids.repeat(rows, 1))
 
     def why_not_by_document(self) -> str | None:
-        """Inside `attending_by_document`."""
+        """Attention is given the documents' bounds."""
         stock, ids = stock_model(self._model), self._ids
         if not has_document_kernels(ids.device):
             return NO_DOCUMENT_KERNEL
@@ -66,7 +67,7 @@ class PackingCheck:
         batch = Batch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
         errors: list[Exception] = []
         try:
-            with attending_by_document(self._model, batch), _noting_errors_of_attention(stock, errors):
+            with ForwardContext(documents=batch).entered(self._model), _noting_errors_of_attention(stock, errors):
                 difference = self._difference(ids, attention_mask=torch.ones_like(ids))
         except Exception as error:  # the model has a use of its own for the mask, and so on every rank
             errors.append(error)
@@ -89,7 +90,7 @@ class PackingCheck:
             inputs["position_ids"] = positions.to(document.device)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         spans = Spans(torch.where(positions < own, own - 1, -1), torch.zeros_like(positions), int(positions.max()))
-        with tables_by_document(self._model, spans):
+        with ForwardContext(spans=spans).entered(self._model):
             return self._error(_logits(self._model, **inputs)[:own]) > self._allowed_error
 
     @property

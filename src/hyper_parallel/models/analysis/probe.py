@@ -1,6 +1,6 @@
 """Finding out how a model behaves by running it on a few tokens, so that no model needs code of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,12 @@ from torch.nn import functional
 
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
+from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance
-from hyper_parallel.models.balance import Routers, find_routers
-from hyper_parallel.models.forward import forward_replaced, run_model
-from hyper_parallel.models.heads.cross_entropy import LogitTransform
+from hyper_parallel.models.analysis.routers import find_routers
+from hyper_parallel.models.balance import Routers
+from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.heads.chunks import LogitTransform
 from hyper_parallel.models.structure import random_tokens, stock_model
 from hyper_parallel.platform import Platform
 
@@ -47,11 +49,16 @@ class Behaviour:
     separates_in_several_rows: bool
     """Whether that still holds beside other rows. With flash attention it does not."""
     attends_by_document: bool = False
-    """Whether documents stay apart, and behave as they do alone, inside `attending_by_document`."""
+    """Whether documents stay apart, and behave as they do alone, when attention is given their bounds."""
     why_not_separated: str | None = None
     why_not_by_document: str | None = None
     feels_length: bool = False
     """Whether a token's result depends on the length of its row, even inside `tables_by_document`."""
+
+    @property
+    def has_own_balance_loss(self) -> bool:
+        """One that only the model's own code can compute, on whole rows."""
+        return self.has_balance_loss and self.routers is None
 
 
 def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = None) -> Behaviour:
@@ -120,15 +127,14 @@ def _fit_transform(model: nn.Module, ids: Tensor) -> LogitTransform | None:
     if head is None:
         return None
     given: list[Tensor] = []
-    real_forward = head.forward
 
-    def known_logits(hidden: Tensor) -> Tensor:
+    def known_logits(real_forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         logits = torch.randn_like(real_forward(hidden.detach()).detach(), dtype=torch.float32) * 30
         logits.view(-1)[:2] = torch.tensor([_TINY, _HUGE])
         given.append(logits)
         return logits.clone()
 
-    with forward_replaced(head, known_logits):
+    with wrap(head, known_logits, Order.STEP):
         final = run_model(model, input_ids=ids).logits
     # Logits that need a gradient have passed through parameters beyond the head.
     if len(given) != 1 or given[0].shape != (*ids.shape, final.size(-1)) or final.requires_grad:

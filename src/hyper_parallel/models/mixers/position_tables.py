@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in
-from hyper_parallel.models.forward import forward_replaced
+from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.models.structure import find_blocks
 from hyper_parallel.platform import get_platform
 
@@ -51,9 +51,16 @@ class Spans:
         last = own.new_zeros(own.numel()).scatter_reduce(0, starts.flatten(), own.flatten(), "amax")[starts]
         return cls(last.masked_fill(~batch.is_real, -1), skipped, int(batch.positions.max()))
 
-    def picked(self, pick: Callable[[Tensor], Tensor]) -> Self:
+    @classmethod
+    def of_longest(cls, batch: Batch) -> Self:
+        """As in the stock forward, where the longest document decides for all."""
+        largest, zeros = int((batch.positions * batch.is_real).max()), torch.zeros_like(batch.input_ids)
+        return cls(zeros + largest, zeros, largest)
+
+    def select(self, places: Tensor) -> Self:
         """Those of one rank's tokens."""
-        return replace(self, last=pick(self.last + 1) - 1, skipped=pick(self.skipped), is_part=True)
+        last, skipped = (each.flatten()[places] for each in (self.last, self.skipped))
+        return replace(self, last=last.masked_fill(places < 0, -1), skipped=skipped * (places >= 0), is_part=True)
 
 
 def is_position_table(module: nn.Module) -> bool:
@@ -73,7 +80,7 @@ def tables_by_document(model: nn.Module, spans: Spans) -> Iterator[None]:
         vars(model)[_ATTRIBUTE] = [_Table(module) for module in outside if is_position_table(module)]
     with ExitStack() as undo:
         for table in vars(model)[_ATTRIBUTE]:
-            undo.enter_context(forward_replaced(table.module, partial(table.run, table.module.forward, spans)))
+            undo.enter_context(wrap(table.module, partial(table.run, spans), Order.STEP))
         yield
 
 
@@ -103,7 +110,7 @@ class _Table:
     thresholds: dict[str, _Threshold] = field(default_factory=dict)
     """By the arguments that are no tensors, such as the kind of layer."""
 
-    def run(self, forward: Callable[..., Any], spans: Spans, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, spans: Spans, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(forward).bind(*args, **kwargs)
         positions = call.arguments.get(_POSITIONS)
         if positions is None or positions.ndim < 2 or positions.size(-1) != spans.last.size(1):  # a vision tower's

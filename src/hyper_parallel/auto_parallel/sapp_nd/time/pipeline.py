@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from hyper_parallel.distributed.pipeline.schedule import Action, Schedule, make_schedule
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule, make_schedule
 
 Timeline = dict[Action, tuple[float, float]]
 

@@ -17,13 +17,13 @@ from hyper_parallel.core.attention.tiles import Kernel, Tile
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.distributed.connect import Peers, connect_with_hooks
-from hyper_parallel.distributed.context_parallel.interface import Attention
 from hyper_parallel.distributed.context_parallel.ring import ring_attention
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import ParameterPlan, Plan
 from hyper_parallel.distributed.tensor_parallel import transfers
 from hyper_parallel.distributed.tensor_parallel.apply import keep_own_parts
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
+from hyper_parallel.models.mixers.split_rows import Attention
 
 _COLLECTIVES = {"allreduce": WorkKind.ALL_REDUCE, "gather": WorkKind.ALL_GATHER, "scatter": WorkKind.REDUCE_SCATTER}
 _BUFFERS = {"tp": Term.TENSOR_BUFFERS, "cp": Term.CONTEXT_BUFFERS, "ep": Term.EXPERT_BUFFERS}

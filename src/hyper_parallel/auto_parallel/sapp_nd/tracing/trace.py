@@ -25,9 +25,9 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, instead, wrap
-from hyper_parallel.distributed.context_parallel.interface import attention_replaced
 from hyper_parallel.distributed.plan import Parts, Plan
 from hyper_parallel.errors import ModelError
+from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.projections import find_projections, is_fused_experts
@@ -120,7 +120,8 @@ class Tracer:
         with ExitStack() as modes:
             if conditions.cp_mode:
                 options = conditions.cp_mode, conditions.key_copies, conditions.fuses_all_attention
-                modes.enter_context(attention_replaced(self._model, partial(split_attention, recorder, *options)))
+                context = ForwardContext(split=partial(split_attention, recorder, *options))
+                modes.enter_context(context.entered(self._model))
             kernels = Kernels(recorder, conditions.device_type != "cpu", conditions.autocasts)
             for mode in (torch.inference_mode(False), torch.enable_grad(), recorder, kernels):
                 modes.enter_context(mode)

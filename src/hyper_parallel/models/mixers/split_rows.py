@@ -1,21 +1,16 @@
-"""Taking over a model's attention, through transformers' interface for attention functions."""
+"""Attention that is handed to a function of ours, for a rank that has only some of a row's tokens."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
 from hyper_parallel.core.attention.masks import MaskFunction
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.mixers.attention import attention_functions, kernel_for, unknown_operand
-
-_NAME = "hyper_parallel_context"
-_ATTRIBUTE = "_hyper_parallel_attend"
+from hyper_parallel.models.mixers.attention import kernel_for, unknown_operand
 
 
 @dataclass(frozen=True)
@@ -37,27 +32,8 @@ class _Mask:
     function: MaskFunction
 
 
-@contextmanager
-def attention_replaced(model: nn.Module, attend: Callable[[Attention], Tensor]) -> Iterator[None]:
-    """For this model alone. `attend` returns the shape of the query."""
-    callers = [module for module in model.modules() if "config" in vars(module)]
-    for module in callers:
-        vars(module)[_ATTRIBUTE] = attend
-    try:
-        with attention_functions(model, _NAME, _attention_function, _mask_function):
-            yield
-    finally:
-        for module in callers:
-            del vars(module)[_ATTRIBUTE]
-
-
-def _mask_function(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask | None:
+def make_mask(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask | None:
     return None if mask_function is causal_mask_function else _Mask(mask_function)
-
-
-@torch.compiler.disable
-def _attention_function(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    return attend_with(vars(module)[_ATTRIBUTE], module, *args, **kwargs)
 
 
 def attend_with(

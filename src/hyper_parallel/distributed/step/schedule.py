@@ -1,0 +1,233 @@
+"""Running a step's micro-batches. It knows no formula: it hands on each one's outputs, and gets their gradients."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.core.agreement import on_all_ranks
+from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
+from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.context_parallel.apply import own_tokens
+from hyper_parallel.distributed.expert_parallel.apply import imbalances, no_loads
+from hyper_parallel.distributed.pipeline.executor import Passes, Roots
+from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
+from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.language_model import Forward
+from hyper_parallel.platform import get_platform
+
+Tensors = Mapping[str, Tensor]
+Score = Callable[[Batch, Tensors], Tensors | None]
+"""From whole documents and their outputs, which line up with them, to the gradients of any of those outputs."""
+
+
+@dataclass
+class _Group:
+    """Documents that are scored together."""
+
+    batch: Batch
+    forwards_left: int
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: Tensors | None = None
+
+
+class _Forward(NamedTuple):
+    """A group's tokens, or those of them that this rank runs at once. A filler has no group."""
+
+    batch: Batch
+    context: ForwardContext
+    group: _Group | None = None
+
+    @property
+    def slots(self) -> Tensor:
+        """Where its labelled tokens stand in the group."""
+        assert self.group
+        places = None if self.batch is self.group.batch else self.batch.places
+        return (self.batch.predicting if places is None else places.flatten()[self.batch.predicting]) + 1
+
+
+class MicroBatches:
+    """All ranks make it together, and agree on the step's counts, or on an error. No device is waited for."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        needs: Collection[str],
+        is_separable: bool = False,
+        count: Callable[[Batch], Mapping[str, float]] = lambda _: {},
+    ) -> None:
+        self._model, self._parallelism, self._needs = model, parallelism_of(model), needs
+        self._behaviour = self._parallelism.language_model.probe()
+        self._strategy, self._meshes = self._parallelism.plan.strategy, self._parallelism.meshes
+        if self._strategy.cp > 1 and self._behaviour.has_own_balance_loss:
+            raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
+        self._expert_loads = no_loads(self._parallelism.experts)
+        self._forwards: list[_Forward] = []
+        self.given: list[Batch] = []
+
+        def prepare() -> dict[str, Any]:
+            self.given += batches
+            self._forwards += [each for batch in self.given for each in self._forwards_of(batch, is_separable)]
+            return {
+                "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),
+                "counts": _summed([count(batch) for batch in self.given]),
+                "tokens": sum(batch.tokens for batch in self.given),
+                "labelled": sum(batch.labelled_tokens for batch in self.given),
+                "forwards": len(self._forwards),
+                "is_spread": any(each.group and each.group.forwards_left > 1 for each in self._forwards),
+            }
+
+        ranks = _one_for_each_share(on_all_ranks(prepare, groups_of(self._meshes.named)))
+        self.totals = _summed([each["counts"] for each in ranks if each["counts"] is not None]) or {}
+        self.tokens, self.labelled_tokens = (sum(each[key] for each in ranks) for key in ("tokens", "labelled"))
+        self._is_spread = any(each["is_spread"] for each in ranks)
+        if not self.labelled_tokens:
+            self._forwards = []
+        elif missing := max(each["forwards"] for each in ranks) - len(self._forwards):
+            self._forwards += [_Forward(*self._own_part(Batch.filler()))] * missing
+
+    def run(self, score: Score) -> dict[str, Any]:
+        """Returns the step's own metrics."""
+        platform, balance = get_platform(), list[Tensor]()
+        if self._is_spread and torch.is_grad_enabled():
+            # A group that takes several forwards is scored first, without a graph (gradient caching: Gao et al., 2021).
+            random_state = platform.random_state()
+            with torch.no_grad():
+                self._run_passes(partial(self._finish, score, []))
+            platform.set_random_state(random_state)
+        self._run_passes(partial(self._finish, score, balance))
+        if self._forwards:
+            self._parallelism.kernels.settle()
+        metrics: dict[str, Any] = {"tokens": self.tokens, "labelled_tokens": self.labelled_tokens}
+        if self._strategy.ep > 1:
+            metrics |= imbalances(self._expert_loads, self._strategy.ep, self._meshes)
+        if self._behaviour.has_balance_loss:
+            own = sum((each / self.tokens for each in balance), torch.zeros((), device=platform.device))
+            metrics["aux_loss"] = reduce_over(
+                own, groups_of(self._meshes.sharding) + groups_of(self._meshes.named["pp"])
+            )
+        return metrics
+
+    def _forwards_of(self, batch: Batch, is_separable: bool) -> Iterator[_Forward]:
+        language_model = self._parallelism.language_model
+        language_model.check_inputs(batch)
+        language_model.check_targets(batch)
+        for name, extra in batch.extras.items() if self._strategy.pp > 1 else ():
+            if isinstance(extra, Tensor) and extra.is_floating_point():
+                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
+        if "cross_entropy" not in self._needs and not batch.labels_are_in_documents:
+            raise DataError(
+                "A micro-batch has a label on padding, or one in shift_labels at the end of a document, so the outputs "
+                "cannot line up with input_ids. Set it to -100."
+            )
+        pieces = [batch] if self._strategy.cp > 1 else language_model.packing.pieces(batch)
+        whole = _Group(batch, len(pieces))
+        for piece in pieces:
+            part, context = self._own_part(piece)
+            context = replace(context, expert_loads=self._expert_loads or None)
+            yield _Forward(part, context, _Group(piece, 1) if is_separable else whole)
+
+    def _own_part(self, piece: Batch) -> tuple[Batch, ForwardContext]:
+        if self._strategy.cp == 1:
+            return piece, self._parallelism.language_model.packing.context_for(piece)
+        group = self._meshes.named["cp"].get_group()
+        return own_tokens(self._model, piece, group, self._strategy.cp_mode, each_alone=True)
+
+    def _run_passes(self, finish: Callable[[int, Forward], Roots]) -> None:
+        batches = [(each.batch, each.context) for each in self._forwards]
+        passes = Passes(self._parallelism.language_model, batches, self._needs, finish)
+        scheduler = scheduler_of(cast(HSDPModule, self._model))
+        with scheduler.multiplying_gradients(self._meshes.sharding.size()):  # the ranks' shares add up
+            if self._parallelism.pipeline:
+                self._parallelism.pipeline.run(passes)
+            else:
+                _one_after_another(self._model, passes)
+
+    def _finish(self, score: Score, balance: list[Tensor], number: int, result: Forward) -> Roots:
+        forward, send = self._forwards[number], get_platform().send
+        if (group := forward.group) is None:  # its backward is there only for the other ranks' collectives
+            tensors = [*result.outputs.values(), *([] if result.balance is None else [result.balance])]
+            return [(each, torch.zeros_like(each)) for each in tensors]
+        slots = None if "cross_entropy" in self._needs else send(forward.slots)
+        if group.gradients is None:
+            self._collect(group, result.outputs, slots, score)
+        roots = []
+        if torch.is_grad_enabled():
+            assert group.gradients is not None
+            for name, output in result.outputs.items():
+                whole = group.gradients.get(name)
+                own = whole if whole is None or slots is None else whole.flatten(0, 1)[slots]
+                roots.append((output, torch.zeros_like(output) if own is None else own))
+        if not self._is_spread:
+            group.gradients = {}
+        if result.balance is not None:
+            balance.append(result.balance.detach())
+            roots.append(
+                (result.balance, torch.full_like(result.balance, self._behaviour.balance_weight / self.tokens))
+            )
+        return roots
+
+    def _collect(self, group: _Group, outputs: Tensors, slots: Tensor | None, score: Score) -> None:
+        """Once the group has all its outputs, it is scored: under `cp` by each rank, for its own tokens' gradients."""
+        for name, own in ((name, each.detach()) for name, each in outputs.items()):
+            if slots is None:
+                group.outputs[name] = own + group.outputs.get(name, 0)
+                continue
+            if name not in group.outputs:
+                group.outputs[name] = own.new_zeros(*group.batch.input_ids.shape, *own.shape[1:])
+            group.outputs[name].flatten(0, 1).index_copy_(0, slots, own)
+        group.forwards_left -= 1
+        if not group.forwards_left:
+            whole = {
+                name: reduce_over(each, groups_of(self._meshes.named["cp"])) for name, each in group.outputs.items()
+            }
+            group.outputs, group.gradients = {}, score(group.batch, whole) or {}
+
+
+def _one_after_another(model: nn.Module, passes: Passes) -> None:
+    for number, (batch, context) in enumerate(passes.batches):
+        with _accumulating(cast(HSDPModule, model), is_last=number == len(passes.batches) - 1):
+            roots = passes.finish(number, passes.language_model.forward(batch, context, passes.needs))
+            if torch.is_grad_enabled():
+                with context.entered(model):
+                    torch.autograd.backward(*zip(*roots, strict=True))
+            del roots
+
+
+@contextmanager
+def _accumulating(model: HSDPModule, is_last: bool) -> Iterator[None]:
+    try:
+        model.set_is_last_backward(is_last)
+        model.set_requires_all_reduce(is_last)
+        yield
+    finally:
+        model.set_is_last_backward(True)
+        model.set_requires_all_reduce(True)
+
+
+def _one_for_each_share(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of what the ranks have counted. Those that split one model between them must have the same."""
+    _summed([each["counts"] for each in ranks if each["counts"] is not None])
+    shares = {each["data_rank"]: each for each in ranks}
+    for own in (each for each in ranks if each["tokens"] != shares[each["data_rank"]]["tokens"]):
+        raise DataError(
+            f"The ranks with data_rank {own['data_rank']} must pass the same micro-batches, but one has "
+            f"{own['tokens']} tokens and another {shares[own['data_rank']]['tokens']}. Deal rows by plan.data_rank."
+        )
+    return list(shares.values())
+
+
+def _summed(parts: list[Mapping[str, float]]) -> dict[str, float] | None:
+    for other in (each for each in parts if each.keys() != parts[0].keys()):
+        raise ObjectiveError(
+            f"The objective's counts are {sorted(parts[0])} for one micro-batch and {sorted(other)} for another. "
+            "Return the same names for all, on every rank, with 0 where there is nothing to count."
+        )
+    return {name: sum(each[name] for each in parts) for name in parts[0]} if parts else None

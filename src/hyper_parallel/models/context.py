@@ -1,0 +1,75 @@
+"""What a forward needs besides its inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.models.mixers import by_document, split_rows
+from hyper_parallel.models.mixers.attention import attention_functions
+from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
+from hyper_parallel.models.mixers.split_rows import Attention
+
+_ATTRIBUTE = "_hyper_parallel_context"
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """Enter it for a forward, and again for the backward, which may repeat parts of that.
+
+    It is kept on the modules, because a device runs backward on another thread, which sees no `ContextVar`.
+    """
+
+    documents: Batch | None = None
+    """Attention follows the bounds of these in place of a mask."""
+    split: Callable[[Attention], Tensor] | None = None
+    """Computes attention when this rank has only some of a row's tokens."""
+    spans: Spans | None = None
+    """Rotary tables follow the length of each document."""
+    stage: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Leaves the model only a pipeline stage's blocks."""
+    router_logits: list[Tensor] | None = None
+    """Receives those of each router. Backward's context has none, so a recomputation does not count."""
+    expert_loads: dict[nn.Module, list[Tensor]] | None = None
+    """Receives, for each stack of experts, each call's number of tokens for each expert."""
+
+    @staticmethod
+    def of(module: nn.Module) -> "ForwardContext":
+        return vars(module).get(_ATTRIBUTE, _PLAIN)
+
+    @contextmanager
+    def entered(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as undo:
+            modules = list(model.modules())
+            undo.callback(_attach, modules, self.of(model))
+            _attach(modules, self)
+            if self.split:
+                undo.enter_context(attention_functions(model, "split", _split_attention, split_rows.make_mask))
+            elif self.documents:
+                make_mask = partial(by_document.make_mask, self.documents)
+                undo.enter_context(attention_functions(model, "documents", by_document.attend, make_mask))
+            if self.spans:
+                undo.enter_context(tables_by_document(model, self.spans))
+            undo.enter_context(self.stage())
+            yield
+
+
+_PLAIN = ForwardContext()
+
+
+def _attach(modules: list[nn.Module], context: ForwardContext) -> None:
+    for module in modules:
+        if context is _PLAIN:
+            vars(module).pop(_ATTRIBUTE, None)
+        else:
+            vars(module)[_ATTRIBUTE] = context
+
+
+@torch.compiler.disable
+def _split_attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return split_rows.attend_with(vars(module)[_ATTRIBUTE].split, module, *args, **kwargs)

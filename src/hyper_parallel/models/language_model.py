@@ -1,0 +1,212 @@
+"""One forward of any causal language model: from a batch, through the model's own code and a head, to outputs."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hyper_parallel.batch import IGNORE, Batch
+from hyper_parallel.core.wrap import Order, wrap
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.analysis.inputs import ReadInputs, refuse_unread
+from hyper_parallel.models.analysis.probe import Behaviour, probe
+from hyper_parallel.models.balance import balance_loss_state
+from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.forward import run_model
+from hyper_parallel.models.heads.chunks import VocabularyRange
+from hyper_parallel.models.heads.head import Head, HeadOutputs, outputs_of_logits
+from hyper_parallel.models.mixers.attention import attention_kernel
+from hyper_parallel.models.packing import Packing
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.platform import get_platform
+
+logger = logging.getLogger(__name__)
+
+STOCK_LOGITS = "stock_logits"
+"""A need of the integrations, whose callers read the logits of all positions."""
+
+_DECIDED_BY_THE_STEP = ("num_items_in_batch", "logits_to_keep")
+_FOR_FLASH_ATTENTION = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+class Forward(NamedTuple):
+    outputs: HeadOutputs
+    balance: Tensor | None
+    """The routers' balance loss if the model has one, before its weight: each row's, times its tokens, summed."""
+
+
+class LanguageModel:
+    """Call `probe` before all else.
+
+    Args:
+        head: Takes over at the input of the model's own, where the model allows that. Without one, it makes logits.
+        known: For a model that cannot be probed, since this rank has only a part of it.
+        sum_over_parts: Adds up a tensor over the ranks that have the other tokens of the same rows.
+    """
+
+    behaviour: Behaviour
+    packing: Packing
+
+    def __init__(
+        self, model: nn.Module, head: Head | None, known: Behaviour | None, sum_over_parts: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._model, self._head, self._known, self._sum_over_parts = model, head, known, sum_over_parts
+        self._stock, self._platform = stock_model(model), get_platform()
+        self._name = type(self._stock).__name__
+        self._said: set[str] = set()
+
+    def probe(self) -> Behaviour:
+        """The first call runs the model on a few tokens, so all ranks make it together, once there are weights."""
+        if hasattr(self, "behaviour"):
+            return self.behaviour
+        found = self.behaviour = self._known or probe(self._model, self._platform, dist.group.WORLD)
+        self.packing = Packing(self._stock, found, self._platform.device, self._warn_once)
+        if self._head and not found.loss_is_cross_entropy:
+            self._warn_once("adds terms of its own to the cross-entropy, so its own loss is used, with full logits.")
+        elif self._head and found.transform is None:
+            self._warn_once("does more than scale or cap its head's output, so its own loss is used, with full logits.")
+        self._head = replace(self._head, transform=found.transform) if self._head and found.transform else None
+        if not found.is_causal:
+            self._warn_once("lets tokens see later ones. If its config has is_decoder, override that with true.")
+        if found.feels_length:
+            self._warn_once("computes otherwise in a longer row, so each document runs alone and without padding.")
+        if found.routers:
+            found.routers.watch(self._model)
+        if self._platform.get_rank() == 0 and (state := balance_loss_state(self._model, found.balance_weight)):
+            logger.info("The routers' balance loss is %s.", state)
+        return found
+
+    def check_inputs(self, batch: Batch) -> None:
+        refuse_unread(self._model, batch.extras, batch.positions)
+        for name in (name for name in _DECIDED_BY_THE_STEP if name in batch.extras):
+            raise DataError(f"A micro-batch has {name}, but the step finds and counts the labels itself. Leave it out.")
+        if "flash" not in attention_kernel(self._stock) and not batch.came_with_positions:
+            for name in (name for name in _FOR_FLASH_ATTENTION if name in batch.extras):
+                raise DataError(
+                    f"A micro-batch has {name}, which only flash attention reads. "
+                    "Mark the documents with position_ids that restart."
+                )
+
+    def check_targets(self, batch: Batch) -> None:
+        size = self.behaviour.vocabulary_size
+        wrong = batch.targets[(batch.targets != IGNORE) & ((batch.targets < 0) | (batch.targets >= size))]
+        if len(wrong):
+            raise DataError(f"The label {wrong[0]} is outside the {size} tokens of {self._name}. -100 means no label.")
+
+    def forward(
+        self,
+        batch: Batch,
+        context: ForwardContext,
+        needs: Collection[str],
+        earlier_sums: Tensor | None = None,
+        within: nn.Module | None = None,
+    ) -> Forward:
+        """`earlier_sums` are of earlier stages' routers. The context covers the module `within`, or the whole model."""
+        inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
+        has_own_loss = "cross_entropy" in needs and not self._loss_is_cross_entropy(batch)
+        with context.entered(within or self._model):
+            if (
+                self._head
+                and not has_own_loss
+                and not {"logits", STOCK_LOGITS} & {*needs}
+                and self._is_as_probed(batch)
+            ):
+                outputs, own_balance = self._through_head(self._head, batch, inputs, needs)
+            elif list(needs) == ["cross_entropy"] and self._can_use_own_loss(batch, has_own_loss):
+                outputs, own_balance = self._through_own_loss(batch, inputs)
+            else:
+                outputs, own_balance = self._through_logits(batch, inputs, needs)
+        if self.behaviour.routers and (sums := self._router_sums(batch, context, earlier_sums)) is not None:
+            return Forward(outputs, self.behaviour.routers.loss(sums, self._sum_over_parts))
+        return Forward(outputs, None if own_balance is None else own_balance * int(batch.row_members.sum()))
+
+    def forward_stage(self, batch: Batch, context: ForwardContext, earlier_sums: Tensor | None) -> list[Tensor | None]:
+        """For a pipeline stage before the last: its blocks' result, and then the router sums so far."""
+        inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
+        with context.entered(self._model):
+            carried = run_model(self._model, **inputs).carried
+        return [*carried, self._router_sums(batch, context, earlier_sums)]
+
+    def _inputs(self, batch: Batch, context: ForwardContext) -> dict[str, Any]:
+        behaviour, inputs = self.behaviour, {"input_ids": batch.input_ids, **batch.extras}
+        # With a mask, transformers does not look for packed documents, which would wait for the device.
+        is_ours = bool(context.documents or context.split)
+        if is_ours or batch.position_ids is not None:
+            inputs["position_ids"] = batch.positions.contiguous()
+        # Its own attention has faster kernels without one, but for the eager one, which builds a mask anyway.
+        needs_mask = not (behaviour.is_causal and batch.padding_is_harmless) or bool(batch.extras)
+        needs_mask |= behaviour.attends_by_document and attention_kernel(self._stock) == "eager"
+        if is_ours or (not batch.is_packed and (needs_mask or behaviour.has_own_balance_loss)):
+            inputs["attention_mask"] = batch.is_real.long()
+        if behaviour.routers:
+            inputs["output_router_logits"] = False
+        return {key: self._platform.send(each) if isinstance(each, Tensor) else each for key, each in inputs.items()}
+
+    def _through_head(self, head: Head, batch: Batch, inputs: dict[str, Any], needs: Collection[str]) -> Forward:
+        layer, found = self._stock.get_output_embeddings(), list[HeadOutputs]()
+        is_linear = (
+            head.vocabulary != VocabularyRange() or getattr(layer.forward, "__func__", None) is nn.Linear.forward
+        )
+        predicting, targets = self._labelled(batch)
+
+        def take_over(own_forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+            chosen = hidden.flatten(0, 1).index_select(0, predicting)
+            if is_linear:
+                found.append(head.linear(chosen, layer.weight, layer.bias, targets, needs))
+            else:
+                found.append(head.recomputed(chosen, own_forward, targets, needs))
+            return hidden.new_zeros(1, 1, self.behaviour.vocabulary_size)
+
+        def as_output(_module: nn.Module, _args: Any, output: Any) -> Forward:
+            return Forward(found[0], self._own_balance(output))
+
+        # As the model's output, the result tells the hooks around the model where its backward starts.
+        with wrap(layer, take_over, Order.STEP), self._model.register_forward_hook(as_output, prepend=True):
+            return run_model(self._model, **inputs)
+
+    def _through_logits(self, batch: Batch, inputs: dict[str, Any], needs: Collection[str]) -> Forward:
+        output, (predicting, targets) = run_model(self._model, **inputs), self._labelled(batch)
+        outputs = outputs_of_logits(output.logits.flatten(0, 1)[predicting], targets, {*needs} - {STOCK_LOGITS})
+        if STOCK_LOGITS in needs:
+            outputs[STOCK_LOGITS] = output.logits
+        return Forward(outputs, self._own_balance(output))
+
+    def _through_own_loss(self, batch: Batch, inputs: dict[str, Any]) -> Forward:
+        labels = batch.labels if self.behaviour.shifts_labels else batch.targets
+        output = run_model(self._model, **inputs, labels=self._platform.send(labels))
+        balance = self._own_balance(output)
+        mean = output.loss.float() - (0 if balance is None else self.behaviour.balance_weight * balance)
+        return Forward({"cross_entropy": mean * batch.labelled_tokens}, balance)
+
+    def _can_use_own_loss(self, batch: Batch, is_needed: bool) -> bool:
+        """It would drop a label at the end of a row, and divide by zero without any."""
+        is_last_labelled = self.behaviour.shifts_labels and bool((batch.targets[:, -1] != IGNORE).any())
+        if is_last_labelled and is_needed:
+            raise DataError(f"The loss of {self._name} cannot train a row's last token. Set its label to -100.")
+        return not is_last_labelled and batch.labelled_tokens > 0
+
+    def _loss_is_cross_entropy(self, batch: Batch) -> bool:
+        return self.behaviour.loss_is_cross_entropy and self._is_as_probed(batch)
+
+    def _is_as_probed(self, batch: Batch) -> bool:
+        """The probe gave the model no extras, and some may change its logits or its loss."""
+        return not any(name in ReadInputs.of(self._model).only_by_outer_forward for name in batch.extras)
+
+    def _labelled(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._platform.send(batch.predicting), self._platform.send(batch.targets.flatten()[batch.predicting])
+
+    def _router_sums(self, batch: Batch, context: ForwardContext, earlier: Tensor | None) -> Tensor | None:
+        if not (self.behaviour.routers and context.router_logits):
+            return earlier
+        return self.behaviour.routers.sums(context.router_logits, self._platform.send(batch.row_members), earlier)
+
+    def _own_balance(self, output: Any) -> Tensor | None:
+        return output.aux_loss.float() if self.behaviour.has_own_balance_loss else None
+
+    def _warn_once(self, fact: str) -> None:
+        if fact not in self._said and self._platform.get_rank() == 0:
+            logger.warning("%s %s", self._name, fact)
+        self._said.add(fact)

@@ -1,0 +1,56 @@
+"""Attention that keeps documents apart by their bounds, with no dense mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.core.attention.documents import Documents, attend_within
+from hyper_parallel.core.attention.masks import MaskFunction, first_keys
+from hyper_parallel.core.kernels.attention import outruns_sdpa
+from hyper_parallel.errors import ModelError
+from hyper_parallel.models.mixers.attention import kernel_for, unknown_operand
+from hyper_parallel.platform import get_platform
+
+
+def make_mask(
+    batch: Batch,
+    /,
+    mask_function: MaskFunction = causal_mask_function,
+    local_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    **_: Any,
+) -> Documents | MaskFunction | None:
+    """A mask that is not causal, a window or chunks stays as it is. Some models make masks that no layer uses."""
+    starts = batch.document_starts
+    if mask_function is causal_mask_function:
+        return Documents(starts) if batch.may_be_packed or outruns_sdpa(get_platform().device, dtype) else None
+    firsts = first_keys(mask_function, starts.flatten())
+    return Documents.seeing(firsts.view_as(starts), local_size) or mask_function
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is None:
+        return sdpa_attention_forward(module, query, key, value, None, dropout, scaling, **others)
+    if unknown_operand(others) or not isinstance(attention_mask, Documents):
+        raise ModelError(
+            f"The {unknown_operand(others) or 'mask'} that {type(module).__name__} gives its attention is not a usual "
+            "one. Use data.packing=false and model.overrides.attn_implementation=eager."
+        )
+    kernel = kernel_for(module, query, scaling, softcap, dropout)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return attend_within(attention_mask, query, key, value, s_aux, kernel), None

@@ -1,0 +1,99 @@
+"""How a model keeps a micro-batch's documents apart: by their bounds, by its own mask, or in forwards of their own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.core.attention.documents import has_document_kernels
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.analysis.packing_check import NO_DOCUMENT_KERNEL
+from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.mixers.attention import attention_kernel, uses_dense_masks
+from hyper_parallel.models.mixers.position_tables import Spans
+
+
+@dataclass(frozen=True)
+class Packing:
+    stock: Any
+    behaviour: Behaviour
+    device: torch.device
+    warn: Callable[[str], None]
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """`batch`, or pieces of it where one forward would mix what must stay apart."""
+        behaviour = self.behaviour
+        if behaviour.feels_length:
+            return self._each_alone(batch)
+        feels_padding = behaviour.selects_keys or not behaviour.is_causal
+        if feels_padding and not batch.extras and not behaviour.has_balance_loss:
+            return _apart(batch, batch.places_by_document())
+        # The balance loss is defined row by row, and the model's own formula knows no rows.
+        needs_rows_apart = behaviour.has_own_balance_loss or (feels_padding and behaviour.routers)
+        pieces = _apart(batch, batch.places_by_row()) if needs_rows_apart else [batch]
+        if not batch.is_packed or self._attends_by_document(batch):
+            return pieces
+        # A dense mask costs the row's square. It is the last resort, for what cannot be cut up.
+        is_left_to_model = bool(batch.extras) or not uses_dense_masks(self.stock)
+        if is_left_to_model and behaviour.separates_documents and batch.padding_is_harmless:
+            return pieces if behaviour.separates_in_several_rows else _apart(batch, batch.places_by_row())
+        cause = self._why_not_packed(batch, is_left_to_model)
+        self.warn(f"cannot keep packed documents apart, so each runs as a row of its own. The cause: {cause}.")
+        documents = batch.places_by_document()
+        stacks = (
+            _by_row(documents, batch) if behaviour.has_balance_loss else _within(documents, batch.input_ids.numel())
+        )
+        return [batch.select(stack) for stack in stacks]
+
+    def context_for(self, piece: Batch) -> ForwardContext:
+        return ForwardContext(documents=piece if self._attends_by_document(piece) else None, spans=Spans.of(piece))
+
+    def _each_alone(self, batch: Batch) -> list[Batch]:
+        if batch.is_packed and self.behaviour.has_balance_loss:
+            raise DataError(
+                f"Each document has to run alone on {type(self.stock).__name__}, but its routers' balance loss needs "
+                "whole rows. Use data.packing=false."
+            )
+        pieces = _apart(batch, batch.places_by_document())
+        return [replace(piece, position_ids=None) for piece in pieces] if batch.position_ids is None else pieces
+
+    def _attends_by_document(self, batch: Batch) -> bool:
+        if not (self.behaviour.attends_by_document and batch.padding_is_harmless) or batch.extras:
+            return False
+        kernel = attention_kernel(self.stock)
+        is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
+        return is_replaceable and has_document_kernels(self.device)  # a pipeline's behaviour comes from the CPU
+
+    def _why_not_packed(self, batch: Batch, is_left_to_model: bool) -> str:
+        if not batch.padding_is_harmless:
+            return "a row has padding that is labelled, or comes before a token"
+        if not is_left_to_model and not has_document_kernels(self.device):
+            return NO_DOCUMENT_KERNEL
+        found = self.behaviour.why_not_separated if is_left_to_model else self.behaviour.why_not_by_document
+        return found or "a pipeline cannot try out its attention"
+
+
+def _apart(batch: Batch, rows: Sequence[Tensor]) -> list[Batch]:
+    is_whole = len(rows) == 1 and len(rows[0]) == batch.input_ids.numel()
+    return [batch] if is_whole else [batch.select([row]) for row in rows]
+
+
+def _by_row(documents: Sequence[Tensor], batch: Batch) -> list[list[Tensor]]:
+    stacks: dict[int, list[Tensor]] = {}
+    for document in documents:
+        stacks.setdefault(int(document[0]) // batch.input_ids.size(1), []).append(document)
+    return list(stacks.values())
+
+
+def _within(documents: Sequence[Tensor], budget: int) -> list[list[Tensor]]:
+    """Stacks of at most `budget` positions with their padding, so that memory stays as planned."""
+    stacks: list[list[Tensor]] = []
+    for document in sorted(documents, key=len, reverse=True):
+        if not stacks or (len(stacks[-1]) + 1) * len(stacks[-1][0]) > budget:
+            stacks.append([])
+        stacks[-1].append(document)
+    return stacks
