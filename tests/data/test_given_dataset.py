@@ -1,3 +1,4 @@
+import pyarrow
 import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 
@@ -81,6 +82,7 @@ def test_a_dataset_dict_is_evaluated_on_unless_the_config_says_otherwise(tmp_pat
         (lambda dataset: dataset.to_list(), "of type list. Use Dataset.from_list"),
         (lambda dataset: dataset.with_transform(dict), "has a transform"),
         (lambda dataset: DatasetDict(test=dataset), "no split 'train', only test"),
+        (lambda _: Dataset(pyarrow.table({"text": pyarrow.array(["a"], "string_view")})), "string_view.*Cast or"),
         (lambda dataset: dataset.select([]), "holds no records"),
     ],
 )

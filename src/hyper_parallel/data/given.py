@@ -39,7 +39,10 @@ class GivenDataset:
                 "resumed. Apply it with map() in place of with_transform() or set_transform()."
             )
         self._dataset = dataset.with_format("arrow", None if shown["output_all_columns"] else shown["columns"])
-        self._outline = self._measure()
+        try:
+            self._outline = self._measure()
+        except pyarrow.ArrowException as error:
+            raise DataError(f"Cannot read the Dataset: {error}. Cast or remove the column of that type.") from error
         # As its revision, the content keeps unfinished caches of different Datasets apart.
         self.source = source.model_copy(update={"revision": self._outline})
         self.local_files: list[Path] = []
