@@ -144,7 +144,11 @@ class _Preparation:
         self._data, self._tokenizer, self._seed, self._workers = data, tokenizer, seed, workers
         self._encoder = Encoder(data, tokenizer, vocab_size)
         identity = None if tokenizer is None else tokenizer_identity(tokenizer)
-        self._recipe = [data.model_dump(include={*_DECIDES_DOCUMENTS, "ignore_fields"}), identity, vocab_size]
+        self._recipe: list[Any] = [
+            data.model_dump(include={*_DECIDES_DOCUMENTS, "ignore_fields"}),
+            identity,
+            vocab_size,
+        ]
         self._recipe += schema.description.items()
         self._schema = schema
         self.training: dict[str, Rows] = {}
