@@ -38,9 +38,57 @@ def test_a_header_with_one_known_name_is_found(read, texts, above):
     assert texts(training_rows(read("a.csv", above + "a,1\n"))) == ["<s>a</s>"]
 
 
-def test_unknown_columns_below_a_title_are_the_ones_named(read):
-    with pytest.raises(DataError, match="'question', 'answer'"):
-        read("a.csv", f"{TITLE}question,answer\nQ,A\n")
+@pytest.mark.parametrize("title", ["Text,\n", "Conversations\n\n", "Messages,\n,\n"])
+def test_a_title_that_is_a_fields_name_is_no_header(read, texts, title):
+    assert texts(training_rows(read("a.csv", title + CSV))) == ROWS
+    assert texts(training_rows(read("a.tsv", "text\nSound, text, film\n"))) == ["<s>Sound, text, film</s>"]
+
+
+@pytest.mark.parametrize("title", ["", TITLE, "Answers,March\n", "Title,\nMore,\n,\n"])
+@pytest.mark.parametrize("header", ["question,answer", "question, answer", "body"])
+def test_a_table_with_unknown_columns_is_refused_for_that_whatever_its_title(read, title, header):
+    with pytest.raises(DataError, match=f"no header that names the fields of a record.*'{header}'.*To rename columns"):
+        read("a.csv", f"{title}{header}\n{header.upper()}\n")
+    with pytest.raises(DataError, match=f"no header that names 'qestion'.*'{header}'"):
+        read("a.csv", f"{title}{header}\n{header.upper()}\n", columns={"text": "qestion"})
+
+
+def test_a_header_that_cannot_be_found_gets_its_cause(read):
+    for content in ("Answers,March\nid,text\n1,a\n", "Title\n" * 21 + CSV):
+        with pytest.raises(DataError, match="Delete a title that looks like a row, or has more than 20 lines"):
+            read("a.csv", content)
+    with pytest.raises(DataError, match="not UTF-8"):
+        read("a.csv", "正文\n你好\n", "gbk", columns={"text": "正文"})
+
+
+@pytest.mark.parametrize("again", ["prompt,completion", "Prompt, Completion", '\ufeff"prompt","completion"'])
+def test_the_header_of_a_joined_file_is_no_record(read, texts, again):
+    assert texts(training_rows(read("a.csv", f"{CSV}{again}\nQ0,A0\n"))) == [*ROWS, ROWS[0]]
+
+
+def test_a_joined_file_with_its_columns_swapped_is_refused(read):
+    with pytest.raises(DataError, match=r"line 14: the header comes again .* another order"):
+        read("a.csv", f"{CSV}completion,prompt\nA0,Q0\n")
+
+
+def test_a_cell_below_no_name_is_listed(read):
+    (note,) = read("a.csv", "prompt,completion,,\nQ,Yes, sure,\n").notes
+    assert note.endswith("not read: 'column 3' (in 1).")
+
+
+def test_one_column_in_a_text_file_is_read_by_its_columns_or_reported(read, texts):
+    rows = '\r\nOne, two\r\n"Three ""3"""\r\n'
+    data = read("a.txt", f"body{rows}", "utf-16", columns={"text": "body"})
+    assert texts(training_rows(data)) == ["<s>One, two</s>", '<s>Three "3"</s>']
+    with pytest.raises(DataError, match=r"looks like a table, of 'text'.* \.tsv\."):
+        read("a.txt", f"text{rows}", "utf-16")
+    assert "looks like a table, of 'text'" in "".join(read("a.txt", f"text{rows}").notes)
+    assert texts(training_rows(read("a.tsv", f"text{rows}", "utf-16"))) == texts(training_rows(data))
+
+
+def test_a_stray_quote_in_the_only_column_is_named(read):
+    (note,) = read("a.csv", 'text\n"Open\nmiddle\nit is 12"\n"Two\nlines"\n').notes
+    assert 'line 2: a quote (") opens a cell' in note
 
 
 @pytest.mark.parametrize("above", ["", TITLE, "Title\nSub\n\n", "Title\t\n" * 30])
@@ -131,6 +179,13 @@ def test_only_a_file_with_one_reading_is_unwrapped(read):
             read("a.json", json.dumps(whole))
     with pytest.raises(DataError, match="`segments` are not supported"):
         read("a.jsonl", json.dumps({"segments": [{"label": False, "text": "a"}, {"label": True, "text": "b"}]}))
+
+
+def test_a_column_may_hold_numbers_and_nulls(read, texts):
+    data = read("a.json", json.dumps({"prompt": ["Q", "R"], "completion": [4, None]}))
+    assert texts(training_rows(data)) == ["<s>Q4</s>"]
+    (row,) = training_rows(read("a.json", json.dumps({"input_ids": [5, 6], "tokens": ["a", "b"]})))
+    assert row.input_ids.tolist() == [5, 6]
 
 
 def test_a_column_may_be_a_list_of_chats(read, texts, tokenizer):

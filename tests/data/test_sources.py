@@ -53,6 +53,7 @@ FILES = {
     "commas.csv": table(",").encode("utf-8-sig"),
     "semicolons.csv": table(";").encode(),
     "tabs.tsv": table("\t").encode("utf-16"),
+    "big end first.tsv": ("\ufeff" + table("\t")).encode("utf-16-be"),
     "no bom.tsv": table("\t").encode("utf-16-be"),
     "titled.csv": ("Export of 3 May, by Zoë;\n;\n" + table(";")).encode(),
     "table.txt": table("\t").encode(),
@@ -82,7 +83,7 @@ def test_reading_starts_again_after_any_chunk(tmp_path, small_chunks, name):
     source = open_source(Source(path=tmp_path), (), is_streamed=False)
 
     def chunks_from(cursor):
-        chunks = read_chunks(source, ReadingHints(lambda names: names_a_record(names, {}), 10), cursor)
+        chunks = read_chunks(source, ReadingHints(lambda names: names_a_record(names, {}), "", 10), cursor)
         return [([record for piece in chunk.pieces for record in piece.records], chunk.end) for chunk in chunks]
 
     whole = chunks_from(Cursor())
@@ -173,7 +174,7 @@ def test_the_nulls_that_parquet_fills_in_are_ignored(tmp_path, prepare, texts, t
         ("a.parquet", b"<html>", "not a Parquet file: it starts with '<html>'"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.csv", b"PK\3\4", "Excel workbook"),
-        ("a.csv", b"id,body\n1,a\n2,text\n3,b\n", "line 2: a record needs.*'id', 'body'"),
+        ("a.csv", b"id,body\n1,a\n2,text\n3,b\n", "no header.*starts with 'id,body'"),
         ("a.csv", b"Title\r\n\r\nid;text\r\n1;a\r\n\r\n2;b;c\r\n", "line 6: 3 cells in '2;b;c'"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2: .*Save the file as UTF-8"),
         ("a.json", b'[{"text": "a"},\n {"text": ' + b"[" * 100_000, "line 2: .*nested too deeply"),

@@ -83,6 +83,14 @@ def names_a_record(names: Sequence[str], columns: Mapping[Any, str]) -> bool:
     return any(found.issuperset(kind) for kind in _KINDS)
 
 
+def wanted_fields(columns: Mapping[Any, str]) -> str:
+    return " and ".join(map(repr, columns.values())) or f"the fields of a record ({_in_words(_KINDS)})"
+
+
+def _in_words(kinds: Sequence[tuple[str, ...]]) -> str:
+    return "; ".join(" and ".join(kind) for kind in kinds)
+
+
 def example_of(record: Record, columns: Mapping[Any, str], reading: Reading, has_chat_template: bool) -> Example | None:
     """None for a record that is left out, and then `reading.events` says why."""
     fields = Fields(record.fields, reading)
@@ -149,8 +157,8 @@ def _kind(record: Record, fields: Fields, columns: Mapping[Any, str]) -> tuple[s
         raise DataError("Axolotl's `segments` are not supported. Give prompt and completion, or input_ids and labels.")
     has_list = any(isinstance(value, list) for value in record.fields.values())
     raise DataError(
-        f"a record needs one of: {'; '.join(' and '.join(kind) for kind in kinds)}. This one has "
-        f"{_names(record.fields)}. To rename columns, give the source as {{path: ..., columns: {{text: body}}}}."
+        f"a record needs one of: {_in_words(kinds)}. This one has {_names(record.fields)}. "
+        "To rename columns, give the source as {path: ..., columns: {text: body}}."
         + " If this object holds all the records, save them as JSON Lines."
         * has_list
     )

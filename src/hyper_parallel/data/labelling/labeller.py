@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document, DocumentArrays
 from hyper_parallel.data.labelling.encoder import Encoder
-from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record
+from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record, wanted_fields
 from hyper_parallel.data.labelling.fields import IGNORED, INNER, NUMBER, UNREAD, Reading
 from hyper_parallel.data.labelling.numbers import field_values, lined_up
 from hyper_parallel.data.reading.chunks import Chunk, Cursor
@@ -55,7 +55,9 @@ class Labeller:
         self._data, self._encoder, self._columns, self.schema = data, encoder, columns, schema
         self._ignored = {name.strip().lower() for name in data.ignore_fields}
         self.hints = ReadingHints(
-            lambda names: names_a_record(names, columns), _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len
+            lambda names: names_a_record(names, columns),
+            wanted_fields(columns),
+            _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len,
         )
 
     def __call__(self, chunk: Chunk, keeps_all: bool = False) -> Labelled:

@@ -14,19 +14,12 @@ from typing import NamedTuple
 import pyarrow
 
 from hyper_parallel.data.reading.arrow import read_parquet
-from hyper_parallel.data.reading.json_tables import IsHeader, unwrapped
+from hyper_parallel.data.reading.json_tables import unwrapped
 from hyper_parallel.data.reading.json_text import read_json_lines, read_json_objects
 from hyper_parallel.data.reading.plain_text import read_text
-from hyper_parallel.data.reading.records import Piece, Place
-from hyper_parallel.data.reading.streams import (
-    COMPRESSION_SUFFIXES,
-    HEAD_BYTES,
-    TextReader,
-    encoding_of,
-    unpacked,
-    with_lf,
-)
-from hyper_parallel.data.reading.tables import Header, likely_header, named_header, possible_headers, read_table
+from hyper_parallel.data.reading.records import IsHeader, Piece, Place
+from hyper_parallel.data.reading.streams import COMPRESSION_SUFFIXES, HEAD_BYTES, TextReader, unpacked
+from hyper_parallel.data.reading.tables import Header, named_header, no_header, possible_headers, read_table
 from hyper_parallel.errors import DataError
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -47,7 +40,8 @@ _NOT_DATA = {
 
 class ReadingHints(NamedTuple):
     is_header: IsHeader
-    """Whether these cells are the column names of records."""
+    wanted: str
+    """The fields that `is_header` looks for, in words."""
     passage_characters: int
 
 
@@ -73,32 +67,27 @@ def read_file(path: Path, start: Place, hints: ReadingHints) -> Iterator[Piece]:
         for magic, what in _NOT_DATA.items():
             if head.startswith(magic):
                 raise DataError(f"{path} is {what}.")
-        encoding, bom_bytes = encoding_of(head)
-        head_text = with_lf(head[bom_bytes:].decode(encoding, errors="replace"))
-        place = start if start.offset else Place(bom_bytes)
-        with unpacked(path, place.offset) as stream:
-            yield from _read(path, head_text, TextReader(stream, str(path), encoding, place), start, hints)
+        with unpacked(path, start.offset) as stream:
+            yield from _read(TextReader(stream, str(path), head, start), format_suffix(path), start, hints)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {error}") from error
 
 
-def _read(path: Path, head: str, text: TextReader, start: Place, hints: ReadingHints) -> Iterator[Piece]:
-    suffix = format_suffix(path)
+def _read(text: TextReader, suffix: str, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+    path, head = text.name, text.head
     if "\0" in head:
         line = head.count("\n", 0, head.index("\0")) + 1
         raise DataError(f"{path}, line {line}: a NUL byte, so this is not text. Unpack the file, or save it as UTF-8.")
     if not _STARTS_AS_JSON.match(head):
-        headers = possible_headers(head, _DELIMITERS.get(suffix, ","))
+        headers = possible_headers(head, _DELIMITERS.get(suffix, "\t" if suffix == ".txt" else ","))
         header = named_header(headers, hints.is_header)
-        if suffix in _TEXT_SUFFIXES and not (header and _is_table_named_as_text(header, suffix)):
-            header = likely_header(headers, hints.is_header) if suffix == ".txt" and not start.offset else None
-            notes = (_note_on_table_in_text(text, header, hints),) if header else ()
+        if suffix in _TEXT_SUFFIXES and not (header and _is_table_named_as_text(header, suffix, hints)):
+            notes = _notes_on_table_in_text(text, headers, hints) if suffix == ".txt" and not start.offset else ()
             return read_text(text, hints.passage_characters, not start.offset, notes)
-        if suffix in _DELIMITERS or (header and not head.lstrip().startswith(("{", "["))):
-            # Where none names a record, the likeliest one goes into the message that says so.
-            header = header or likely_header(headers, hints.is_header)
-            header = header or next((each for each in headers if any(each.columns)), None)
-            return read_table(text, header) if header else iter(())
+        if header and (suffix in _DELIMITERS or not head.lstrip().startswith(("{", "["))):
+            return read_table(text, header)
+        if suffix in _DELIMITERS:
+            return no_header(text, hints.wanted)
         if suffix == ".parquet":
             raise DataError(f"{path} is not a Parquet file: it starts with {head[:40]!r}. Was its download cut short?")
         if suffix not in _JSON_SUFFIXES:
@@ -109,24 +98,32 @@ def _read(path: Path, head: str, text: TextReader, start: Place, hints: ReadingH
     is_array = head.lstrip().startswith("[")
     is_lines = _STARTS_AS_JSON_LINES.match(head)
     pieces = read_json_lines(text) if is_lines else read_json_objects(text, is_array and start.offset > 0)
-    return pieces if is_array or start.offset else unwrapped(pieces, str(path), start, hints.is_header)
+    return pieces if is_array or start.offset else unwrapped(pieces, path, start, hints.is_header)
 
 
-def _is_table_named_as_text(header: Header, suffix: str) -> bool:
+def _is_table_named_as_text(header: Header, suffix: str, hints: ReadingHints) -> bool:
     """Spreadsheets save tables as `.txt`. In the others, a header may be part of an example."""
     is_saved_so = suffix == ".txt" and header.has_several_columns and not header.is_spaced
-    return header.delimiter != "|" and (is_saved_so or header.starts_even_rows)
+    return not hints.is_header(["text"]) or (header.delimiter != "|" and (is_saved_so or header.starts_even_rows))
 
 
-def _note_on_table_in_text(text: TextReader, header: Header, hints: ReadingHints) -> str:
-    """Tabs leave no doubt between a record's names, or in UTF-16, as Excel saves its "Unicode Text"."""
-    is_named = hints.is_header(header.columns)
-    way = "give the source `columns` such as {prompt: question, completion: answer}"
+def _notes_on_table_in_text(text: TextReader, headers: list[Header], hints: ReadingHints) -> tuple[str, ...]:
+    """Text is full of commas, but not of tabs. UTF-16 with tabs is what Excel saves as "Unicode Text"."""
+    for header in headers:
+        is_named, has_tabs = hints.is_header(header.columns), header.delimiter == "\t"
+        may_be_prose = not (has_tabs or is_named) and (header.is_spaced or len(header.below) < len(header.above))
+        if (is_named and not header.above and has_tabs) or (header.starts_even_rows and not may_be_prose):
+            break
+    else:
+        return ()
+    way = (
+        " and delete any lines above the header" * bool(header.above) if is_named else " and give the source `columns`"
+    )
     message = (
         f"{text.name}, line {header.last_line} starts what looks like a table, of {str(header.columns)[1:-1]:.200}, in "
-        f"a file that is named as one text. For records, end its name in .csv and "
-        f"{'delete any lines above the header' if is_named else way}. For one text, end its name in .text."
+        f"a file that is named as one text. For records, end its name in {'.tsv' if has_tabs else '.csv'}{way}. "
+        "For one text, end its name in .text."
     )
-    if header.delimiter == "\t" and (is_named or text.encoding.startswith("utf-16")):
+    if has_tabs and ((is_named and header.has_several_columns) or text.encoding.startswith("utf-16")):
         raise DataError(message)
-    return message
+    return (message,)

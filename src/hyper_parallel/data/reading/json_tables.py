@@ -1,13 +1,11 @@
 """A file whose one JSON object holds all the records, as pandas and web services write them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from hyper_parallel.data.reading.records import Piece, Place, Record
+from hyper_parallel.data.reading.records import IsHeader, Piece, Place, Record
 from hyper_parallel.errors import DataError
-
-IsHeader = Callable[[Sequence[str]], bool]
 
 
 def unwrapped(pieces: Iterator[Piece], name: str, start: Place, is_header: IsHeader) -> Iterator[Piece]:
@@ -38,13 +36,14 @@ def _table_in(whole: dict[str, Any], is_header: IsHeader) -> tuple[list[Any], li
         if all(index.isdigit() for column in values for index in column):  # {"text": {"0": "a"}}
             indices = dict.fromkeys(itertools.chain(*values))
             return [{key: column.get(index) for key, column in whole.items()} for index in indices], []
-    columns = [key for key, column in whole.items() if _all(column, str) or _all(column, list)]
-    if _all(values, list) and len(set(map(len, values))) == 1 and is_header(columns):  # {"text": ["a"]}
-        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)], []
+    columns = [key for key, column in whole.items() if column and not _all(column, dict)]  # not a chat's messages
+    is_one_record = is_header([key for key, column in whole.items() if _all(column, int | float)])  # {"input_ids": [1]}
+    if _all(values, list) and len(set(map(len, values))) == 1 and is_header(columns) and not is_one_record:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)], []  # {"text": ["a"]}
     if not is_record and _all(whole.get("data"), dict) and "role" not in whole["data"][0]:
         return whole["data"], [key for key in whole if key != "data"]
     return None
 
 
-def _all(items: Any, kind: type) -> bool:
+def _all(items: Any, kind: Any) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)

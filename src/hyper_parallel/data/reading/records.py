@@ -1,6 +1,6 @@
 """What every reader gives."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.errors import DataError
@@ -10,6 +10,9 @@ MAX_RECORD_FIELDS = 4096
 MAX_DEPTH = 100
 PIECE_SIZE = 1 << 18
 """About how many characters or bytes a reader takes at once, where it need not parse them to find a record's end."""
+
+IsHeader = Callable[[Sequence[str]], bool]
+"""Whether these are the names of a record's fields."""
 
 
 class WrittenFloat(float):

@@ -24,7 +24,6 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-_NAMES_WITH_BYTE_ORDER = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _SKIPPED_AT_ONCE = 1 << 20
 
 
@@ -43,21 +42,33 @@ def unpacked(path: Path, offset: int = 0) -> Iterator[Any]:
             yield stream
 
 
-def encoding_of(head: bytes) -> tuple[str, int]:
-    """A codec that can start in the middle of the file, and the size of the BOM."""
-    boms = {name: "\ufeff".encode(name) for name in _NAMES_WITH_BYTE_ORDER}
-    marked = ((name, len(bom)) for name, bom in boms.items() if head.startswith(bom))
-    return next(marked, (json.detect_encoding(head), 0))
+class _Behind(io.BufferedIOBase):
+    """A stream behind its file's BOM, which a decoder needs even where it starts in the middle."""
+
+    def __init__(self, bom: bytes, stream: Any) -> None:
+        self._bom, self._stream = bom, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        bom, self._bom = self._bom, b""
+        return bom or self._stream.read(size)
 
 
 class TextReader:
     """Text with LF line ends, and the place in the file that it has been read up to."""
 
-    def __init__(self, stream: Any, name: str, encoding: str, start: Place) -> None:
-        self.name, self.encoding, self.place = name, encoding, start
+    def __init__(self, stream: Any, name: str, head: bytes, start: Place) -> None:
+        """`stream` stands at `start`, and `head` has the file's first bytes."""
+        self.name, self.encoding = name, json.detect_encoding(head)
+        self.head = with_lf(head.decode(self.encoding, errors="replace"))
+        self._bom = head[: len("".encode(self.encoding))]
+        self.place = start if start.offset else Place(len(self._bom))
         # A wrong byte becomes a lone surrogate, which is refused later, where its record is known.
-        self._codec = encoding, "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-        self._text = io.TextIOWrapper(stream, *self._codec, newline="")
+        self._codec = self.encoding, "surrogateescape"
+        whole = _Behind(self._bom, stream) if start.offset else stream
+        self._text = io.TextIOWrapper(whole, *self._codec, newline="")  # type: ignore[arg-type]
 
     @property
     def where(self) -> str:
@@ -84,8 +95,8 @@ class TextReader:
         return start + rest
 
     def advance(self, raw: str) -> str:
-        text = with_lf(raw)
-        self.place = Place(self.place.offset + len(raw.encode(*self._codec)), self.place.line + text.count("\n"))
+        text, size = with_lf(raw), len(raw.encode(*self._codec)) - len(self._bom)
+        self.place = Place(self.place.offset + size, self.place.line + text.count("\n"))
         return text
 
 

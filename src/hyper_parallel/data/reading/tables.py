@@ -5,10 +5,10 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, PIECE_SIZE, Piece, Record, too_large
+from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, PIECE_SIZE, IsHeader, Piece, Record, too_large
 from hyper_parallel.data.reading.streams import HEAD_BYTES, TextReader, with_lf
 from hyper_parallel.errors import DataError
 
@@ -63,41 +63,51 @@ def possible_headers(head: str, usual_delimiter: str) -> list[Header]:
     return headers
 
 
-def named_header(headers: Sequence[Header], is_header: Callable[[Sequence[str]], bool]) -> Header | None:
-    """The first that names a record's fields. One name, such as `text`, may also be a cell of some other table."""
-    named = (each for each in headers if len(each.above) <= _MOST_TITLE_LINES and is_header(each.columns))
-    return next(
-        (each for each in named if not (each.follows_a_row and any(is_header([n]) for n in each.columns))), None
-    )
-
-
-def likely_header(headers: Sequence[Header], is_header: Callable[[Sequence[str]], bool]) -> Header | None:
-    """The first that starts a table, whatever its columns are called. Text is full of commas, but not of tabs."""
-    found = (
+def named_header(headers: Sequence[Header], is_header: IsHeader) -> Header | None:
+    """The first that names a record's fields. One name, such as `text`, may also be a title or a cell of a row."""
+    named = [
         each
         for each in headers
-        if each.delimiter == "\t"
-        or is_header(each.columns)
-        or not (each.is_spaced or len(each.below) < len(each.above))
+        if len(each.above) <= _MOST_TITLE_LINES and is_header(each.columns)
+        if not (each.follows_a_row and any(is_header([name]) for name in each.columns))
+    ]
+    wide = (each for each in named if each.has_several_columns and not each.is_spaced)
+    return next((each for each in wide if sum(map(_has_words, each.above)) <= 1), named[0] if named else None)
+
+
+def no_header(text: TextReader, wanted: str) -> Iterator[Piece]:
+    """Nothing for an empty file. Which other line was meant as the header cannot be known."""
+    if not (lines := [line for line in text.head.split("\n") if _has_words(line)]):
+        return iter(())
+    if "\N{REPLACEMENT CHARACTER}" in "".join(lines[:3]):
+        raise DataError(f"{text.name} is not UTF-8 text, so its header cannot be read. Save the file as UTF-8.")
+    raise DataError(
+        f"{text.name} has no header that names {wanted}. It starts with "
+        f"{', '.join(f'{line!r:.100}' for line in lines[:3])}. To rename columns, give the source as {{path: ..., "
+        f"columns: {{text: body}}}}. Delete a title that looks like a row, or has more than {_MOST_TITLE_LINES} lines "
+        f"or {HEAD_BYTES:,} bytes with the header."
     )
-    return next((each for each in found if each.starts_even_rows), None)
 
 
 def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
-    columns, header_line = header.columns, len(header.above) + 1
+    columns, header_line, folded = header.columns, len(header.above) + 1, _folded(header.columns)
+    names = [column if column.strip() else f"column {number}" for number, column in enumerate(columns, start=1)]
     if text.place.line <= header.last_line:
         for _ in range(header.last_line):
             text.lines(0)
         if text.place.offset > HEAD_BYTES:
             raise DataError(f"{text.name}: the header ends past the limit of {HEAD_BYTES:,} bytes. Use fewer columns.")
         yield Piece([], 0, text.place, title_lines=sum(map(_has_words, header.above)))
-    if repeated := [column for column, count in Counter(columns).items() if column.strip() and count > 1]:
+    if repeated := [column for column, count in Counter(names).items() if count > 1]:
         raise DataError(f"{text.name}, line {header_line}: the column {repeated[0]!r} appears twice.")
     is_quote_noted = False
     for cells, raw in _rows(text, header):
         start, where, lines = text.place, text.where, text.advance(raw)
-        is_header_again = len(columns) > 1 and [cell.lstrip("\ufeff") for cell in cells] == columns
-        if not _filled(cells) or is_header_again:  # joined files repeat it
+        if not _filled(cells):
+            continue
+        if len(columns) > 1 and sorted(again := _folded(cells)) == sorted(folded):  # joined files repeat the header
+            if again != folded:
+                raise DataError(f"{where}: the header comes again with its columns in another order. Split the file.")
             continue
         if _filled(cells[len(columns) :]) or _filled(columns[len(cells) :]):
             raise DataError(
@@ -111,7 +121,7 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
                 f'{where}: a quote (") opens a cell that takes in the next lines, though they look like rows. If they '
                 'are, put the cell in quotes and double the " inside it, here and further down.',
             )
-        fields = dict(itertools.zip_longest(columns, cells[: len(columns)]))
+        fields = dict(itertools.zip_longest(names, cells[: len(columns)]))
         yield Piece([Record(fields, where)], text.place.offset - start.offset, text.place, notes=notes)
 
 
@@ -143,10 +153,14 @@ def _rows(text: TextReader, header: Header) -> Iterator[tuple[list[str], str]]:
 def _may_be_several_rows(header: Header, lines: str) -> bool:
     """A stray quote at a cell's start makes one cell of all up to the next stray quote."""
     first, *rest = lines.rstrip("\n").split("\n")
-    if not rest or not header.has_several_columns or first.count(header.delimiter) < len(header.columns) - 1:
+    if not rest or first.count(header.delimiter) < len(header.columns) - 1:
         return False
     delimiter = re.escape(header.delimiter) + ("" if header.is_spaced or header.delimiter == "\t" else "(?! )")
     return any(len(re.split(delimiter, line.lstrip("\t"))) >= _filled(header.columns) for line in rest)
+
+
+def _folded(cells: Sequence[str]) -> list[str]:
+    return [cell.strip(' "\ufeff').lower() for cell in cells]
 
 
 def _has_words(line: str) -> bool:
