@@ -23,10 +23,10 @@ _UNITS = {
     "_minutes": {"m": 1, "min": 1, "minutes": 1, "h": 60, "hours": 60},
     "timeout_s": {"s": 1, "m": 60, "min": 60, "h": 3600},
 }
-_DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_NUMBER = re.compile(rf"([-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]{{1,4}})?) ?([a-z%]*)")
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+")
-_WITH_COMMA = re.compile(r"[-+]?[0-9.]+,[0-9.]+(e[-+]?[0-9]+)? ?%?")
+_DIGITS = r"\d+(?:_\d+)*"
+_NUMBER = re.compile(rf"([-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]{{1,4}})?)\s?([a-z%]*)")
+_GROUPED = re.compile(r"(?!0)\d{1,3}([.,'\s]\d{3})+")
+_WITH_COMMA = re.compile(r"[-+]?[0-9.]+,[0-9.]+(e[-+]?[0-9]+)?\s?%?")
 _MAX_NUMBER_CHARACTERS = 100
 
 
@@ -57,7 +57,7 @@ def read_value(value: Any, key: str, kinds: Set[Any]) -> Any:
         _check_characters(value, key)
     elif isinstance(value, str) and (Any in kinds or str in kinds or (takes_section and not value.endswith("%"))):
         return value
-    word = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("\N{MINUS SIGN}", "-")
+    word = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
     if meanings := _keywords(value, word, key, kinds, takes_section):
         return meanings[0]
     # Beside choices, a single word is a wrong one, and the commas of a text are a pattern's own.
@@ -97,7 +97,7 @@ def _number(word: str, key: str, kinds: Set[Any]) -> int | float | None:
     if _GROUPED.fullmatch(word) and (not number or not kinds & {float, Any} or is_doubtful_time):
         raise ConfigError(
             f"{key}={word} can be read in two ways, since what separates thousands differs from country to country. "
-            f"Write {re.sub('[^0-9]', '', word)}, or a fraction with a point and no zeros at its end."
+            f"Write {''.join(filter(str.isdecimal, word))}, or a fraction with a point and no zeros at its end."
         )
     if _WITH_COMMA.fullmatch(word):
         raise ConfigError(f"{key}={word} has a comma. Write a fraction with a point, and a list in square brackets.")
