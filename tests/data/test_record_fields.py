@@ -86,8 +86,9 @@ def test_a_mark_to_train_on_a_question_is_reported(rows_of, tokenizer):
     assert "not the assistant's" in notes
 
 
-def test_a_record_with_no_weight_is_dropped_and_counted(rows_of):
-    rows, notes = rows_of([ROW | {"weight": 1}, {"prompt": "Q", "completion": "Wrong", "weight": 0}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": "FALSCH"}])
+def test_a_record_with_no_weight_is_dropped_and_counted(rows_of, mark):
+    rows, notes = rows_of([ROW | {"weight": 1}, {"prompt": "Q", "completion": "Wrong"} | mark])
     assert rows == ["<s>Q[A</s>]"]
     assert "1 of 2 records was dropped, being marked" in notes
 
@@ -103,6 +104,8 @@ def test_a_record_with_no_weight_is_dropped_and_counted(rows_of):
         (with_first_answer(content=[part("c"), {"type": "reasoning", "value": "x"}]), "reasoning, words, then calls"),
         ({"messages": [{"role": "tool", "content": [part("a"), {"type": "image"}]}]}, "image"),
         (ROW | {"weight": 0.3}, "`weight` should be 0 or 1"),
+        *((ROW | {"weight": cell}, "`weight` should be 0 or 1") for cell in ("0,5", ".5", "50 %")),
+        (ROW | {"history": [["a", "b"]]}, "`history` .* as `messages`"),
         (ROW | {"label": False}, "`label` is False"),
         *(
             (ROW | {"label": value}, r"may be a class, or may mark .*ignore_fields=\[label\]")
@@ -176,11 +179,25 @@ def test_messages_in_the_cells_of_a_table_are_messages(tmp_path, rows_of, tokeni
     assert rows_of(train=tmp_path / "a.csv")[0] == ["u:b</s>a:[c</s>]"]
 
 
-@pytest.mark.parametrize("empty", ["", " ", None, float("nan")])
+@pytest.mark.parametrize("empty", ["", " ", "\xa0\u3000", None, float("nan")])
 def test_a_record_with_an_empty_answer_is_dropped_and_counted(rows_of, empty):
     rows, notes = rows_of([ROW, ROW | {"completion": empty}, {"instruction": "Q", "output": empty}])
     assert rows == ["<s>Q[A</s>]"]
     assert "2 of 3 records were dropped, having an empty `completion` or `output`" in notes
+
+
+def test_an_empty_cell_does_not_decide_what_a_record_is(tmp_path, rows_of):
+    (tmp_path / "a.csv").write_text("id,messages,prompt,completion,text\n1,,Q,A,\n2,[],,,T\n3,,Q,,Q\n4,,,,\n")
+    rows, notes = rows_of(train=tmp_path / "a.csv")
+    assert rows == ["<s>Q[A</s>]", "<s>[T</s>]"]
+    assert "1 of 4 records was dropped, having an empty `completion`" in notes
+    assert "1 of 4 records was dropped, having null" in notes
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_refusal_is_the_answer(labels_of, content):
+    record = with_first_answer(content=content, refusal="No")
+    assert labels_of(record, BARE) == "u:b</s>a:[No</s>]u:d</s>a:[e</s>]"
 
 
 def test_a_table_with_only_empty_answers_says_so(tmp_path, prepare):

@@ -113,14 +113,14 @@ class RenderedChat:
         if not passage.masked:
             return
         text, words = self.text, passage.text.strip()
-        shift = place - len(passage.text.rstrip())
+        first, shift = place - len(words), place - len(passage.text.rstrip())
+        is_verbatim = first >= 0 and text.startswith(words, first)
         for start, end in passage.masked:
             piece = passage.text[start:end]
-            if place >= len(words) and text.startswith(words, place - len(words)):
-                if start + shift >= within[0] and text.startswith(piece, start + shift):
-                    yield start + shift, end + shift
-                else:  # the template trimmed the passage
-                    yield max(start + shift, place - len(words)), min(end + shift, place)
+            if is_verbatim and start + shift >= within[0] and text.startswith(piece, start + shift):
+                yield start + shift, end + shift
+            elif is_verbatim:  # the template trimmed the passage
+                yield max(start + shift, first), min(end + shift, place)
             elif text.count(piece.strip(), *within) == 1:
                 yield (found := text.find(piece.strip(), *within)), found + len(piece.strip())
             elif piece.strip() and (piece.strip() in text[slice(*within)] or piece != passage.text[: len(piece)]):

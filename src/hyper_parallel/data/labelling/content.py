@@ -1,6 +1,8 @@
 """A message's text, from a string or from typed parts, with the stretches that are marked as not to be trained on."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.labelling.fields import Fields, list_of, mapping_of, truth_of
@@ -21,9 +23,12 @@ class Passage(NamedTuple):
     masked: tuple[tuple[int, int], ...] = ()
     """Ranges of characters that are only context."""
 
-    def followed_by(self, text: str, is_trained: bool) -> "Passage":
-        masked = () if is_trained or not text else ((len(self.text), len(self.text) + len(text)),)
-        return Passage(self.text + text, self.masked + masked)
+    @classmethod
+    def of(cls, parts: Sequence[tuple[str, bool]]) -> "Passage":
+        """Each part is a text, and whether it is trained on."""
+        ranges = itertools.pairwise(itertools.accumulate((len(text) for text, _ in parts), initial=0))
+        masked = (each for each, (text, is_trained) in zip(ranges, parts, strict=True) if text and not is_trained)
+        return cls("".join(text for text, _ in parts), tuple(masked))
 
     @property
     def has_trained_text(self) -> bool:
@@ -40,7 +45,9 @@ class Content(NamedTuple):
 def content_of(value: Any, message: Fields, field: str) -> Content:
     if not isinstance(value, list):
         return Content(Passage(message.as_text(value, field)))
-    words, reasoning, calls = Passage(), Passage(), []
+    words: list[tuple[str, bool]] = []
+    reasoning: list[tuple[str, bool]] = []
+    calls, has_words = [], False
     for raw in value:
         part = Fields(raw if isinstance(raw, dict) else {"text": raw}, message.reading, "a content part's ")
         kind = part.take("type") or "text"
@@ -51,18 +58,16 @@ def content_of(value: Any, message: Fields, field: str) -> Content:
             raise DataError("`tool_result` parts are not supported. Give each result a message with the role tool.")
         if kind not in _WORDS + _REASONING or (text := part.take("text", "value", "content", *_REASONING)) is None:
             raise DataError(f"`{field}` should be text, but has the part {raw!r:.60}. Only text can be trained on.")
-        is_trained = part.take_training_mark() is not False
-        if kind in _WORDS:
-            words = words.followed_by(part.as_text(text, field), is_trained)
-        else:
-            reasoning = reasoning.followed_by(part.as_text(text, field), is_trained)
-        if text and (calls or (kind in _REASONING and words.text.strip())):
+        text = part.as_text(text, field)
+        (words if kind in _WORDS else reasoning).append((text, part.take_training_mark() is not False))
+        has_words |= kind in _WORDS and bool(text.strip())
+        if text and (calls or (kind in _REASONING and has_words)):
             raise DataError(
                 f"the parts of `{field}` should come as a chat template writes them: reasoning, words, then calls. "
                 "Split the message."
             )
         part.leave_rest()
-    return Content(words, reasoning, tuple(calls))
+    return Content(Passage.of(words), Passage.of(reasoning), tuple(calls))
 
 
 def is_typed_parts(value: Any) -> bool:

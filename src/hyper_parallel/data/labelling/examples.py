@@ -106,7 +106,7 @@ def example_of(record: Record, columns: Mapping[Any, str], reading: Reading, has
         reason = "marked"
     elif answer and _is_blank(fields.peek(answer[0])):
         reason = "no answer"
-    elif fields.peek(kind) is None:
+    elif fields.peek(kind) is None or (fields.peek(kind) == "" and not answer and kind != "text"):
         reason = "null"
     if reason:
         is_kept = reading.keeps_all and all(fields.peek(name) is not None for name in names)
@@ -147,7 +147,7 @@ def _names(raw: Mapping[str, Any]) -> str:
 def _kind(record: Record, fields: Fields, columns: Mapping[Any, str]) -> tuple[str, ...]:
     kinds = [kind for kind in _KINDS if not columns.keys().isdisjoint(kind)] or _KINDS
     for kind in kinds:
-        if all(fields.peek(field) is not None for field in kind):
+        if all(fields.peek(field) is not None for field in kind) and fields.filled(kind):
             return kind
     names = {*columns, *(key.strip().lower() for key in record.fields)}
     for kind in kinds:
@@ -166,13 +166,14 @@ def _kind(record: Record, fields: Fields, columns: Mapping[Any, str]) -> tuple[s
 
 def _is_blank(value: Any) -> bool:
     """A line break or a tab may be what is to be learnt, as in code."""
-    return value in (None, []) or (isinstance(value, str) and not value.strip(" "))
+    return value in (None, []) or (isinstance(value, str) and not value.strip(" \xa0\u3000"))
 
 
 def _refuse_other_meanings(fields: Fields, kind: str) -> None:
     if name := fields.filled(_PER_TOKEN if kind == "text" else ("history", *_PER_TOKEN)):
         way_out = fields.way_out(name, "token_fields" if name.endswith(("mask", "masks", "weights")) else "")
-        raise DataError(f"`{name}` is not supported. Give the record as input_ids and labels. {way_out}")
+        form = "`messages`" if name == "history" else "input_ids and labels"
+        raise DataError(f"`{name}` is not supported. Give the record as {form}. {way_out}")
     # A corpus often has a picture or a class beside each text, which says nothing about training on the text.
     if (name := fields.filled(MEDIA)) and (kind != "text" or _MEDIA_MARK.search(str(fields.peek("text")))):
         raise DataError(f"`{name}` is not supported, since only text can be trained on. {fields.way_out(name)}")

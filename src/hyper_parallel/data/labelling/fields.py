@@ -29,7 +29,8 @@ _TRAINING_MARKS = (
     "masked",
 )  # fmt: skip
 _RECORD_FIELDS = frozenset(get_args(RecordField))
-_BAD = (-1, "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "falsch", "faux", "falso")
+_TRUE, _FALSE = (1, "yes"), (0, "no", "falsch", "faux", "falso")  # spreadsheets translate FALSE
+_BAD = (-1, "bad", "rejected", "undesirable", "incorrect", "wrong")
 _PYTHON_OBJECTS = re.compile(r"\s*\[\s*\{'")
 _EMPTY: tuple[Any, ...] = ("", [], {}, "[]")
 
@@ -133,7 +134,7 @@ class Fields:
         for name in filter(self._values.__contains__, _TRAINING_MARKS):
             mark = truth_of(value := self._values[name])
             is_score = is_beside_text and (mark is None or name == "masked")  # corpora come with many
-            is_words = mark is None and not self._owner and isinstance(decoded(value), str)
+            is_words = mark is None and not self._owner and _is_words(decoded(value))
             if value == "" or is_score or is_words:
                 continue
             if mark is None:
@@ -169,12 +170,17 @@ def is_absent(value: Any) -> bool:
 def truth_of(value: Any) -> bool | None:
     """Of a boolean, a 0 or a 1, also as a table's text."""
     value = _from_cell(value)
-    return value in (1, "yes") if value in (0, 1, "no", "yes") else None
+    return value in _TRUE if value in _TRUE + _FALSE else None
 
 
 def verdict_of(label: Any) -> bool | None:
-    """Whether a label calls an answer good, if it can be a judgement. Spreadsheets translate FALSE."""
+    """Whether a label calls an answer good, if it can be a judgement."""
     return False if _from_cell(label) in _BAD else truth_of(label)
+
+
+def _is_words(value: Any) -> bool:
+    """Not a number that JSON would spell otherwise, such as 0,5."""
+    return isinstance(value, str) and not re.fullmatch(r"[-+.,\d\s]*\d[\s%]*", value)
 
 
 def _from_cell(value: Any) -> Any:

@@ -101,7 +101,7 @@ def _message(raw: Any, reading: Reading) -> Message:
     if name := fields.filled((*MEDIA, "mask")):
         raise DataError(f"a message's `{name}` is not supported. {fields.way_out(name)}")
 
-    given, content = fields.take("content", "value"), Content()
+    given, content = fields.take("content", "value", "refusal"), Content()
     reasoning = Passage()
     if (thought := fields.take(*REASONING_KEYS)) not in (None, "", False):
         parts = content_of(thought, fields, "reasoning_content")
@@ -109,7 +109,7 @@ def _message(raw: Any, reading: Reading) -> Message:
     raw_calls = _one_or_many(fields.take("tool_calls", "function_call"), "tool_calls")
     if role == "call" and not raw_calls:
         if isinstance(given, str) and (inline := _THOUGHT.fullmatch(given)):
-            reasoning, given = reasoning.followed_by(inline[1].strip(), True), inline[2]
+            reasoning, given = reasoning._replace(text=reasoning.text + inline[1].strip()), inline[2]
         if not (raw_calls := _one_or_many(given, "tool_calls")):
             raise DataError(f"a {written_role!r} message should hold a call, but is empty.")
         given = ""
