@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import tomllib
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -57,10 +57,11 @@ def write_first_files(folder):
         with redirect_stdout(io.StringIO()) as printed:
             assert main(["plan", *shlex.split(cases.PLANNED), "--json"]) == 0
     (folder / "plan.json").write_text(json.dumps(json.loads(printed.getvalue())) + "\n")
-    cases.train_in(folder, *cases.FINISHED)
 
 
-def write_missing_checkpoints(folder, stopped):
+def write_missing_runs(folder, stopped):
+    if not (folder / "finished").exists():
+        cases.train_in(folder, *cases.FINISHED)
     for name, (ranks, settings) in stopped.items():
         if not (folder / f"stopped-{name}").exists():
             cases.train_in(folder, ranks, f"{settings} output.dir=stopped-{name} train.max_minutes=1e-9")
@@ -105,14 +106,15 @@ def pin(adds):
     if target.exists() and not adds:
         raise SystemExit(f"{target} is pinned already. Raise the version in pyproject.toml first.")
     stopped = {name: run for name, run in cases.STOPPED.items() if cases.LAST_STARTED_BY.get(name, version) == version}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "release")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        (folder := Path(tempfile.gettempdir(), "release")).mkdir()  # not a random name, since adapters store it
+        stack.callback(shutil.rmtree, folder)
         if adds:
-            shutil.copytree(target, folder)
+            shutil.copytree(target, folder, dirs_exist_ok=True)
         else:
             write_inputs(folder)
             write_first_files(folder)
-        write_missing_checkpoints(folder, stopped)
+        write_missing_runs(folder, stopped)
         shutil.rmtree(folder / "modules", ignore_errors=True)
         for name, getters in results_of(folder, scratch, stopped).items():
             entries = cases.pinned(folder, name) if (folder / f"{name}.json").exists() else {}
