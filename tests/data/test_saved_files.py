@@ -55,7 +55,7 @@ def test_a_table_with_unknown_columns_is_refused_for_that_whatever_its_title(rea
 
 def test_a_header_that_cannot_be_found_gets_its_cause(read):
     for content in ("Answers,March\nid,text\n1,a\n", "Title\n" * 21 + CSV):
-        with pytest.raises(DataError, match="Delete a title that looks like a row, or has more than 20 lines"):
+        with pytest.raises(DataError, match="Delete a title that looks like a record, or has more than 20 lines"):
             read("a.csv", content)
     with pytest.raises(DataError, match="not UTF-8"):
         read("a.csv", "正文\n你好\n", "gbk", columns={"text": "正文"})

@@ -14,7 +14,7 @@ from hyper_parallel.data import IGNORE
 from hyper_parallel.data.labelling.encoder import Encoder
 from hyper_parallel.data.labelling.labeller import Labeller
 from hyper_parallel.data.reading.chunks import Chunk
-from hyper_parallel.data.reading.records import Piece, Place, Record
+from hyper_parallel.data.reading.records import Bookmark, Piece, Record
 from hyper_parallel.errors import DataError
 from tests.support.data import byte_tokenizer, chat
 
@@ -118,7 +118,7 @@ class Template:
 
     def label(self, record):
         """The text, and each stretch of it that is labelled."""
-        ids, labels = self._labeller(Chunk([Piece([Record(record, "it")], 0, Place())], None)).documents[0]
+        ids, labels, *_ = self._labeller(Chunk([Piece([Record(record, "it")], 0, Bookmark())], None)).documents[0]
         decode = self.tokenizer.backend_tokenizer.decode
         runs = itertools.groupby(labels.tolist(), key=lambda label: label != IGNORE)
         return decode(ids.tolist(), False), [decode(list(run), False) for is_labelled, run in runs if is_labelled]

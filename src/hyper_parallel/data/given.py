@@ -10,7 +10,7 @@ import xxhash
 from hyper_parallel.config import DataConfig, Source
 from hyper_parallel.data.reading.arrow import read_tables
 from hyper_parallel.data.reading.files import ReadingHints
-from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.data.reading.sources import EVAL_SPLITS, OpenSource, sources_of
 from hyper_parallel.errors import ConfigError, DataError
 
@@ -53,7 +53,7 @@ class GivenDataset:
     def outline(self) -> str:
         return self._outline
 
-    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+    def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
         return read_tables(self._tables(start.offset), self.source.path, start.offset, start)
 
     def _tables(self, start: int) -> Iterator[Any]:

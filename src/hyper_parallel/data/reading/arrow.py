@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from hyper_parallel.data.reading.records import PIECE_SIZE, Piece, Place, Record
+from hyper_parallel.data.reading.records import PIECE_SIZE, Bookmark, Piece, Record
 from hyper_parallel.errors import DataError
 
 _MOST_RECORDS = 1024
 
 
-def read_parquet(stream: Any, name: str, start: Place) -> Iterator[Piece]:
+def read_parquet(stream: Any, name: str, start: Bookmark) -> Iterator[Piece]:
     # These keep a row group of several GiB from being read at once.
     file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=PIECE_SIZE)
     first = 0
@@ -30,19 +30,19 @@ def records_in_a_piece(records: int, total_bytes: int) -> int:
     return min(_MOST_RECORDS, 1 + PIECE_SIZE * records // max(1, total_bytes))
 
 
-def read_tables(tables: Iterable[Any], name: str, first: int, start: Place) -> Iterator[Piece]:
+def read_tables(tables: Iterable[Any], name: str, first: int, start: Bookmark) -> Iterator[Piece]:
     """The records from `start` on, of `tables` that begin with the record whose index is `first`."""
     for table in tables:
         end = first + table.num_rows
         if end > start.offset:
             # A copy, because a slice would pickle all that it was cut from.
             own = table.take(list(range(max(0, start.offset - first), table.num_rows)))
-            yield Piece(_Table(own, name, end - own.num_rows), own.nbytes, Place(end))
+            yield Piece(_TableRecords(own, name, end - own.num_rows), own.nbytes, Bookmark(end))
         first = end
 
 
 @dataclass(frozen=True)
-class _Table:
+class _TableRecords:
     table: Any
     name: str
     first: int

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hyper_parallel.data.reading.files import ReadingHints
-from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.data.reading.sources import OpenSource
 
 CHUNK_SIZE = 1 << 19
@@ -32,7 +32,7 @@ def read_chunks(
     pieces: list[Piece] = []
     size, end = 0, start
     for part in range(start.part, source.parts):
-        place = Place(start.offset, start.line) if part == start.part else Place()
+        place = Bookmark(start.offset, start.line) if part == start.part else Bookmark()
         for piece in source.read(part if order is None else order[part], place, hints):
             if size >= CHUNK_SIZE:
                 yield Chunk(pieces, end)

@@ -15,7 +15,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from hyper_parallel.config import Source
 from hyper_parallel.data.reading.arrow import read_tables, records_in_a_piece
 from hyper_parallel.data.reading.files import ReadingHints, file_identity
-from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.hub import ask_hub, explain, is_failed_request
 
@@ -55,7 +55,7 @@ class StoredDataset:
     def outline(self) -> str:
         return f"{len(self.dataset):,} records of {self.dataset.data.nbytes:,} bytes"
 
-    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+    def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
         table, size = self.dataset.with_format("arrow"), records_in_a_piece(len(self.dataset), self.dataset.data.nbytes)
         slices = (table[first : first + size] for first in range(start.offset, len(table), size))
         return read_tables(slices, self.source.path, start.offset, start)
@@ -87,7 +87,7 @@ class StreamedDataset:
         names = _digest([self.source.name, *(Path(file).name for file in self.files)])
         return f"{self.parts:,} shards ({names[:8]})" + (f" at revision {commit[1]}" if commit else "")
 
-    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+    def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
         with _blaming(f"shard {part + 1} of {self.source.path}"):
             tables = self.dataset.shard(self.parts, part).with_format("arrow").iter(_STREAMED_RECORDS)
             yield from read_tables(tables, f"{self.source.path}, shard {part + 1}", 0, start)

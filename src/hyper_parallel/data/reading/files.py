@@ -17,7 +17,7 @@ from hyper_parallel.data.reading.arrow import read_parquet
 from hyper_parallel.data.reading.json_tables import unwrapped
 from hyper_parallel.data.reading.json_text import read_json_lines, read_json_objects
 from hyper_parallel.data.reading.plain_text import read_text
-from hyper_parallel.data.reading.records import IsHeader, Piece, Place
+from hyper_parallel.data.reading.records import Bookmark, IsHeader, Piece
 from hyper_parallel.data.reading.streams import COMPRESSION_SUFFIXES, HEAD_BYTES, TextReader, unpacked
 from hyper_parallel.data.reading.tables import Header, named_header, no_header, possible_headers, read_table
 from hyper_parallel.errors import DataError
@@ -57,7 +57,7 @@ def file_identity(path: Path) -> tuple[str, int, int, int]:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def read_file(path: Path, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+def read_file(path: Path, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
     try:
         with unpacked(path) as stream:
             head = stream.read(HEAD_BYTES)
@@ -73,7 +73,7 @@ def read_file(path: Path, start: Place, hints: ReadingHints) -> Iterator[Piece]:
         raise DataError(f"Cannot read {path}: {error}") from error
 
 
-def _read(text: TextReader, suffix: str, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+def _read(text: TextReader, suffix: str, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
     path, head = text.name, text.head
     if "\0" in head:
         line = head.count("\n", 0, head.index("\0")) + 1
@@ -104,7 +104,7 @@ def _read(text: TextReader, suffix: str, start: Place, hints: ReadingHints) -> I
 def _is_table_named_as_text(header: Header, suffix: str, hints: ReadingHints) -> bool:
     """Spreadsheets save tables as `.txt`. In the others, a header may be part of an example."""
     is_saved_so = suffix == ".txt" and header.has_several_columns and not header.is_spaced
-    return not hints.is_header(["text"]) or (header.delimiter != "|" and (is_saved_so or header.starts_even_rows))
+    return not hints.is_header(["text"]) or (header.delimiter != "|" and (is_saved_so or header.starts_even_records))
 
 
 def _notes_on_table_in_text(text: TextReader, headers: list[Header], hints: ReadingHints) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ def _notes_on_table_in_text(text: TextReader, headers: list[Header], hints: Read
     for header in headers:
         is_named, has_tabs = hints.is_header(header.columns), header.delimiter == "\t"
         may_be_prose = not (has_tabs or is_named) and (header.is_spaced or len(header.below) < len(header.above))
-        if (is_named and not header.above and has_tabs) or (header.starts_even_rows and not may_be_prose):
+        if (is_named and not header.above and has_tabs) or (header.starts_even_records and not may_be_prose):
             break
     else:
         return ()

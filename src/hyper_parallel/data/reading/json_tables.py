@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from hyper_parallel.data.reading.records import IsHeader, Piece, Place, Record
+from hyper_parallel.data.reading.records import Bookmark, IsHeader, Piece, Record
 from hyper_parallel.errors import DataError
 
 
-def unwrapped(pieces: Iterator[Piece], name: str, start: Place, is_header: IsHeader) -> Iterator[Piece]:
+def unwrapped(pieces: Iterator[Piece], name: str, start: Bookmark, is_header: IsHeader) -> Iterator[Piece]:
     """Of a file that is read from its first byte. A place inside its one object counts records in `line`."""
     seen, records = [], list[Record]()
     while len(records) < 2 and (piece := next(pieces, None)):
@@ -18,17 +18,18 @@ def unwrapped(pieces: Iterator[Piece], name: str, start: Place, is_header: IsHea
     if found is None:
         yield from itertools.chain(seen, pieces)
         return
-    rows, left_out = found
+    table, left_out = found
     notes = [f"{name}: {', '.join(map(repr, left_out)):.200} left out, beside the records."] if left_out else []
-    for number, row in itertools.islice(enumerate(rows, start=1), start.line - 1, None):
-        if not isinstance(row, dict):
-            raise DataError(f'{name}, record {number}: a record is an object such as {{"text": ...}}, not {row!r:.60}.')
-        record = Record(row, f"{name}, record {number}")
-        yield Piece([record], len(str(row)), Place(0, number + 1), notes=(*notes,) if number == 1 else ())
+    for number, each in itertools.islice(enumerate(table, start=1), start.line - 1, None):
+        where = f"{name}, record {number}"
+        if not isinstance(each, dict):
+            raise DataError(f'{where}: a record is an object such as {{"text": ...}}, not {each!r:.60}.')
+        record = Record(each, where)
+        yield Piece([record], len(str(each)), Bookmark(0, number + 1), notes=(*notes,) if number == 1 else ())
 
 
 def _table_in(whole: dict[str, Any], is_header: IsHeader) -> tuple[list[Any], list[str]] | None:
-    """Its rows and its keys that are not part of them, unless it is a record itself."""
+    """Its records and its keys that are not part of them, unless it is a record itself."""
     values, is_record = list(whole.values()), is_header(list(whole))
     if _all(values, dict):
         if not is_record and is_header(list(values[0])):  # {"0": {"text": "a"}}
@@ -39,7 +40,7 @@ def _table_in(whole: dict[str, Any], is_header: IsHeader) -> tuple[list[Any], li
     columns = [key for key, column in whole.items() if column and not _all(column, dict)]  # not a chat's messages
     is_one_record = is_header([key for key, column in whole.items() if _all(column, int | float)])  # {"input_ids": [1]}
     if _all(values, list) and len(set(map(len, values))) == 1 and is_header(columns) and not is_one_record:
-        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)], []  # {"text": ["a"]}
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)], []  # {"text": ["a"]}
     if not is_record and _all(whole.get("data"), dict) and "role" not in whole["data"][0]:
         return whole["data"], [key for key in whole if key != "data"]
     return None

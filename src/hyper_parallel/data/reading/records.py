@@ -31,7 +31,7 @@ class Record(NamedTuple):
     """The passages of a long text file continue each other: only the first starts it, and only the last ends it."""
 
 
-class Place(NamedTuple):
+class Bookmark(NamedTuple):
     """A place between two records of one file or shard."""
 
     offset: int = 0
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     records: Iterable[Record]
     """They pickle, and where the format allows it they are parsed only when iterated, which a worker does."""
     size: int
-    end: Place
+    end: Bookmark
     title_lines: int = 0
     notes: tuple[str, ...] = ()
     """Whole sentences for the user."""

@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self
 from hyper_parallel.config import DataConfig, Source
 from hyper_parallel.data.reading.data_sets import Revision, open_on_hub, open_saved, resolve_revision
 from hyper_parallel.data.reading.files import DATA_SUFFIXES, ReadingHints, file_identity, format_suffix, read_file
-from hyper_parallel.data.reading.records import Piece, Place
+from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.hub import HUB_NAME
 
@@ -50,7 +50,7 @@ class OpenSource(Protocol):
     def outline(self) -> str:
         """What can be said of the content without reading it all. It survives a copy."""
 
-    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]: ...
+    def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]: ...
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class LocalFiles:
                 raise DataError(f"Cannot read {file}: {error.strerror}.") from error
         return f"{sum(sizes):,} bytes in {self.parts:,} file(s), checksum {checksum:08x}"
 
-    def read(self, part: int, start: Place, hints: ReadingHints) -> Iterator[Piece]:
+    def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
         return read_file(self.files[part], start, hints)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow
 
-from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, Place, too_large
+from hyper_parallel.data.reading.records import MAX_RECORD_CHARACTERS, Bookmark, too_large
 
 COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 HEAD_BYTES = 1 << 16
@@ -59,16 +59,16 @@ class _Behind(io.BufferedIOBase):
 class TextReader:
     """Text with LF line ends, and the place in the file that it has been read up to."""
 
-    def __init__(self, stream: Any, name: str, head: bytes, start: Place) -> None:
+    def __init__(self, stream: Any, name: str, head: bytes, start: Bookmark) -> None:
         """`stream` stands at `start`, and `head` has the file's first bytes."""
         self.name, self.encoding = name, json.detect_encoding(head)
         self.head = with_lf(head.decode(self.encoding, errors="replace"))
         self._bom = head[: len("".encode(self.encoding))]
-        self.place = start if start.offset else Place(len(self._bom))
+        self.place = start if start.offset else Bookmark(len(self._bom))
         # A wrong byte becomes a lone surrogate, which is refused later, where its record is known.
         self._codec = self.encoding, "surrogateescape"
         whole = _Behind(self._bom, stream) if start.offset else stream
-        self._text = io.TextIOWrapper(whole, *self._codec, newline="")  # type: ignore[arg-type]
+        self._text = io.TextIOWrapper(whole, *self._codec, newline="")  # type: ignore[type-var]
 
     @property
     def where(self) -> str:
@@ -96,7 +96,7 @@ class TextReader:
 
     def advance(self, raw: str) -> str:
         text, size = with_lf(raw), len(raw.encode(*self._codec)) - len(self._bom)
-        self.place = Place(self.place.offset + size, self.place.line + text.count("\n"))
+        self.place = Bookmark(self.place.offset + size, self.place.line + text.count("\n"))
         return text
 
 

@@ -38,16 +38,16 @@ class Header(NamedTuple):
         return _filled(self.columns) > 1
 
     @property
-    def starts_even_rows(self) -> bool:
-        widths = [len(row) for row in itertools.islice(self.parse(self.below), 100) if _filled(row)]
+    def starts_even_records(self) -> bool:
+        widths = [len(cells) for cells in itertools.islice(self.parse(self.below), 100) if _filled(cells)]
         return self.has_several_columns and widths.count(len(self.columns)) >= max(1, 0.75 * len(widths))
 
     @property
-    def follows_a_row(self) -> bool:
+    def follows_a_record(self) -> bool:
         """A title's comma has a space after it."""
         near = itertools.takewhile(_has_words, reversed(self.above))
-        rows = self.parse(line for line in near if self.is_spaced or f"{self.delimiter} " not in line)
-        return any(_filled(row) >= max(2, _filled(self.columns)) for row in rows)
+        records = self.parse(line for line in near if self.is_spaced or f"{self.delimiter} " not in line)
+        return any(_filled(cells) >= max(2, _filled(self.columns)) for cells in records)
 
 
 def possible_headers(head: str, usual_delimiter: str) -> list[Header]:
@@ -57,19 +57,19 @@ def possible_headers(head: str, usual_delimiter: str) -> list[Header]:
     for index, line in itertools.islice(found, _MOST_TITLE_LINES + 6):
         for delimiter, _ in Counter({each: line.count(each) for each in usual_delimiter + _DELIMITERS}).most_common():
             header = Header([], lines[:index], [], 0, delimiter, f"{delimiter} " in line)
-            columns = next(rows := header.parse(lines[index:]))
-            end = index + rows.line_num  # a column's name may hold line breaks
+            columns = next(records := header.parse(lines[index:]))
+            end = index + records.line_num  # a column's name may hold line breaks
             headers.append(header._replace(columns=columns, below=lines[end:], last_line=end))
     return headers
 
 
 def named_header(headers: Sequence[Header], is_header: IsHeader) -> Header | None:
-    """The first that names a record's fields. One name, such as `text`, may also be a title or a cell of a row."""
+    """The first that names a record's fields. One name, such as `text`, may also be a title or a cell of a record."""
     named = [
         each
         for each in headers
         if len(each.above) <= _MOST_TITLE_LINES and is_header(each.columns)
-        if not (each.follows_a_row and any(is_header([name]) for name in each.columns))
+        if not (each.follows_a_record and any(is_header([name]) for name in each.columns))
     ]
     wide = (each for each in named if each.has_several_columns and not each.is_spaced)
     return next((each for each in wide if sum(map(_has_words, each.above)) <= 1), named[0] if named else None)
@@ -84,8 +84,8 @@ def no_header(text: TextReader, wanted: str) -> Iterator[Piece]:
     raise DataError(
         f"{text.name} has no header that names {wanted}. It starts with "
         f"{', '.join(f'{line!r:.100}' for line in lines[:3])}. To rename columns, give the source as {{path: ..., "
-        f"columns: {{text: body}}}}. Delete a title that looks like a row, or has more than {_MOST_TITLE_LINES} lines "
-        f"or {HEAD_BYTES:,} bytes with the header."
+        f"columns: {{text: body}}}}. Delete a title that looks like a record, or has more than {_MOST_TITLE_LINES} "
+        f"lines or {HEAD_BYTES:,} bytes with the header."
     )
 
 
@@ -101,7 +101,7 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
         raise DataError(f"{text.name}, line {header_line}: the column {repeated[0]!r} appears twice.")
     is_quote_noted = False
-    for cells, raw in _rows(text, header):
+    for cells, raw in _records(text, header):
         start, where, lines = text.place, text.where, text.advance(raw)
         if not _filled(cells):
             continue
@@ -113,20 +113,20 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
             raise DataError(
                 f"{where}: {len(cells)} cells in {lines.strip(chr(10))[:80]!r}, but the header in line {header_line} "
                 f"has {len(columns)}. Put a cell that holds {header.delimiter!r} or a line break in quotes, and delete "
-                "lines that are not rows."
+                "lines that are not records."
             )
         notes: tuple[str, ...] = ()
-        if not is_quote_noted and (is_quote_noted := _may_be_several_rows(header, lines)):
+        if not is_quote_noted and (is_quote_noted := _may_be_several_records(header, lines)):
             notes = (
-                f'{where}: a quote (") opens a cell that takes in the next lines, though they look like rows. If they '
-                'are, put the cell in quotes and double the " inside it, here and further down.',
+                f'{where}: a quote (") opens a cell that takes in the next lines, though they look like records. If '
+                'they are, put the cell in quotes and double the " inside it, here and further down.',
             )
         fields = dict(itertools.zip_longest(names, cells[: len(columns)]))
         yield Piece([Record(fields, where)], text.place.offset - start.offset, text.place, notes=notes)
 
 
-def _rows(text: TextReader, header: Header) -> Iterator[tuple[list[str], str]]:
-    """Each row, and its raw text. Only parsing finds a row's end, so one that is cut is parsed again with more."""
+def _records(text: TextReader, header: Header) -> Iterator[tuple[list[str], str]]:
+    """Each record, and its raw text. Only parsing finds its end, so one that is cut is parsed again with more."""
     buffer = ""
     while True:
         more = text.lines_ahead(max(PIECE_SIZE, len(buffer)))
@@ -150,7 +150,7 @@ def _rows(text: TextReader, header: Header) -> Iterator[tuple[list[str], str]]:
         buffer = buffer[start:]
 
 
-def _may_be_several_rows(header: Header, lines: str) -> bool:
+def _may_be_several_records(header: Header, lines: str) -> bool:
     """A stray quote at a cell's start makes one cell of all up to the next stray quote."""
     first, *rest = lines.rstrip("\n").split("\n")
     if not rest or first.count(header.delimiter) < len(header.columns) - 1:
