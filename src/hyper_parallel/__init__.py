@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+    from hyper_parallel.checkpoint.pretrained import save_pretrained
     from hyper_parallel.config import Strategy
     from hyper_parallel.core.fully_shard.api import (
         FSDPModule,
@@ -44,6 +45,7 @@ __all__ = [
     "parallelize",
     "plan_of",
     "register_fsdp_forward_method",
+    "save_pretrained",
     "token_logprobs",
 ]
 
@@ -51,6 +53,7 @@ __all__ = [
 _HOMES = {
     "torch.distributed.device_mesh": ("DeviceMesh", "init_device_mesh"),
     "torch.distributed.tensor": ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"),
+    ".checkpoint.pretrained": ("save_pretrained",),
     ".config": ("Strategy",),
     ".core.fully_shard.api": (
         "FSDPModule",

@@ -119,6 +119,7 @@ class Blueprint:
         is_mixed = config.train.precision == "bf16-mixed"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
         model = copy.deepcopy(self.model)
+        Description(source).give_generation_config(model)
         strategy: Strategy | Plan = config.parallel
         connect: Connect = connect_with_hooks
         if generated := self.generated:  # its own classes also draw what the files do not hold

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -49,15 +49,23 @@ def opened(path: Path, flags: int = 0) -> Iterator[int]:
 @contextmanager
 def published(folder: Path) -> Iterator[Path]:
     """A draft to fill, which then takes the place of `folder`."""
-    draft = _beside(folder, "partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        draft.mkdir(parents=True)
+    with _draft(folder) as draft:
         yield draft
         sync_tree(draft)
         publish(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def published_into(folder: Path, is_outdated: Callable[[str], object]) -> Iterator[Path]:
+    """A draft whose files join those of `folder` once all are on disk. `is_outdated` picks, by name, those to go."""
+    with _draft(folder / "files") as draft:
+        yield draft
+        sync_tree(draft)
+        names = {path.name for path in draft.iterdir()}
+        for name in sorted(names):
+            publish(draft / name, folder / name, replaces_folder=False)
+        for path in [path for path in folder.iterdir() if is_outdated(path.name) and path.name not in names]:
+            path.unlink()
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -102,6 +110,17 @@ def sync(path: Path) -> None:
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
                 raise
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    draft = _beside(folder, "partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _hidden(folder: Path) -> Path:

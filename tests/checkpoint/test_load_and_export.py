@@ -18,9 +18,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Llam
 
 from hyper_parallel import forward_backward
 from hyper_parallel.checkpoint.description import Description
-from hyper_parallel.checkpoint.export import _Stages, export_model
+from hyper_parallel.checkpoint.export import export_model
 from hyper_parallel.checkpoint.huggingface import lazy, safetensors_files
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
+from hyper_parallel.checkpoint.whole_model import WholeModel
 from hyper_parallel.core.dtensor.layout import assemble
 from hyper_parallel.errors import ConfigError, ModelError, RunError
 from hyper_parallel.models.initial_values import draw_initial_values
@@ -324,7 +325,7 @@ def test_a_failed_export_says_so_and_leaves_the_earlier_one(saved_models, tmp_pa
 @on_ranks(2, device="cuda")
 def test_no_rank_gets_ahead_of_a_slow_writer(strategy, saved_models, tmp_path):
     blueprint, begun, leads = blueprint_of(saved_models / "llama", f"parallel={strategy}"), count(1), []
-    stock_fetch = _Stages.fetch
+    stock_fetch = WholeModel._fetch
 
     def fetch(*arguments):
         (tmp_path / f"{dist.get_rank()}-{(number := next(begun))}").touch()
@@ -334,6 +335,6 @@ def test_no_rank_gets_ahead_of_a_slow_writer(strategy, saved_models, tmp_path):
             leads.append(len(list(tmp_path.glob("1-*"))) - number)
         return whole
 
-    with mock.patch.object(_Stages, "fetch", fetch):
+    with mock.patch.object(WholeModel, "_fetch", fetch):
         export(blueprint.build(), blueprint, tmp_path / "model")
     assert dist.get_rank() or max(leads) <= 1

@@ -5,6 +5,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import RunError
+from hyper_parallel.models.analysis.structure import stock_model
 from hyper_parallel.models.hub import read_json_object
 from hyper_parallel.models.lora import stock_name
 
@@ -85,14 +87,34 @@ class Description:
                 "Make room there, or set TMPDIR to another."
             ) from None
 
+    def give_generation_config(self, model: nn.Module) -> None:
+        """The export's, so that `generate` and `save_pretrained` go by it too."""
+        with suppress(TypeError, ValueError):  # training needs none, and `from_pretrained` will say what is wrong
+            if fields := self._generation_fields():
+                stock_model(model).generation_config = GenerationConfig.from_dict(fields)
+
+    def _generation_fields(self) -> dict[str, Any] | None:
+        config = self.source.stock.config
+        original = find_model_file(config.name_or_path, GENERATION_CONFIG_NAME)
+        stored = read_json_object(Path(original)) if original else None
+        if not self.end_token_ids:
+            return stored
+        fields = GenerationConfig.from_model_config(config).to_diff_dict() if stored is None else dict(stored)
+        listed = fields.get("eos_token_id")
+        known = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
+        if not (added := [each for each in self.end_token_ids if each not in known]):
+            return stored
+        fields.pop("_from_model_config", None)  # with which transformers may derive it from the config again
+        return fields | {"eos_token_id": known + added}
+
     def _write_files(self, folder: Path) -> None:
         source, config = self.source, self.source.stock.config
         save_config(source, source.dtype, folder)
-        for name in COMPANION_FILES if config.sub_configs else [GENERATION_CONFIG_NAME]:
+        for name in _PROCESSOR_FILES if config.sub_configs else ():
             if original := find_model_file(config.name_or_path, name):
                 (folder / name).write_text(json.dumps(read_json_object(Path(original)), indent=2) + "\n")
-        if self.end_token_ids:
-            _add_end_tokens(folder / GENERATION_CONFIG_NAME, config, self.end_token_ids)
+        if (fields := self._generation_fields()) is not None:
+            (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(fields, indent=2) + "\n")
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         if self.lora and source.tensors and (changed := lasting_overrides(source)):
@@ -123,14 +145,3 @@ def weights_fingerprint(model_path: str) -> str:
         _, tensor = tensors[index]
         checksum.update(bytes_of(tensor[tuple(slice(0, min(size, _SAMPLED_LENGTH)) for size in tensor.shape)]))
     return checksum.hexdigest()
-
-
-def _add_end_tokens(path: Path, config: Any, end_token_ids: Sequence[int]) -> None:
-    fields = (
-        json.loads(path.read_bytes()) if path.exists() else GenerationConfig.from_model_config(config).to_diff_dict()
-    )
-    listed = fields.get("eos_token_id")
-    known = [each for each in (listed if isinstance(listed, list) else [listed]) if each is not None]
-    if added := [each for each in end_token_ids if each not in known]:
-        fields.pop("_from_model_config", None)  # with which transformers may derive it from the config again
-        path.write_text(json.dumps(fields | {"eos_token_id": known + added}, indent=2) + "\n")

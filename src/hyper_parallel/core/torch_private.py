@@ -281,3 +281,18 @@ def compile_graph(
 
 def is_compiler_failure(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def without_compile(model: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returns."""
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+def copy_without_hooks(module: nn.Module) -> nn.Module:
+    """New modules that share the old ones' tensors and other attributes."""
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    own = {name: vars(module)[name].copy() for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")}
+    inner = {name: None if each is None else copy_without_hooks(each) for name, each in module._modules.items()}
+    vars(twin).update(vars(module) | vars(twin) | own, _modules=inner)
+    return twin

@@ -119,7 +119,7 @@ def parallelize(
     shard_data_parallel(model, plan, meshes, mp_policy, sharding)
     for param in stock_params - set(model.parameters()):
         mark_replaced(param)
-    guard_saving(model, plan)
+    guard_saving(model, meshes)
     language_model = _language_model(model, plan, meshes)
     vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, language_model, activations, ep, pipeline, kernels)
     for note in plan.notes if platform.get_rank() == 0 else ():

@@ -1,24 +1,25 @@
-"""What a parallel model says to a script that saves it as it would a stock one."""
+"""Saving a pipeline's stage from a script that takes it for the whole model."""
 
 import logging
 from functools import partial
 
 from torch import nn
 
-from hyper_parallel.core.fully_shard.saving import guard_save_pretrained
-from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.fully_shard.saving import take_over_save_pretrained
+from hyper_parallel.distributed.mesh import Meshes
+from hyper_parallel.models.analysis.structure import stock_model
 
 logger = logging.getLogger(__name__)
 
 _ONLY_STAGES = (
-    "Under parallel.pp, state_dict() holds only this rank's stages. Saved from one rank, it is not the whole model."
+    "Under parallel.pp, state_dict() holds only this rank's stages. For the whole model, use save_pretrained."
 )
 
 
-def guard_saving(model: nn.Module, plan: Plan) -> None:
-    guard_save_pretrained(model, is_staged=plan.strategy.pp > 1)
-    if plan.strategy.pp > 1:
+def guard_saving(model: nn.Module, meshes: Meshes) -> None:
+    for pipeline in groups_of(meshes.named["pp"]):
+        take_over_save_pretrained(model, pipeline)
         stock_model(model).register_state_dict_pre_hook(partial(_warn_of_stages, [_ONLY_STAGES]))
 
 

@@ -20,10 +20,9 @@ from hyper_parallel.checkpoint.saved import Checkpoint, open_checkpoint
 from hyper_parallel.checkpoint.snapshot import named_tensors
 from hyper_parallel.core.agreement import gather_json, on_first_rank
 from hyper_parallel.core.dtensor.layout import Sliceable, layout_of
-from hyper_parallel.core.torch_private import local_of
+from hyper_parallel.core.torch_private import local_of, without_compile
 from hyper_parallel.errors import CheckpointError
 from hyper_parallel.integration.optimizers import inner_optimizer, placed_like
-from hyper_parallel.integration.prepare import without_compile
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)

@@ -128,11 +128,6 @@ def with_whole_head(strategy: Strategy, model: nn.Module) -> Strategy:
     return strategy.model_copy(update={"plan_overrides": whole | strategy.plan_overrides})
 
 
-def without_compile(model: nn.Module) -> nn.Module:
-    """The module inside what `torch.compile` returns."""
-    return dict(model.named_children()).get("_orig_mod", model)
-
-
 def mark_compiled_as_sharded(model: nn.Module) -> None:
     """What `torch.compile` returns looks up attributes in its module, so the class is all that it lacks."""
     if not isinstance(model, HSDPModule):

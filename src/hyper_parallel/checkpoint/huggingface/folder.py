@@ -45,8 +45,8 @@ class HubFolder:
 
     def fetches(self) -> Iterator[tuple[str, torch.dtype]]:
         """What `write` fetches, in its order."""
-        for group in self._source.groups if self._weights else ():
-            yield from ((self._names[name], _stored_dtype(group, self._dtype)) for name in group.names)
+        if self._weights:
+            yield from ((self._names[name], dtype) for name, dtype in fetches_of(self._source, self._dtype))
         yield from self._adapter_fetches()
 
     def write(self, folder: Path, model: nn.Module, fetch: Fetch, files: Mapping[str, bytes]) -> None:
@@ -64,10 +64,7 @@ class HubFolder:
                 if self._weights:
                     into = draft / _BASE_FOLDER if self._adapter else draft
                     _write_files(into, {n: c for n, c in files.items() if not n.startswith(f"{BASE_CONFIG_FOLDER}/")})
-                    stored = _stored(
-                        self._source, self._dtype, lambda name, dtype: fetch_finite(self._names[name], dtype)
-                    )
-                    write_model_files(into, self._weights, (value for _, value in stored))
+                    write_weights(into, self._source, self._dtype, lambda name, to: fetch_finite(self._names[name], to))
                     save_config(self._source, self._dtype or self._source.dtype, into)
                 if self._adapter:
                     # With a config, transformers would look for a whole model here.
@@ -80,6 +77,18 @@ class HubFolder:
 
     def _adapter_fetches(self) -> Iterator[tuple[str, torch.dtype]]:
         return ((name, self._adapter[key].dtype) for key, name in self._adapter_keys.items())
+
+
+def fetches_of(source: WeightSource, dtype: torch.dtype | None) -> Iterator[tuple[str, torch.dtype]]:
+    """What `write_weights` fetches, in its order."""
+    return ((name, _stored_dtype(group, dtype)) for group in source.groups for name in group.names)
+
+
+def write_weights(
+    folder: Path, source: WeightSource, dtype: torch.dtype | None, fetch: Fetch, file_bytes: int | None = None
+) -> None:
+    values = (value for _, value in _stored(source, dtype, fetch))
+    write_model_files(folder, stored_shapes(source, dtype), values, file_bytes)
 
 
 def stored_shapes(source: WeightSource, dtype: torch.dtype | None) -> dict[str, Tensor]:

@@ -57,14 +57,16 @@ def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
     return tensors
 
 
-def write_model_files(folder: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor]) -> None:
+def write_model_files(
+    folder: Path, shapes: Mapping[str, Tensor], values: Iterator[Tensor], file_bytes: int | None = None
+) -> None:
     """Write `values` under the keys of `shapes`, in their order, as `from_pretrained` expects to find them."""
     files: list[dict[str, Tensor]] = []
     room = 0
     for key, like in shapes.items():
         if not files or like.nbytes > room:
             files.append({})
-            room = MAX_FILE_BYTES
+            room = file_bytes or MAX_FILE_BYTES
         files[-1][key] = like
         room -= like.nbytes
     if len(files) == 1:

@@ -70,16 +70,23 @@ class WeightSource:
         return source
 
     @classmethod
-    def without_files(cls, stock: Any, dtype: torch.dtype) -> Self:
+    def without_files(cls, stock: Any, dtype: torch.dtype | None) -> Self:
         """For a model that starts from random weights: nothing to read, and the keys of `save_pretrained`."""
-        tensors = stock.state_dict(keep_vars=True)
-        saved = {name: tensor.detach() for name, tensor in tensors.items() if name not in stock.all_tied_weights_keys}
         shapes = {
-            key: LazyTensor(like.shape, dtype if like.is_floating_point() else like.dtype, _unreadable)
-            for key, like in to_stored_form(stock, saved).items()
+            key: LazyTensor(like.shape, dtype if dtype and like.is_floating_point() else like.dtype, _unreadable)
+            for key, like in to_stored_form(stock, _saved_tensors(stock)).items()
         }
         source = cls(stock, shapes)
         source.tensors.clear()
+        return source
+
+    @classmethod
+    def as_it_is(cls, stock: Any, in_stored_form: bool) -> Self:
+        """For a script's model: each tensor in its own type, and under its own name unless its stored form is known."""
+        source = cls.without_files(stock, None) if in_stored_form else cls(stock, {})
+        known = {name for group in source.groups for name in group.names}
+        others = ((name, like) for name, like in _saved_tensors(stock).items() if name not in known)
+        source.groups += [KeyGroup((name,), like.dtype, name) for name, like in others]
         return source
 
     @property
@@ -144,6 +151,14 @@ class WeightSource:
                 ", ".join(others[:3]) + f" and {len(others) - 3} more" * (len(others) > 3),
                 read.pop() if len(read) == 1 else "the files that its index names",
             )
+
+
+def _saved_tensors(stock: Any) -> dict[str, Tensor]:
+    """On the meta device. Of tied ones only that from which `from_pretrained` restores the others."""
+    tensors, tied_to = stock.state_dict(keep_vars=True), stock.all_tied_weights_keys
+    return {
+        name: each.detach().to("meta") for name, each in tensors.items() if tensors.get(tied_to.get(name)) is not each
+    }
 
 
 def _convert(conversion: Conversion, stock: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -11,7 +11,7 @@ from hyper_parallel.core.fully_shard.module import HSDPModule, attach, register_
 from hyper_parallel.core.fully_shard.options import ShardOptions
 from hyper_parallel.core.fully_shard.ownership import PlacementFn, find_claim, make_unit
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy, OffloadPolicy
-from hyper_parallel.core.fully_shard.saving import guard_save_pretrained
+from hyper_parallel.core.fully_shard.saving import take_over_save_pretrained
 from hyper_parallel.core.fully_shard.scheduler import finish_all_reductions
 from hyper_parallel.core.fully_shard.state_dict import register_state_dict_hooks
 from hyper_parallel.core.fully_shard.states import OptimizerLevel
@@ -98,7 +98,7 @@ def fully_shard(
     for member in modules:
         attach(member, site)
         _move_buffers(member, options)
-        guard_save_pretrained(member)
+        take_over_save_pretrained(member)
     return module
 
 

@@ -1,36 +1,42 @@
-"""What a sharded Hugging Face model says to a script that saves it as it would a whole one."""
+"""A sharded Hugging Face model's `save_pretrained`, for a script that saves it as it would a whole one."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from hyper_parallel.errors import ConfigError
+_PIPELINE_ATTRIBUTE = "_hyper_parallel_stages"
 
 
-def guard_save_pretrained(model: nn.Module, is_staged: bool = False) -> None:
-    """`is_staged` says that whole layers are on other ranks."""
+def take_over_save_pretrained(model: nn.Module, pipeline: ProcessGroup | None = None) -> None:
+    """The ranks of `pipeline` hold the layers that this one lacks."""
     for each in model.modules():
-        if hasattr(type(each), "save_pretrained") and (is_staged or "save_pretrained" not in vars(each)):
-            save: Any = each.save_pretrained
-            vars(each)["save_pretrained"] = partial(_save_if_whole, save, each, is_staged)
+        if hasattr(type(each), "save_pretrained"):
+            vars(each).setdefault("save_pretrained", partial(_save, each))
+            if pipeline:
+                vars(each)[_PIPELINE_ATTRIBUTE] = pipeline
 
 
-def _save_if_whole(save: Callable[..., Any], model: nn.Module, is_staged: bool, *args: Any, **kwargs: Any) -> Any:
+def pipeline_of(model: nn.Module) -> ProcessGroup | None:
+    return next(filter(None, (vars(each).get(_PIPELINE_ATTRIBUTE) for each in model.modules())), None)
+
+
+def _save(model: Any, *args: Any, **kwargs: Any) -> Any:
+    stock_method = type(model).save_pretrained
     has_tensors = any(isinstance(each, Mapping) for each in (*args, kwargs.get("state_dict")))
-    if not has_tensors and (is_staged or _would_save_shards(model)):
-        way_out = (
-            "Use `hyper-parallel train`, which exports the whole model."
-            if is_staged
-            else "On every rank, take full_tensor() of each DTensor in state_dict(). On one, pass those as state_dict=."
-        )
-        raise ConfigError(
-            "save_pretrained needs whole weights, and after parallelize or fully_shard a rank has only its part. "
-            + way_out
-        )
-    return save(*args, **kwargs)
+    if has_tensors or not (pipeline_of(model) or _would_save_shards(model)):
+        return stock_method(model, *args, **kwargs)
+    from hyper_parallel.checkpoint.pretrained import save_pretrained  # the engine itself knows no model's files
+
+    signature = inspect.signature(stock_method)
+    signature.bind(model, *args, **kwargs)
+    _, folder, *others = signature.parameters
+    options = dict(zip((folder, *others), args, strict=False)) | kwargs
+    return save_pretrained(model, options.pop(folder), **options)
 
 
 def _would_save_shards(model: nn.Module) -> bool:

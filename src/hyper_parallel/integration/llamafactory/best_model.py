@@ -7,8 +7,8 @@ from torch import nn
 from transformers import trainer
 
 from hyper_parallel.core.fully_shard.api import HSDPModule
+from hyper_parallel.core.torch_private import without_compile
 from hyper_parallel.integration.checkpoints import Folder, load_model
-from hyper_parallel.integration.prepare import without_compile
 
 
 @cache

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.fully_shard.api import HSDPModule
+from hyper_parallel.core.torch_private import without_compile
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError
@@ -16,7 +17,7 @@ from hyper_parallel.integration.fsdp_plugin import precision_of
 from hyper_parallel.integration.llamafactory.activations import install_activation_mode
 from hyper_parallel.integration.llamafactory.arguments import DTYPES, HyperParallelArguments
 from hyper_parallel.integration.llamafactory.best_model import read_our_checkpoints_as_fsdp
-from hyper_parallel.integration.prepare import choose_layout, mark_compiled_as_sharded, prepare_model, without_compile
+from hyper_parallel.integration.prepare import choose_layout, mark_compiled_as_sharded, prepare_model
 from hyper_parallel.integration.step_forward import StepForward
 from hyper_parallel.integration.whole_state import share_ties_and_buffers
 from hyper_parallel.platform import get_platform

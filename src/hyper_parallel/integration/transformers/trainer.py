@@ -10,12 +10,12 @@ from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.core.fully_shard.module import HSDPModule, run_as_forward
+from hyper_parallel.core.torch_private import without_compile
 from hyper_parallel.distributed.apply import has_plan, plan_of
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.integration.export import gather_in_save_pretrained
 from hyper_parallel.integration.fsdp_plugin import is_transformers_model, plugin_of, precision_of
 from hyper_parallel.integration.optimizers import repoint
-from hyper_parallel.integration.prepare import choose_layout, prepare_model, with_whole_head, without_compile
+from hyper_parallel.integration.prepare import choose_layout, prepare_model, with_whole_head
 from hyper_parallel.integration.step_forward import StepForward, may_leave_out_logits
 from hyper_parallel.integration.transformers.accelerator import ParallelAccelerator
 from hyper_parallel.integration.transformers.refusals import refuse_unsupported
@@ -71,7 +71,6 @@ class Trainer(TrainerInternals):
         if not isinstance(model, HSDPModule):
             reads_head = self._has_own_loss or self.args.use_liger_kernel
             self._prepare(model, with_whole_head(self.strategy, model) if reads_head else self.strategy)
-            gather_in_save_pretrained(model)
         if not has_plan(model) and self._peers == 1:
             return
         plan = plan_of(model)
