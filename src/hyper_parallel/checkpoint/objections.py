@@ -15,10 +15,10 @@ from transformers.utils import CONFIG_NAME
 
 from hyper_parallel.checkpoint.description import config_fingerprint
 from hyper_parallel.checkpoint.manifest import Manifest
-from hyper_parallel.checkpoint.series import RUN_RECORD, RUN_SUBFOLDER, Series
+from hyper_parallel.checkpoint.series import RUN_RECORD, series_at
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, InputError
-from hyper_parallel.models.build import adapter_in_folder
+from hyper_parallel.models.build import adapter_in_folder, is_text_part
 from hyper_parallel.models.hub import model_folder, read_json_object
 from hyper_parallel.models.lora import adapted_towers, unmatched_names
 from hyper_parallel.models.structure import stock_model
@@ -53,7 +53,7 @@ def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
 def _partial_export(model_path: str, stock: Any) -> str | None:
     fields, built = read_json_object(model_folder(model_path) / CONFIG_NAME), type(stock).__name__
     whole = (fields.get("architectures") or ["the whole model"])[0]
-    if not fields.get("text_config") or hasattr(stock.config, "text_config") or whole == built:
+    if not (is_text_part(stock) and fields.get("text_config")) or whole == built:
         return None
     return (
         f"Only the language model of {whole} is trained. The export is a {built} without its towers, and an adapter "
@@ -76,12 +76,10 @@ def _stored_states(config: RunConfig) -> Iterator[dict[str, Any]]:
     resume, folder = config.output.resume, Path(config.output.dir)
     if resume == "never":
         return
-    paths, places = [], [folder / RUN_SUBFOLDER]
-    if resume != "auto":
-        paths, places = [Path(resume)], [Path(resume, RUN_SUBFOLDER), Path(resume), *places]
-    for path in paths + [series.path_of(step) for series in map(Series, places) for step in series.steps()]:
-        with suppress(CheckpointError):
-            yield Manifest.read(path).state
+    for named in [folder] if resume == "auto" else [Path(resume), folder]:
+        for path in (named, *(series.path_of(step) for series in series_at(named) for step in series.steps())):
+            with suppress(CheckpointError):
+                yield Manifest.read(path).state
     with suppress(OSError, ValueError, LookupError, TypeError):
         if (record := json.loads((folder / RUN_RECORD).read_bytes()))["stage"] != "training":
             yield record

@@ -28,7 +28,7 @@ from hyper_parallel.core.torch_private import without_compile
 from hyper_parallel.disk import published_into
 from hyper_parallel.distributed.apply import has_plan, plan_of
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 
 logger = logging.getLogger(__name__)
 

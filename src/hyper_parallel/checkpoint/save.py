@@ -1,4 +1,9 @@
-"""Writing checkpoints while training goes on."""
+"""Writing checkpoints while training goes on.
+
+Not with `torch.distributed.checkpoint`. Its index is a pickle, so opening a checkpoint can run code; it keeps no
+checksums, so damaged weights would load; and it reads a rank's part from a `DTensor`'s placements, which cannot
+describe a fused projection under `tp`. A `Layout` can.
+"""
 
 import copy
 import math

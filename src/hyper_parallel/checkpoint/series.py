@@ -81,13 +81,18 @@ class Series:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def series_at(path: Path) -> tuple[Series, Series]:
+    """`path` may be a run's folder, or the folder of its checkpoints."""
+    return Series(path / RUN_SUBFOLDER), Series(path)
+
+
 def open_named(path: Path, group: ProcessGroup | None = None, only_model: bool = False) -> Checkpoint:
     """The checkpoint at `path`, or the newest of the run there."""
     if on_first_rank(lambda: (path / MANIFEST_NAME).exists() or any(path.glob("weights-*.safetensors")), group):
         return open_checkpoint(path, group, only_model)
     if only_model and on_first_rank((path / LAST_WEIGHTS).exists, group):
         return open_checkpoint(path / LAST_WEIGHTS, group, only_model)
-    for folder in (path / RUN_SUBFOLDER, path):
-        if newest := Series(folder).open_newest(group, only_model):
+    for series in series_at(path):
+        if newest := series.open_newest(group, only_model):
             return newest
     raise CheckpointError(f"{path} holds no checkpoint. Give a run's folder, or one of its {RUN_SUBFOLDER}/step-N.")

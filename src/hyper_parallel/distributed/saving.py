@@ -8,7 +8,7 @@ from torch import nn
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.fully_shard.saving import take_over_save_pretrained
 from hyper_parallel.distributed.mesh import Meshes
-from hyper_parallel.models.analysis.structure import stock_model
+from hyper_parallel.models.structure import stock_model
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,9 @@
-"""Dropping the tensors that a module saves for backward, and running its forward again when one is needed."""
+"""Dropping the tensors that a module saves for backward, and running its forward again when one is needed.
+
+Not with `torch.utils.checkpoint`, which serves where a function of tensors is recomputed, as in `models/heads`. It
+saves only positional tensors and holds all other arguments as they are: swapping would miss the tensors among those,
+and a recomputation would write to a block's cache of keys a second time.
+"""
 
 from contextlib import nullcontext, suppress
 from typing import Any

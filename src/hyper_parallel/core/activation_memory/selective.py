@@ -1,4 +1,8 @@
-"""Keeping the results of chosen operators, so that recomputation skips them."""
+"""Keeping the results of chosen operators, so that recomputation skips them.
+
+torch's selective checkpointing numbers operators from the start of the forward, so it fails when only one pass runs an
+all-gather. It also refuses a kept result that is later changed in place, and outside a compiled graph offloads nothing.
+"""
 
 from collections import Counter
 from collections.abc import Sequence, Sized

@@ -55,7 +55,7 @@ def fully_shard(
         mesh: 1-D shards; 2-D replicates over its first axis and shards over its last. By default, all ranks.
         level: The ZeRO stage.
         reshard_after_forward: Whether to free the weights between forward and backward, or the number of
-            neighbouring ranks that keep them between them. By default true at level 3, except for the root.
+            neighbouring ranks that keep them between them. By default true at stage 3, except for the root.
         shard_placement_fn: Gives a parameter's `Shard(dim)`, or `None` for `Shard(0)`.
         mp_policy: The types for compute, reduction and outputs.
         offload_policy: `CPUOffloadPolicy()` keeps shards and gradients on the host.
@@ -70,7 +70,7 @@ def fully_shard(
     modules = _checked_modules(module)
     options = ShardOptions(
         mesh=mesh or _mesh_of_all_ranks(),
-        level=_checked_level(level),
+        zero_stage=_checked_stage(level),
         reshard_after_forward=reshard_after_forward,
         mp_policy=mp_policy or MixedPrecisionPolicy(),
         offload_policy=offload_policy or OffloadPolicy(),
@@ -129,11 +129,11 @@ def _checked_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]
     return list(dict.fromkeys(modules))
 
 
-def _checked_level(level: OptimizerLevel | int) -> OptimizerLevel:
+def _checked_stage(level: OptimizerLevel | int) -> OptimizerLevel:
     try:
         return OptimizerLevel(level)
     except ValueError:
-        raise ConfigError(f"level={level!r} is unknown. Use an OptimizerLevel, or 1, 2 or 3.") from None
+        raise ConfigError(f"level={level!r} is no ZeRO stage. Use an OptimizerLevel, or 1, 2 or 3.") from None
 
 
 def _mesh_of_all_ranks() -> DeviceMesh:

@@ -1,4 +1,4 @@
-"""From the gradients of unsharded weights to the averaged gradients of shards."""
+"""From the gradients of unsharded weights to the averaged gradients of shards: the reduce-scatter."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -30,7 +30,7 @@ class Gradients:
         self._shared = SharedGradients(bucket.params, bucket.reduce_dtype, options.platform.device)
         self._replica_row: Tensor | None = None  # reduced over the shards, but not yet over the replicas
         self._accumulators: list[Tensor] = []
-        if options.level is OptimizerLevel.SHARD_OPT:
+        if options.zero_stage is OptimizerLevel.SHARD_OPT:
             device, dtype = options.platform.device, bucket.reduce_dtype
             self._accumulators = [torch.zeros(p.cut.shape, dtype=dtype, device=device) for p in bucket.params]
 

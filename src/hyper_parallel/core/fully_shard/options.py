@@ -18,7 +18,7 @@ TRANSPORTS = ("auto", "process_group", "peer_memory")
 @dataclass(frozen=True)
 class ShardOptions:
     mesh: DeviceMesh
-    level: OptimizerLevel
+    zero_stage: OptimizerLevel
     reshard_after_forward: bool | int | None
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
@@ -67,7 +67,7 @@ class ShardOptions:
     def reshards_after_forward(self, is_root: bool) -> bool:
         choice = self.reshard_after_forward
         if choice is None:  # the root's weights are the first that backward needs
-            return self.level is OptimizerLevel.SHARD_OPT_GRAD_PARAM and not is_root
+            return self.zero_stage is OptimizerLevel.SHARD_OPT_GRAD_PARAM and not is_root
         return choice if isinstance(choice, bool) else choice > 1
 
     def _check_reshard_after_forward(self) -> None:
@@ -80,9 +80,9 @@ class ShardOptions:
                 f"reshard_after_forward={choice!r} does not divide the {ranks} ranks that shard. "
                 f"Use True, False or one of {sizes}."
             )
-        if self.level is not OptimizerLevel.SHARD_OPT_GRAD_PARAM and self.reshards_after_forward(is_root=False):
+        if self.zero_stage is not OptimizerLevel.SHARD_OPT_GRAD_PARAM and self.reshards_after_forward(is_root=False):
             raise ConfigError(
-                f"reshard_after_forward={choice!r} frees the weights that level {self.level.name} keeps. "
+                f"reshard_after_forward={choice!r} frees the weights that {self.zero_stage.name} keeps. "
                 "Leave it out, or use level=OptimizerLevel.SHARD_OPT_GRAD_PARAM."
             )
 

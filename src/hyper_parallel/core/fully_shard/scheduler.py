@@ -1,4 +1,4 @@
-"""When the units under one root are bound, gathered and reduced."""
+"""When the units under one root are bound, all-gathered and reduce-scattered."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -114,7 +114,7 @@ class Scheduler:
     def reduce(self, unit: Unit) -> None:
         """Collect the unit's gradients, and start reducing them unless they are to accumulate further."""
         unit.collect_gradients()
-        is_due = self.is_last_backward or unit.options.level is not OptimizerLevel.SHARD_OPT
+        is_due = self.is_last_backward or unit.options.zero_stage is not OptimizerLevel.SHARD_OPT
         if not (unit.has_gradients_to_reduce and unit.requires_gradient_sync and is_due):
             return
         _with_reductions[self] = None

@@ -1,4 +1,4 @@
-"""The parameters of one `fully_shard` call, and the three operations on them: gather, reshard and reduce."""
+"""The parameters of one `fully_shard` call, and the three operations on them: all-gather, reshard, reduce-scatter."""
 
 from collections.abc import Mapping, Sequence
 
@@ -67,9 +67,9 @@ class Unit:
                 param.show(param.unsharded)
 
     def reshard(self, until_backward: bool = False) -> None:
-        """Give the modules their sharded parameters, and at level 3 free the whole ones."""
+        """Give the modules their sharded parameters, and at ZeRO stage 3 free the whole ones."""
         self.show_shards()
-        if self.options.level is not OptimizerLevel.SHARD_OPT_GRAD_PARAM:
+        if self.options.zero_stage is not OptimizerLevel.SHARD_OPT_GRAD_PARAM:
             self._finish_gathers()
             return
         slice_among = self.options.post_forward_size if until_backward else None

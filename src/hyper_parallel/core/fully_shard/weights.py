@@ -1,4 +1,4 @@
-"""The unsharded weights of a bucket: gathering and freeing them."""
+"""The unsharded weights of a bucket: all-gathering and freeing them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -48,8 +48,8 @@ class Reductions:
         """The engine's hooks then reduce each block's gradients while those of the block before are computed."""
         is_last = backward.micro_batch == self._last_micro_batch
         for unit in self._units[backward.stage]:
-            mesh, level = unit.options.mesh, unit.options.level
-            unit.requires_gradient_sync = is_last or (level is not OptimizerLevel.SHARD_OPT and mesh.size(-1) > 1)
+            mesh, zero = unit.options.mesh, unit.options.zero_stage
+            unit.requires_gradient_sync = is_last or (zero is not OptimizerLevel.SHARD_OPT and mesh.size(-1) > 1)
             unit.requires_all_reduce = is_last or mesh.ndim == 1
         yield
         for unit in self._units[backward.stage]:
