@@ -276,8 +276,6 @@ def test_sent_tensors_do_not_pile_up_over_a_step():
 def test_what_a_stage_cannot_do_is_refused_on_every_rank():
     stock, batch = deep("llama"), micro_batch(uneven_rows()[:1])
     model = parallel_copy(stock, pp=2)
-    with pytest.raises(ConfigError, match="only a part of the model"):
-        model(input_ids=batch["input_ids"])
     with pytest.raises(DataError, match="outside the 67 tokens"):
         forward_backward(model, [batch | {"labels": batch["input_ids"] + 100}])
     with pytest.raises(DataError, match="only text, and a micro-batch has inputs_embeds"):

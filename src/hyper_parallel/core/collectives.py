@@ -111,12 +111,12 @@ def reduce_over(tensor: Tensor, groups: Iterable[ProcessGroup], op: Any = Reduce
     return tensor
 
 
-def broadcast_over(tensor: Tensor, groups: Iterable[ProcessGroup]) -> None:
-    """Give every rank the values of the one that is first in all `groups`."""
+def broadcast_over(tensor: Tensor, groups: Iterable[ProcessGroup], source: int = 0) -> None:
+    """Give every rank the values of the one that is rank `source` in all `groups`."""
     for group in groups:
         sent = sendable(tensor, group).contiguous()
         if sent.numel():
-            dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=source)
             tensor.copy_(sent)
 
 

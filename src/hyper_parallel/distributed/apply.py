@@ -20,6 +20,7 @@ from hyper_parallel.distributed.connect import Connect, Peers, connect_with_hook
 from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
 from hyper_parallel.distributed.expert_parallel.apply import split_experts
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
+from hyper_parallel.distributed.generation import agree_in_generate
 from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
@@ -119,6 +120,7 @@ def parallelize(
     shard_data_parallel(model, plan, meshes, mp_policy, sharding)
     for param in stock_params - set(model.parameters()):
         mark_replaced(param)
+    agree_in_generate(model, plan, meshes)
     guard_saving(model, meshes)
     language_model = _language_model(model, plan, meshes)
     vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, language_model, activations, ep, pipeline, kernels)

@@ -1,7 +1,8 @@
 """Leaving a rank its own stages of a planned model, and running steps on them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts, has_plain_kernel
 from hyper_parallel.distributed.mesh import Meshes, groups_within_pipelines
+from hyper_parallel.distributed.pipeline.call import PipelinedForward
 from hyper_parallel.distributed.pipeline.executor import Executor, Passes
 from hyper_parallel.distributed.pipeline.links import Links, Wires
 from hyper_parallel.distributed.pipeline.reductions import Reductions
@@ -23,7 +25,7 @@ from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import fp32_parameters, stock_model
+from hyper_parallel.models.structure import fp32_parameters
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -43,8 +45,9 @@ class Pipeline:
         assert downward is not None
         self._wires = Wires(upward, downward, get_platform())
         self._wires.connect([stage.rank for stage in plan.pipeline.cuts.stages])
-        for entry in (stock_model(model).get_input_embeddings(), model):
-            entry.register_forward_pre_hook(self._refuse_plain_forward)
+        self._pipelined = PipelinedForward(model, plan, self._wires, meshes.named["pp"].get_group())
+        wrap(plan.anatomy.stock_in(model), self._call, Order.PARALLEL)
+        plan.anatomy.stock_in(model).get_input_embeddings().register_forward_pre_hook(self._refuse_inner_call)
 
     def mark_parameters(self) -> None:
         """Tell this rank's parameters who else holds them, before they are sharded."""
@@ -66,12 +69,8 @@ class Pipeline:
             kept = Links(schedule, self._wires), schedule.actions[self._wires.rank]
         links, actions = kept
         executor = Executor(self._model, self._plan, passes, links, self._reductions, self._products)
-        self._is_running = True
-        try:
-            with self._reductions.step(len(passes.batches)):
-                executor.run(actions)
-        finally:
-            self._is_running = False
+        with self._running(), self._reductions.step(len(passes.batches)):
+            executor.run(actions)
         self._links = dict([*self._links.items(), (key, kept)][-_KEPT_LINKS:])
 
     @cached_property
@@ -81,11 +80,25 @@ class Pipeline:
     def _group(self, ranks: Sequence[int], use: str) -> ProcessGroup | None:
         return groups_within_pipelines(self._meshes, ranks, use, self._plan.strategy.timeout_s)
 
-    def _refuse_plain_forward(self, *_: Any) -> None:
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._is_running = True
+        try:
+            yield
+        finally:
+            self._is_running = False
+
+    def _call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running:  # one stage of a step
+            return forward(*args, **kwargs)
+        with self._running():
+            return self._pipelined(forward, *args, **kwargs)
+
+    def _refuse_inner_call(self, *_: Any) -> None:
         if not self._is_running:
             raise ConfigError(
-                "With parallel.pp, a rank has only a part of the model, so it cannot be called or generate. "
-                "Use forward_backward, under torch.no_grad() to evaluate."
+                "With parallel.pp, a rank has only a part of the model, so its modules cannot be called on their own. "
+                "Call the whole model."
             )
 
 

@@ -1,4 +1,4 @@
-"""Running one stage through the model's own forward."""
+"""Running stages through the model's own forward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
-from hyper_parallel.core.wrap import Order, instead, wrap
+from hyper_parallel.core.wrap import Order, wrap
 
 Carried = Sequence[Tensor | None]
 """What passes from one stage to the next: the result of a block, with the hidden states first."""
+
+_HandOn = Callable[[Carried], None]
 
 
 @dataclass(frozen=True)
@@ -39,26 +41,54 @@ class Cuts:
     @contextmanager
     def only(self, number: int, model: nn.Module, blocks: Sequence[str], received: Carried) -> Iterator[None]:
         """In the block, `model` runs stage `number`. Unless that is the last, its output has just `carried`."""
-        stage, is_last = self.stages[number], number == len(self.stages) - 1
-        calls: dict[int, Callable[..., Any]] = {index: partial(self._skip, index) for index in range(stage.start)}
+        with (
+            self.through([number], model, blocks, send=lambda *_: None, receive=lambda _: received),
+            wrap(model, until_the_end, Order.STEP),
+        ):
+            yield
+
+    @contextmanager
+    def through(
+        self,
+        numbers: Sequence[int],
+        model: nn.Module,
+        blocks: Sequence[str],
+        send: Callable[[int, Carried], None],
+        receive: Callable[[int], Carried],
+    ) -> Iterator[None]:
+        """In the block, one forward of `model` runs the stages `numbers`. Run it with `until_the_end`.
+
+        `send` and `receive` are given the number of the stage at the other end.
+        """
+        own = {index for number in numbers for index in range(self.stages[number].start, self.stages[number].end)}
+        calls: dict[int, Callable[..., Any]] = {
+            index: partial(self._skip, index) for index in range(self.stages[numbers[-1]].end) if index not in own
+        }
 
         def call_of(index: int) -> Callable[..., Any]:
             return calls.get(index) or model.get_submodule(blocks[index])
 
-        if stage.start:
-            calls[stage.start - 1] = lambda *_args, **_kwargs: self._as_result(stage.start - 1, received)
-        elif number:
-            calls[0] = partial(_with_input, call_of(0), received[0])
-        if not is_last:
-            index = max(stage.end - 1, 0)
-            calls[index] = partial(self._end_after, call_of(index)) if stage.end else _end_before
+        def hand_on(number: int, carried: Carried) -> None:
+            send(number + 1, carried)
+            if number == numbers[-1]:
+                raise _StageEnd(carried)
+
+        for number in (each for each in numbers if each > 0 and each - 1 not in numbers):
+            if start := self.stages[number].start:
+                calls[start - 1] = partial(self._received, start - 1, partial(receive, number - 1))
+            else:
+                calls[0] = partial(_with_input, call_of(0), partial(receive, number - 1))
+        for number in (each for each in numbers if each < len(self.stages) - 1 and each + 1 not in numbers):
+            if end := self.stages[number].end:
+                calls[end - 1] = partial(self._handing_on_result, call_of(end - 1), partial(hand_on, number))
+            else:
+                calls[0] = partial(_handing_on_input, call_of(0), partial(hand_on, number))
         with ExitStack() as undo:
             for index, call in calls.items():
                 holder, _, slot = blocks[index].rpartition(".")
                 siblings, block = model.get_submodule(holder), model.get_submodule(blocks[index])
                 siblings.register_module(slot, _StandIn(block, call))
                 undo.callback(siblings.register_module, slot, block)
-            undo.enter_context(wrap(model, _until_the_end, Order.STEP))
             yield
 
     def _skip(self, index: int, *args: Any, **kwargs: Any) -> Any:
@@ -69,10 +99,21 @@ class Cuts:
         length = self.result_lengths[index]
         return carried[0] if length is None else (*carried, *[None] * (length - len(carried)))
 
-    def _end_after(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _received(self, index: int, receive: Callable[[], Carried], /, *_args: Any, **_kwargs: Any) -> Any:
+        return self._as_result(index, receive())
+
+    def _handing_on_result(self, block: Callable[..., Any], hand_on: _HandOn, /, *args: Any, **kwargs: Any) -> Any:
         result = block(*args, **kwargs)
         items = [result] if isinstance(result, Tensor) else result[: None if self.carries_whole_result else 1]
-        raise _StageEnd([item if isinstance(item, Tensor) else None for item in items])
+        hand_on([item if isinstance(item, Tensor) else None for item in items])
+        return result
+
+
+def until_the_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return forward(*args, **kwargs)
+    except _StageEnd as end:
+        return SimpleNamespace(carried=end.args[0])  # a plain object, which an `output_dtype` does not reach into
 
 
 def blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -88,25 +129,22 @@ class _StandIn(nn.Module):
 
     def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        self.block = block
-        wrap(self, instead(call), Order.STEP)
+        self.block, self._call = block, call
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         block = super().__getattr__("block")
         return block if name == "block" else getattr(block, name)
 
 
-def _with_input(block: Callable[..., Any], hidden: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_input(block: Callable[..., Any], receive: Callable[[], Carried], /, *args: Any, **kwargs: Any) -> Any:
+    hidden: Any = receive()[0]
     args, kwargs = with_first_tensor(lambda _: hidden, (args, kwargs))
     return block(*args, **kwargs)
 
 
-def _end_before(*args: Any, **kwargs: Any) -> None:
-    raise _StageEnd(tensors_in((args, kwargs))[:1])
-
-
-def _until_the_end(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return forward(*args, **kwargs)
-    except _StageEnd as end:
-        return SimpleNamespace(carried=end.args[0])  # a plain object, which an `output_dtype` does not reach into
+def _handing_on_input(block: Callable[..., Any], hand_on: _HandOn, /, *args: Any, **kwargs: Any) -> Any:
+    hand_on(tensors_in((args, kwargs))[:1])
+    return block(*args, **kwargs)

@@ -1,0 +1,83 @@
+"""`generate` on a parallel model: the ranks that share a prompt pick the same tokens."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.core.collectives import broadcast_over, groups_of
+from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
+from hyper_parallel.distributed.mesh import Meshes
+from hyper_parallel.distributed.pipeline.cache import UnknownCacheError
+from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.platform import get_platform
+
+logger = logging.getLogger(__name__)
+
+
+def agree_in_generate(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
+    """Call it once `model` is sharded."""
+    groups = groups_of(meshes.named["pp", "cp", "tp"])
+    if not groups or not callable(generate := getattr(model, "generate", None)):
+        return
+    run = _PipelinedGenerate(model, generate, plan, meshes) if plan.pipeline else generate
+
+    @wraps(generate)
+    def agreeing(*args: Any, **kwargs: Any) -> Any:
+        with _drawing_alike(groups):
+            return run(*args, **kwargs)
+
+    vars(model)["generate"] = agreeing
+
+
+class _PipelinedGenerate:
+    def __init__(self, model: nn.Module, generate: Callable[..., Any], plan: Plan, meshes: Meshes) -> None:
+        self._model, self._generate, self._groups = model, generate, groups_of(meshes.named["pp"])
+        self._stock, self._keeps_weights = plan.anatomy.stock_in(model), not plan.strategy.pp_regather
+        self._overrides: dict[str, bool] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._overrides is None:
+            self._overrides = {} if self._can_keep_cache() else {"use_cache": False}
+        with ExitStack() as undo:
+            undo.enter_context(scheduler_of(cast(HSDPModule, self._model)).one_step(self._keeps_weights))
+            # With dropout on, each stage draws another amount.
+            undo.enter_context(self._stock.register_forward_hook(lambda *_: _agree(self._groups)))
+            return self._generate(*args, **kwargs | self._overrides)
+
+    def _can_keep_cache(self) -> bool:
+        platform = get_platform()
+        try:
+            with torch.no_grad(), platform.seeded(0):
+                self._model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=platform.device), use_cache=True)
+        except UnknownCacheError as error:
+            if platform.get_rank() == 0:
+                logger.warning("A pipeline cannot divide %s, so generate runs without a cache, slowly.", error.what)
+            return False
+        return True
+
+
+@contextmanager
+def _drawing_alike(groups: Sequence[ProcessGroup]) -> Iterator[None]:
+    """From the first rank's generators. Ranks that were in step with it stay so, and the others get their own back."""
+    platform = get_platform()
+    own = platform.random_state()
+    _agree(groups)
+    was_in_step = list(map(torch.equal, own, platform.random_state()))
+    try:
+        yield
+    finally:
+        states = zip(was_in_step, platform.random_state(), own, strict=True)
+        platform.set_random_state([now if is_shared else before for is_shared, now, before in states])
+
+
+def _agree(groups: Sequence[ProcessGroup]) -> None:
+    states = get_platform().random_state()
+    for state in states:
+        broadcast_over(state, groups)
+    get_platform().set_random_state(states)
