@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -17,39 +17,19 @@ from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.expert_parallel.apply import imbalances, no_loads
 from hyper_parallel.distributed.pipeline.executor import Passes, Roots
+from hyper_parallel.distributed.step.group import DocumentGroup, Score
 from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import Forward
 from hyper_parallel.platform import get_platform
 
-Tensors = Mapping[str, Tensor]
-Score = Callable[[Batch, Tensors], Tensors | None]
-"""From whole documents and their outputs, which line up with them, to the gradients of any of those outputs."""
 
-
-@dataclass
-class _Group:
-    """Documents that are scored together."""
-
-    batch: Batch
-    forwards_left: int
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-    gradients: Tensors | None = None
-
-
-class _Forward(NamedTuple):
-    """A group's tokens, or those of them that this rank runs at once. A filler has no group."""
+class _Part(NamedTuple):
+    """What this rank runs in one forward. A filler has no group."""
 
     batch: Batch
     context: ForwardContext
-    group: _Group | None = None
-
-    @property
-    def slots(self) -> Tensor:
-        """Where its labelled tokens stand in the group."""
-        assert self.group
-        places = None if self.batch is self.group.batch else self.batch.places
-        return (self.batch.predicting if places is None else places.flatten()[self.batch.predicting]) + 1
+    group: DocumentGroup | None = None
 
 
 class MicroBatches:
@@ -69,53 +49,53 @@ class MicroBatches:
         if self._strategy.cp > 1 and self._behaviour.has_own_balance_loss:
             raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
         self._expert_loads = no_loads(self._parallelism.experts)
-        self._forwards: list[_Forward] = []
+        self._parts: list[_Part] = []
         self.given: list[Batch] = []
 
         def prepare() -> dict[str, Any]:
             self.given += batches
-            self._forwards += [each for batch in self.given for each in self._forwards_of(batch, is_separable)]
+            self._parts += [each for batch in self.given for each in self._parts_of(batch, is_separable)]
             return {
                 "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),
                 "counts": _summed([count(batch) for batch in self.given]),
                 "tokens": sum(batch.tokens for batch in self.given),
                 "labelled": sum(batch.labelled_tokens for batch in self.given),
-                "forwards": len(self._forwards),
-                "is_spread": any(each.group and each.group.forwards_left > 1 for each in self._forwards),
+                "forwards": len(self._parts),
+                "has_cut_group": any(each.group and each.group.forwards_left > 1 for each in self._parts),
             }
 
         ranks = _one_for_each_share(on_all_ranks(prepare, groups_of(self._meshes.named)))
         self.totals = _summed([each["counts"] for each in ranks if each["counts"] is not None]) or {}
         self.tokens, self.labelled_tokens = (sum(each[key] for each in ranks) for key in ("tokens", "labelled"))
-        self._is_spread = any(each["is_spread"] for each in ranks)
+        self._scores_ahead = any(each["has_cut_group"] for each in ranks)
         if not self.labelled_tokens:
-            self._forwards = []
-        elif missing := max(each["forwards"] for each in ranks) - len(self._forwards):
-            self._forwards += [_Forward(*self._own_part(Batch.filler()))] * missing
+            self._parts = []
+        elif missing := max(each["forwards"] for each in ranks) - len(self._parts):
+            self._parts += [_Part(*self._own_part(Batch.filler()))] * missing
 
     def run(self, score: Score) -> dict[str, Any]:
         """Returns the step's own metrics."""
-        platform, balance = get_platform(), list[Tensor]()
-        if self._is_spread and torch.is_grad_enabled():
+        platform, balances = get_platform(), list[Tensor]()
+        if self._scores_ahead and torch.is_grad_enabled():
             # A group that takes several forwards is scored first, without a graph (gradient caching: Gao et al., 2021).
             random_state = platform.random_state()
             with torch.no_grad():
                 self._run_passes(partial(self._finish, score, []))
             platform.set_random_state(random_state)
-        self._run_passes(partial(self._finish, score, balance))
-        if self._forwards:
+        self._run_passes(partial(self._finish, score, balances))
+        if self._parts:
             self._parallelism.kernels.settle()
         metrics: dict[str, Any] = {"tokens": self.tokens, "labelled_tokens": self.labelled_tokens}
         if self._strategy.ep > 1:
             metrics |= imbalances(self._expert_loads, self._strategy.ep, self._meshes)
         if self._behaviour.has_balance_loss:
-            own = sum((each / self.tokens for each in balance), torch.zeros((), device=platform.device))
+            own = sum(balances, torch.zeros((), device=platform.device))
             metrics["aux_loss"] = reduce_over(
                 own, groups_of(self._meshes.sharding) + groups_of(self._meshes.named["pp"])
             )
         return metrics
 
-    def _forwards_of(self, batch: Batch, is_separable: bool) -> Iterator[_Forward]:
+    def _parts_of(self, batch: Batch, is_separable: bool) -> Iterator[_Part]:
         language_model = self._parallelism.language_model
         language_model.check_inputs(batch)
         language_model.check_targets(batch)
@@ -128,11 +108,12 @@ class MicroBatches:
                 "cannot line up with input_ids. Set it to -100."
             )
         pieces = [batch] if self._strategy.cp > 1 else language_model.packing.pieces(batch)
-        whole = _Group(batch, len(pieces))
+        context_ranks = groups_of(self._meshes.named["cp"])
+        whole = DocumentGroup(batch, len(pieces), context_ranks)
         for piece in pieces:
             part, context = self._own_part(piece)
             context = replace(context, expert_loads=self._expert_loads or None)
-            yield _Forward(part, context, _Group(piece, 1) if is_separable else whole)
+            yield _Part(part, context, DocumentGroup(piece, 1, context_ranks) if is_separable else whole)
 
     def _own_part(self, piece: Batch) -> tuple[Batch, ForwardContext]:
         if self._strategy.cp == 1:
@@ -141,7 +122,7 @@ class MicroBatches:
         return own_tokens(self._model, piece, group, self._strategy.cp_mode, each_alone=True)
 
     def _run_passes(self, finish: Callable[[int, Forward], Roots]) -> None:
-        batches = [(each.batch, each.context) for each in self._forwards]
+        batches = [(each.batch, each.context) for each in self._parts]
         passes = Passes(self._parallelism.language_model, batches, self._needs, finish)
         scheduler = scheduler_of(cast(HSDPModule, self._model))
         with scheduler.multiplying_gradients(self._meshes.sharding.size()):  # the ranks' shares add up
@@ -150,45 +131,18 @@ class MicroBatches:
             else:
                 _one_after_another(self._model, passes)
 
-    def _finish(self, score: Score, balance: list[Tensor], number: int, result: Forward) -> Roots:
-        forward, send = self._forwards[number], get_platform().send
-        if (group := forward.group) is None:  # its backward is there only for the other ranks' collectives
-            tensors = [*result.outputs.values(), *([] if result.balance is None else [result.balance])]
-            return [(each, torch.zeros_like(each)) for each in tensors]
-        slots = None if "cross_entropy" in self._needs else send(forward.slots)
-        if group.gradients is None:
-            self._collect(group, result.outputs, slots, score)
-        roots = []
-        if torch.is_grad_enabled():
-            assert group.gradients is not None
-            for name, output in result.outputs.items():
-                whole = group.gradients.get(name)
-                own = whole if whole is None or slots is None else whole.flatten(0, 1)[slots]
-                roots.append((output, torch.zeros_like(output) if own is None else own))
-        if not self._is_spread:
-            group.gradients = {}
-        if result.balance is not None:
-            balance.append(result.balance.detach())
-            roots.append(
-                (result.balance, torch.full_like(result.balance, self._behaviour.balance_weight / self.tokens))
-            )
-        return roots
-
-    def _collect(self, group: _Group, outputs: Tensors, slots: Tensor | None, score: Score) -> None:
-        """Once the group has all its outputs, it is scored: under `cp` by each rank, for its own tokens' gradients."""
-        for name, own in ((name, each.detach()) for name, each in outputs.items()):
-            if slots is None:
-                group.outputs[name] = own + group.outputs.get(name, 0)
-                continue
-            if name not in group.outputs:
-                group.outputs[name] = own.new_zeros(*group.batch.input_ids.shape, *own.shape[1:])
-            group.outputs[name].flatten(0, 1).index_copy_(0, slots, own)
-        group.forwards_left -= 1
-        if not group.forwards_left:
-            whole = {
-                name: reduce_over(each, groups_of(self._meshes.named["cp"])) for name, each in group.outputs.items()
-            }
-            group.outputs, group.gradients = {}, score(group.batch, whole) or {}
+    def _finish(self, score: Score, balances: list[Tensor], number: int, forward: Forward) -> Roots:
+        (batch, _, group), (outputs, balance) = self._parts[number], forward
+        if group and group.forwards_left:
+            group.add(batch, outputs, score)
+        if group and balance is not None:
+            balances.append(balance.detach() / self.tokens)
+        if not torch.is_grad_enabled():
+            return []
+        gradients = group.take_gradients(batch, outputs) if group else map(torch.zeros_like, outputs.values())
+        roots = list(zip(outputs.values(), gradients, strict=True))
+        weight = self._behaviour.balance_weight / self.tokens if group else 0.0
+        return roots if balance is None else [*roots, (balance, torch.full_like(balance, weight))]
 
 
 def _one_after_another(model: nn.Module, passes: Passes) -> None:

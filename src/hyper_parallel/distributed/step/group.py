@@ -1,0 +1,61 @@
+"""Between a head, which has the labelled tokens of one forward on one rank, and a formula on whole documents."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.platform import get_platform
+
+Tensors = Mapping[str, Tensor]
+Score = Callable[[Batch, Tensors], Tensors | None]
+"""From whole documents and their outputs, which line up with them, to the gradients of any of those outputs."""
+
+
+class DocumentGroup:
+    """Documents that are scored together, once the outputs of all their `forwards` are there.
+
+    Under `cp` each rank scores them all, and keeps its own tokens' gradients. So backward sends nothing for this.
+    """
+
+    def __init__(self, batch: Batch, forwards: int, context_ranks: Sequence[ProcessGroup]) -> None:
+        self._batch, self._context_ranks = batch, context_ranks
+        self.forwards_left = self._backwards_left = forwards
+        self._outputs: dict[str, Tensor] = {}
+        self._gradients: Tensors = {}
+
+    def add(self, part: Batch, outputs: Tensors, score: Score) -> None:
+        """`part` is the group's batch, or was selected from it."""
+        for name, own in ((name, each.detach()) for name, each in outputs.items()):
+            if not own.ndim:
+                self._outputs[name] = own + self._outputs.get(name, 0)
+                continue
+            if name not in self._outputs:
+                self._outputs[name] = own.new_zeros(*self._batch.input_ids.shape, *own.shape[1:])
+            self._outputs[name].flatten(0, 1).index_copy_(0, self._labelled_in(part), own)
+        self.forwards_left -= 1
+        if not self.forwards_left:
+            whole = {name: reduce_over(each, self._context_ranks) for name, each in self._outputs.items()}
+            self._outputs, self._gradients = {}, score(self._batch, whole) or {}
+
+    def take_gradients(self, part: Batch, outputs: Tensors) -> list[Tensor]:
+        """Zeros for what the formula has not used, since other ranks wait for this backward's collectives."""
+
+        def gradient_of(name: str) -> Tensor:
+            if (whole := self._gradients.get(name)) is None:
+                return torch.zeros_like(outputs[name])
+            return whole.flatten(0, 1)[self._labelled_in(part)] if whole.ndim else whole
+
+        gradients = list(map(gradient_of, outputs))
+        self._backwards_left -= 1
+        if not self._backwards_left:
+            self._gradients = {}
+        return gradients
+
+    def _labelled_in(self, part: Batch) -> Tensor:
+        """Each follows the position that predicts it."""
+        places = None if part is self._batch else part.places
+        return get_platform().send((part.predicting if places is None else places.flatten()[part.predicting]) + 1)
