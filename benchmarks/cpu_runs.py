@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import forward_backward, plan_of
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.core.torch_private import OperatorMode, local_of
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 
 _DECODER = {
     "hidden_size": 64,

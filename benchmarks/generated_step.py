@@ -15,9 +15,9 @@ import torch.multiprocessing as multiprocessing
 from cpu_runs import config_of
 
 from hyper_parallel import forward_backward
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 
 RANKS, WARM_UP_STEPS = 2, 3
 # Small models, in which the cost of the calls themselves would show.

@@ -21,12 +21,12 @@ import torch.multiprocessing as multiprocessing
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import forward_backward
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.config import load_config
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 
 STEPS_AFTER = 2
 

@@ -18,10 +18,10 @@ from torch.distributed import fsdp
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 
 COMMON = {"vocab_size": 49152, "num_hidden_layers": 30, "tie_word_embeddings": True}
 SHAPES = [  # SmolLM2-135M, and the same with wider layers

@@ -15,7 +15,7 @@ import torch
 from benchmarks.known_runs import model_folder
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
-from hyper_parallel.trainer.verify import verify_shrunk
+from hyper_parallel.verify.trial import verify_shrunk
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import launchers_store, write_records
 

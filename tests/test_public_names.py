@@ -1,16 +1,40 @@
 """All that a release offered to programs is still there. `released/pin.py` wrote it down."""
 
+from importlib import import_module
+
 import pytest
 
 import hyper_parallel
 from hyper_parallel import errors
 from hyper_parallel.core.fully_shard import utils
+from hyper_parallel.released import MOVED, NAMES
 from tests.released import cases, surface
 from tests.released.cases import pinned
 
 
 def test_names_and_their_signatures_stay(release):
     assert list(surface.lost_names(pinned(release, "names"))) == []
+
+
+def test_modules_keep_their_paths_and_what_still_exists_of_them(release):
+    assert list(surface.lost_paths(pinned(release, "paths"))) == []
+
+
+def test_a_path_that_goes_is_noticed():
+    released = {"hyper_parallel.gone": [], "hyper_parallel.errors": ["parallelize", "deleted_everywhere"]}
+    assert list(surface.lost_paths(released)) == ["hyper_parallel.gone", "hyper_parallel.errors:parallelize"]
+
+
+def test_old_names_are_the_new_things():
+    from hyper_parallel.models.batch import MicroBatch
+
+    from hyper_parallel.batch.batch import Batch
+
+    assert MicroBatch is Batch
+    assert import_module("hyper_parallel.trainer.launch") is import_module("hyper_parallel.launch.launcher")
+    assert not {f"hyper_parallel.{old}" for old in MOVED} & surface.modules().keys()
+    for module, names in NAMES.items():
+        assert all(callable(getattr(import_module(f"hyper_parallel.{module}"), name)) for name in names)
 
 
 def test_commands_and_flags_stay(release):

@@ -1,7 +1,10 @@
 """Train a stock Hugging Face model on many devices."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from hyper_parallel.released import ReleasedPaths
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -68,6 +71,8 @@ _HOMES = {
     ".distributed": ("forward_backward", "parallelize", "plan_of", "token_logprobs"),
     ".objectives": ("Objective",),
 }
+
+sys.meta_path.insert(0, ReleasedPaths())
 
 
 def __getattr__(name: str) -> Any:

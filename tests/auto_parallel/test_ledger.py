@@ -10,13 +10,13 @@ from benchmarks.known_runs import model_folder
 from hyper_parallel.auto_parallel import Estimator, estimate, load_device
 from hyper_parallel.auto_parallel.device import device_names
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation import Formulas, MemType, Term
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed import forward_backward
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 from tests.support.models import FAMILIES, tiny_config
 from tests.support.ranks import on_ranks
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from hyper_parallel.blueprint import Blueprint
 from hyper_parallel.cli import main
 from hyper_parallel.codegen import design
 from hyper_parallel.codegen.bundle import check, generate
@@ -19,7 +20,6 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import load_config
 from hyper_parallel.distributed import Plan
 from hyper_parallel.errors import ConfigError, InputError
-from hyper_parallel.trainer.setup import Blueprint
 from tests.support.models import tiny_config
 from tests.support.runs import names_in
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.trainer.verify import verify
+from hyper_parallel.verify.trial import verify
 from tests.distributed.test_compile import ROWS, graphs_compiled_by
 from tests.distributed.test_planner import shrunk
 from tests.support.logs import warnings_heard

@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, OlmoConfig, OlmoeConfig, OlmoForCausalLM
 
 from hyper_parallel import MixedPrecisionPolicy, Strategy, forward_backward, parallelize
+from hyper_parallel.blueprint import plan_for
 from hyper_parallel.config import MemoryConfig, RunConfig
 from hyper_parallel.core import products
 from hyper_parallel.core.dtensor.layout import assemble
@@ -23,7 +24,6 @@ from hyper_parallel.distributed.pipeline.links import Links
 from hyper_parallel.distributed.pipeline.schedule import Kind
 from hyper_parallel.errors import ConfigError, DataError
 from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
-from hyper_parallel.trainer.setup import plan_for
 from tests.support.logs import warnings_heard
 from tests.support.models import (
     FAMILIES,

@@ -90,6 +90,7 @@ def results_of(folder, scratch, stopped):
 
     return {
         "names": each(lambda known: known, surface.public_names()),
+        "paths": each(lambda known: known, surface.modules()),
         "flags": each(lambda known: known, surface.flags()),
         "config": each(lambda known: known, surface.config_keys()),
         "commands": each(outcome_of, cases.COMMANDS),

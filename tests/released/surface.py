@@ -1,6 +1,7 @@
 """What programs can rely on, as plain data; and what of that has been lost. docs/public.md says it in words."""
 
 import argparse
+import ast
 import inspect
 import re
 from enum import Enum
@@ -68,6 +69,32 @@ def lost_names(released):
         yield from (f"{path} is no {base}" for base in promised.get("bases", ()) if base not in now.get("bases", ()))
         if "takes" in promised:
             yield from (f"{path} {change}" for change in broken_calls(promised["takes"], now.get("takes", [])))
+
+
+def modules():
+    """Every module, with the functions and classes that it defines."""
+    root, found = Path(hyper_parallel.__file__).parent, {}
+    for file in sorted(root.rglob("*.py")):
+        module = ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        defined = (
+            each for each in ast.parse(file.read_text()).body if isinstance(each, ast.FunctionDef | ast.ClassDef)
+        )
+        found[module] = [each.name for each in defined if not each.name.startswith("_")]
+    return found
+
+
+def lost_paths(released):
+    """Each module that no longer imports, and each function or class that is only to be found in another one."""
+    now = modules()
+    existing = {name for names in now.values() for name in names}
+    for module, names in released.items():
+        if module not in now or not set(names) <= set(now[module]):
+            try:
+                found = import_module(module)
+            except ImportError:
+                yield module
+                continue
+            yield from (f"{module}:{name}" for name in names if name in existing and not hasattr(found, name))
 
 
 def parameters_of(function):

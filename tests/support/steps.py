@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import Strategy, clip_grad_norm_, forward_backward, parallelize, plan_of
+from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.platform import get_platform
-from hyper_parallel.trainer.setup import Blueprint, resolve_auto
 from tests.support.models import micro_batches, stock_backward, uneven_rows
 from tests.support.parity import assert_near, assert_same_gradients, assert_same_weights
 

@@ -7,7 +7,7 @@ from hyper_parallel.config.model import LoraSettings, ModelConfig
 from hyper_parallel.config.objective import ObjectiveConfig
 from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.config.run import EstimateConfig, OptimizerConfig, OutputConfig, RunConfig, TrainConfig
-from hyper_parallel.config.unbuilt import refuse_unbuilt, refuse_unbuilt_sections
+from hyper_parallel.released import refuse_unbuilt, refuse_unbuilt_sections
 
 __all__ = [
     "DataConfig",

@@ -21,7 +21,7 @@ def chunk_range(length: int, parts: int, index: int) -> tuple[int, int]:
     return start, min(full_size, length - start)
 
 
-class Span(NamedTuple):
+class SplitRange(NamedTuple):
     stock_start: int
     local_start: int
     size: int
@@ -77,12 +77,12 @@ class Split:
     def take(self, whole: Tensor, rank: int) -> Tensor:
         return torch.cat([whole.narrow(self.dim, *each) for each in self.ranges[rank]], self.dim)
 
-    def pieces(self, rank: int) -> Iterator[Span]:
+    def pieces(self, rank: int) -> Iterator[SplitRange]:
         is_first, local_start = self.holders(below_rank=rank) == 0, 0
         for start, size in self.ranges[rank]:
             for is_primary in (True, False):
                 for offset, length in _runs(is_first[start : start + size] == is_primary):
-                    yield Span(start + offset, local_start + offset, length, is_primary)
+                    yield SplitRange(start + offset, local_start + offset, length, is_primary)
             local_start += size
 
 
