@@ -66,6 +66,7 @@ NAMES = {
     "core.activation_memory.weights": {"Weights": ":ModuleWeights"},
     "core.dtensor.split": {"Piece": ":SplitRange"},
     "core.fully_shard.hooks": {"Call": ":SiteCall"},
+    "core.fully_shard.transport.packing": {"Packing": ":BucketPacking"},
     "data.cache.folders": {"sync": "disk:flush"}
     | dict.fromkeys(("damaged", "read_summary", "write_summary"), "data.cache.sealed"),
     "data.documents": {"Documents": ":DocumentArrays"},

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 from accelerate.utils import convert_file_size_to_int
+from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -29,6 +30,7 @@ from hyper_parallel.disk import published_into
 from hyper_parallel.distributed.apply import has_plan, plan_of
 from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.transformers_private import saves_only_adapters
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
         raise ConfigError("Rank 0 writes the model, and was given is_main_process=False. Leave that out.")
 
     whole = WholeModel(model)
-    if getattr(model, "peft_config", None):
+    if isinstance(model, PeftModel) or saves_only_adapters(model):
         _save_gathered(whole, Path(folder), options, is_saved_with_adapter(whole.as_stock()))
     elif obstacle := _obstacle_to_streaming(model, options):
         if dist.get_rank() == 0:

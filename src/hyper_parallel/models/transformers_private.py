@@ -32,6 +32,11 @@ def may_be_missing(model: Any, name: str) -> bool:
     return _matches(model._keys_to_ignore_on_load_missing or (), name)
 
 
+def saves_only_adapters(model: Any) -> bool:
+    """As after transformers' own `add_adapter`."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
 def initialise_module(owner: Any, module: nn.Module) -> None:
     """Run the initialisation that `owner`, the nearest enclosing `PreTrainedModel`, has for `module`."""
     owner._init_weights(module)

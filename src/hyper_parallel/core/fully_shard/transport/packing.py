@@ -13,7 +13,7 @@ from hyper_parallel.core.torch_private import concatenate_chunks, copy_each
 _WORD = torch.int64  # accelerators copy between strided tensors one element at a time, so a wide one is faster
 
 
-class Packing:
+class BucketPacking:
     """A parameter that is cut evenly along dimension 0 is a block of columns of the rows. Others take more views."""
 
     def __init__(self, bucket: Bucket) -> None:

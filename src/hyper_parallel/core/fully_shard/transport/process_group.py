@@ -11,7 +11,7 @@ from hyper_parallel.core import collectives
 from hyper_parallel.core.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.transport.base import Transport
-from hyper_parallel.core.fully_shard.transport.packing import Packing
+from hyper_parallel.core.fully_shard.transport.packing import BucketPacking
 
 
 class ProcessGroupTransport(Transport):
@@ -20,7 +20,7 @@ class ProcessGroupTransport(Transport):
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         super().__init__(buckets)
         self._own_rows: dict[Bucket, Tensor] = {}
-        self._packing_of = cache(Packing)
+        self._packing_of = cache(BucketPacking)
         self._reads_host = any(bucket.options.is_offloaded for bucket in buckets)
 
     def allocate(self, bucket: Bucket) -> list[Tensor]:
