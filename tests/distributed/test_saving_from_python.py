@@ -17,6 +17,7 @@ from hyper_parallel import Strategy, fully_shard, parallelize, save_pretrained
 from hyper_parallel.checkpoint import pretrained
 from hyper_parallel.checkpoint.whole_model import WholeModel
 from hyper_parallel.errors import ConfigError, RunError
+from tests.codegen.test_generated_training import generated_copy
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, perturbed, tiny_model
 from tests.support.parity import assert_same_weights
@@ -101,6 +102,24 @@ def test_adapters_are_saved_without_gathering_their_base(degrees, tmp_path):
     assert not [call for call in fetch.call_args_list if "mlp" in call.args[1]]
     loaded = PeftModel.from_pretrained(tiny_model("qwen3"), tmp_path / "ours")
     assert loaded.get_output_embeddings().weight.equal(adapted().get_output_embeddings().weight)
+
+
+@on_ranks(2)
+def test_adapters_that_transformers_has_added_are_saved_alone(tmp_path):
+    def adapted():
+        model = tiny_model("qwen3")
+        model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+        return model
+
+    assert_saved_alike(spread(perturbed(adapted), None), perturbed(adapted), tmp_path)
+
+
+@pytest.mark.one_case_in(3)
+@on_ranks(2)
+def test_a_model_of_generated_code_loads_as_the_stock_one(tmp_path):
+    stock = tiny_model("mixtral", num_local_experts=4)
+    generated_copy(tmp_path, stock, "parallel.ep=2").save_pretrained(tmp_path / "ours")
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "ours"), stock)
 
 
 @on_ranks(2)
