@@ -54,7 +54,7 @@ class WholeModel:
         """Of the tensors that some rank does not hold whole. Ranks agree on them."""
         return [name for name in self.tensors if self._pipeline or isinstance(self._own[name], DTensor)]
 
-    def as_stock(self, values: Mapping[Tensor, nn.Parameter] | None = None) -> Any:
+    def as_stock(self, values: Mapping[nn.Parameter, nn.Parameter] | None = None) -> Any:
         """A copy of the modules to save, not to call: `tensors`, or their `values`, take the place of the parts."""
         stock = copy_without_hooks(self._model)
         for module in stock.modules():

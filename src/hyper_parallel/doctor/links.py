@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, transfer_s
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Work
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
 from hyper_parallel.core import collectives
 from hyper_parallel.core.agreement import gather_json
 from hyper_parallel.doctor.check import Check, Finding
@@ -132,7 +132,7 @@ class _Links:
         measured = self._survey.measured
         if name == "all-gather":  # as the nominal rate with which an estimate arrives at this one
             unit = {"intra_node_gb_s": 1.0, "devices_per_node": 2, "latency_us": 0.0}
-            at_unit_s = transfer_s(self._survey.device().model_copy(update=unit), Work.ALL_GATHER, Group(2, 1), 2e9)
+            at_unit_s = transfer_s(self._survey.device().model_copy(update=unit), WorkKind.ALL_GATHER, Group(2, 1), 2e9)
             measured["intra_node_gb_s" if self._scope == _WITHIN else "inter_node_gb_s"] = rate * at_unit_s
         if name == "all-reduce" and self._scope == _WITHIN:
             measured["measured_allreduce_busbw_gb_s"] = rate
