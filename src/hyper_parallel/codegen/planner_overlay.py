@@ -11,8 +11,8 @@ from torch.distributed.tensor import Replicate
 from hyper_parallel.core.modules import joined
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.apply import planning_only
+from hyper_parallel.distributed.plan import ParamRole
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec
-from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
 from hyper_parallel.errors import ConfigError
 
 _SPLIT_ROLES = (ParamRole.COLUMN, ParamRole.ROW, ParamRole.FUSED, ParamRole.EMBEDDING, ParamRole.HEAD)

@@ -29,7 +29,7 @@ from hyper_parallel.distributed.planning.planner import ShardingPlanner, with_an
 from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.analysis.probe import Behaviour
+from hyper_parallel.models.analysis import Behaviour
 from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.heads.head import Head
 from hyper_parallel.models.language_model import LanguageModel
@@ -121,7 +121,7 @@ def parallelize(
     for param in stock_params - set(model.parameters()):
         mark_replaced(param)
     agree_in_generate(model, plan, meshes)
-    guard_saving(model, meshes)
+    guard_saving(model, plan, meshes)
     language_model = _language_model(model, plan, meshes)
     vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, language_model, activations, ep, pipeline, kernels)
     for note in plan.notes if platform.get_rank() == 0 else ():

@@ -1,6 +1,7 @@
 """The plan: where everything of a model lives, as plain data."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -9,12 +10,10 @@ from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.config.memory import BlockPart
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.distributed.mesh import AXES
-from hyper_parallel.distributed.pipeline.stage import Cuts
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
-from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
 from hyper_parallel.models.analysis import Anatomy, Behaviour
 
-Kind = Literal["attention", "mlp", "experts", "embedding", "head", "column", "row"]
+RegionKind = Literal["attention", "mlp", "experts", "embedding", "head", "column", "row"]
 Parts = dict[BlockPart, tuple[str, ...]]
 
 
@@ -29,7 +28,7 @@ class Region:
     `column` and `head` are one layer whose output is gathered, and `row` is one that takes its part of its input.
     """
 
-    kind: Kind
+    kind: RegionKind
     splits: dict[str, Split]
     """By parameter."""
     entries: tuple[str, ...] = ("",)
@@ -64,6 +63,26 @@ class ExpertLayer:
 
 
 @dataclass(frozen=True)
+class Stage:
+    rank: int
+    """Among the ranks of a pipeline."""
+    start: int
+    end: int
+    """It has `blocks[start:end]`. The first and the last stage may have none."""
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """A model's blocks, cut into stages."""
+
+    stages: tuple[Stage, ...]
+    result_lengths: tuple[int | None, ...]
+    """For each block, the length of the tuple that it returns, or `None` for a bare tensor."""
+    carries_whole_result: bool
+    """Whether later blocks need more of it than the hidden states."""
+
+
+@dataclass(frozen=True)
 class PipelinePlan:
     cuts: Cuts
     traits: Behaviour
@@ -86,6 +105,24 @@ class BlockActivations(PlanData):
 
 class ActivationPlan(PlanData):
     blocks: dict[str, BlockActivations] = {}
+
+
+class ParamRole(StrEnum):
+    """What a parameter is for, as far as splitting it goes."""
+
+    COLUMN = auto()
+    """Split by the features that it produces."""
+    ROW = auto()
+    """Split by the features that it consumes."""
+    FUSED = auto()
+    """Several column layers in one tensor, each split on its own."""
+    EMBEDDING = auto()
+    HEAD = auto()
+    EXPERT = auto()
+    ROUTER = auto()
+    NORM = auto()
+    BIAS = auto()
+    REPLICATED = auto()
 
 
 class ParameterPlan(PlanData):

@@ -8,7 +8,7 @@ from torch import nn
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.core.fully_shard.saving import take_over_save_pretrained
 from hyper_parallel.distributed.mesh import Meshes
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.distributed.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -17,10 +17,10 @@ _ONLY_STAGES = (
 )
 
 
-def guard_saving(model: nn.Module, meshes: Meshes) -> None:
+def guard_saving(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
     for pipeline in groups_of(meshes.named["pp"]):
         take_over_save_pretrained(model, pipeline)
-        stock_model(model).register_state_dict_pre_hook(partial(_warn_of_stages, [_ONLY_STAGES]))
+        plan.anatomy.stock_in(model).register_state_dict_pre_hook(partial(_warn_of_stages, [_ONLY_STAGES]))
 
 
 def _warn_of_stages(unsaid: list[str], _module: nn.Module, _prefix: str, keep_vars: bool) -> None:

@@ -24,7 +24,7 @@ class Routing(NamedTuple):
     choices: Tensor
     top_k: int
     loads: Tensor
-    """How many rows each expert gets from this rank."""
+    """How many tokens each expert gets from this rank."""
     by_expert: "_Permutation"
 
 
@@ -32,8 +32,8 @@ class Trip(NamedTuple):
     all_to_all_out: Exchange
     all_to_all_back: Exchange
     received: Tensor
-    """How many rows arrive from each rank, for each of this rank's experts."""
-    rows_by_expert: list[int]
+    """How many tokens arrive from each rank, for each of this rank's experts."""
+    tokens_by_expert: list[int]
 
 
 class RoutedExperts:
@@ -45,19 +45,19 @@ class RoutedExperts:
 
     @torch.compiler.disable
     def __call__(self, _stock: Forward, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        rows, routing = self.sort_by_expert(hidden_states, top_k_index)
+        tokens, routing = self.sort_by_expert(hidden_states, top_k_index)
         if self._group is None:
-            rows = self._own_experts(rows, routing.choices[routing.by_expert.order], Groups(routing.loads))
+            tokens = self._own_experts(tokens, routing.choices[routing.by_expert.order], Groups(routing.loads))
         else:
             trip = self.all_to_all_counts(routing)
-            arriving = trip.all_to_all_out.start(rows)
+            arriving = trip.all_to_all_out.start(tokens)
             self.while_tokens_travel()
-            rows = self.run_own_experts(trip.all_to_all_out.finish(arriving), trip)
-            rows = trip.all_to_all_back.finish(trip.all_to_all_back.start(rows))
-        return self.sum_by_token(rows, routing, top_k_weights).to(hidden_states.dtype)
+            tokens = self.run_own_experts(trip.all_to_all_out.finish(arriving), trip)
+            tokens = trip.all_to_all_back.finish(trip.all_to_all_back.start(tokens))
+        return self.sum_by_token(tokens, routing, top_k_weights).to(hidden_states.dtype)
 
     def sort_by_expert(self, hidden_states: Tensor, top_k_index: Tensor) -> tuple[Tensor, Routing]:
-        """A row for each token and each of its choices, in the order of the experts."""
+        """A copy of each token for each of its choices, in the order of the experts."""
         choices, top_k = top_k_index.flatten().long(), top_k_index.size(-1)
         loads = choices.new_zeros(self.count).scatter_add_(0, choices, torch.ones_like(choices))
         self._note(loads)
@@ -81,48 +81,48 @@ class RoutedExperts:
         return Trip(out, back, received, counts[1].sum(0).tolist())
 
     def run_own_experts(self, rows: Tensor, trip: Trip) -> Tensor:
-        """`rows` and the result are in the order of the ranks that sent them."""
+        """`rows` are tokens. They and the result are in the order of the ranks that sent them."""
         ranks, own = trip.received.shape
         numbers = torch.arange(own, device=rows.device).repeat(ranks)
         experts, order = numbers.repeat_interleave(trip.received.flatten(), output_size=len(rows)).sort(stable=True)
-        by_expert, groups = _Permutation(order), Groups(trip.received.sum(0), trip.rows_by_expert)
+        by_expert, groups = _Permutation(order), Groups(trip.received.sum(0), trip.tokens_by_expert)
         return by_expert.undo(self._own_experts(by_expert.do(rows), experts, groups))
 
     def sum_by_token(self, rows: Tensor, routing: Routing, top_k_weights: Tensor) -> Tensor:
         by_token = routing.by_expert.undo(rows).unflatten(0, (-1, routing.top_k))
         return (by_token * top_k_weights.view(-1, routing.top_k, 1)).sum(1)
 
-    def _own_experts(self, rows: Tensor, expert_of_row: Tensor, groups: Groups) -> Tensor:
+    def _own_experts(self, tokens: Tensor, expert_of_token: Tensor, groups: Groups) -> Tensor:
         experts = self._experts
 
         def project(inputs: Tensor, name: str) -> Tensor:
             output = self._products.grouped(inputs, getattr(experts, name), groups, experts.is_transposed)
-            return output + getattr(experts, f"{name}_bias")[expert_of_row] if experts.has_bias else output
+            return output + getattr(experts, f"{name}_bias")[expert_of_token] if experts.has_bias else output
 
-        inner = gate_of_experts(experts)(project(rows, "gate_up_proj" if experts.has_gate else "up_proj"))
+        inner = gate_of_experts(experts)(project(tokens, "gate_up_proj" if experts.has_gate else "up_proj"))
         output, norm = project(inner, "down_proj"), norm_after_experts(experts)
-        return output if norm is None else norm(output, expert_of_row)
+        return output if norm is None else norm(output, expert_of_token)
 
 
 class _Permutation:
-    """Its backward is a gather too, where that of indexing would add up rows one by one."""
+    """Its backward is a gather too, where that of indexing would add up tokens one by one."""
 
     def __init__(self, order: Tensor) -> None:
         self.order = order
         self.inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
-    def do(self, rows: Tensor) -> Tensor:
-        return _Reorder.apply(rows, self.order, self.inverse)
+    def do(self, tokens: Tensor) -> Tensor:
+        return _Reorder.apply(tokens, self.order, self.inverse)
 
-    def undo(self, rows: Tensor) -> Tensor:
-        return _Reorder.apply(rows, self.inverse, self.order)
+    def undo(self, tokens: Tensor) -> Tensor:
+        return _Reorder.apply(tokens, self.inverse, self.order)
 
 
 class _Reorder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.inverse = inverse
-        return rows.index_select(0, order)
+        return tokens.index_select(0, order)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -25,7 +25,6 @@ from hyper_parallel.distributed.pipeline.stage import blank
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import fp32_parameters
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -127,7 +126,7 @@ def _report_idle_share(schedule: Schedule, micro_batches: int) -> None:
 
 def _blank_other_stages(model: nn.Module, plan: Plan, rank: int, mp_policy: MixedPrecisionPolicy) -> None:
     """A parameter that this rank holds stays under all its names."""
-    platform, uncast = get_platform(), fp32_parameters(model)
+    platform, uncast = get_platform(), plan.anatomy.fp32_parameters_in(model)
     foreign: set[Tensor] = {p for name, p in model.named_parameters() if rank not in plan.pipeline_ranks_of(name)}
     elsewhere = tuple(f"{name}." for name in set(plan.blocks) - set(plan.blocks_of(platform.get_rank())))
     buffers = dict(model.named_buffers(remove_duplicate=False))

@@ -19,7 +19,7 @@ from hyper_parallel.core.collectives import broadcast_over, sendable
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError, check_cache, count_tokens
 from hyper_parallel.distributed.pipeline.links import Wires
-from hyper_parallel.distributed.pipeline.stage import Carried, until_the_end
+from hyper_parallel.distributed.pipeline.stage import Carried, through_stages, until_the_end
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError, DataError
 from hyper_parallel.platform import get_platform
@@ -81,7 +81,7 @@ class PipelinedForward:
                 hooks.enter_context(router.register_forward_hook(partial(_note_router, seen, place)))
             if self._routers:
                 hooks.enter_context(self._stock.base_model.register_forward_hook(partial(_with_all_routers, seen)))
-            hooks.enter_context(self._cuts.through(self._own, self._model, self._blocks, send, receive))
+            hooks.enter_context(through_stages(self._cuts, self._own, self._model, self._blocks, send, receive))
             first = self._model.get_submodule(self._blocks[0])
             hooks.enter_context(first.register_forward_pre_hook(partial(self._note_inputs, seen), with_kwargs=True))
             return until_the_end(forward)

@@ -13,6 +13,7 @@ from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.pipeline.links import Links, StageMessage
 from hyper_parallel.distributed.pipeline.reductions import Reductions
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind
+from hyper_parallel.distributed.pipeline.stage import only_stage
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import Forward, LanguageModel
@@ -81,7 +82,9 @@ class Executor:
         asked, state = self._asked, _Pass(input_gradients=[None] * len(message.tensors))
         *received, router_sums = _arrive(message, state.input_gradients) or [None]
         batch, context = asked.batches[action.micro_batch]
-        context = replace(context, stage=partial(self._cuts.only, action.stage, self._model, self._blocks, received))
+        context = replace(
+            context, stage=partial(only_stage, self._cuts, action.stage, self._model, self._blocks, received)
+        )
         if action.stage == self._last_stage:
             forward = asked.language_model.forward(batch, context, asked.needs, router_sums)
             roots = asked.finish(action.micro_batch, forward)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, wrap
+from hyper_parallel.distributed.plan import Cuts
 
 Carried = Sequence[Tensor | None]
 """What passes from one stage to the next: the result of a block, with the hidden states first."""
@@ -19,94 +19,59 @@ Carried = Sequence[Tensor | None]
 _HandOn = Callable[[Carried], None]
 
 
-@dataclass(frozen=True)
-class Stage:
-    rank: int
-    """Among the ranks of a pipeline."""
-    start: int
-    end: int
-    """It has `blocks[start:end]`. The first and the last stage may have none."""
+@contextmanager
+def only_stage(cuts: Cuts, number: int, model: nn.Module, blocks: Sequence[str], received: Carried) -> Iterator[None]:
+    """In the block, `model` runs stage `number`. Unless that is the last, its output has just `carried`."""
+    with (
+        through_stages(cuts, [number], model, blocks, send=lambda *_: None, receive=lambda _: received),
+        wrap(model, until_the_end, Order.STEP),
+    ):
+        yield
 
 
-@dataclass(frozen=True)
-class Cuts:
-    """A model's blocks, cut into stages."""
+@contextmanager
+def through_stages(
+    cuts: Cuts,
+    numbers: Sequence[int],
+    model: nn.Module,
+    blocks: Sequence[str],
+    send: Callable[[int, Carried], None],
+    receive: Callable[[int], Carried],
+) -> Iterator[None]:
+    """In the block, one forward of `model` runs the stages `numbers`. Run it with `until_the_end`.
 
-    stages: tuple[Stage, ...]
-    result_lengths: tuple[int | None, ...]
-    """For each block, the length of the tuple that it returns, or `None` for a bare tensor."""
-    carries_whole_result: bool
-    """Whether later blocks need more of it than the hidden states."""
+    `send` and `receive` are given the number of the stage at the other end.
+    """
+    own = {index for number in numbers for index in range(cuts.stages[number].start, cuts.stages[number].end)}
+    calls: dict[int, Callable[..., Any]] = {
+        index: partial(_skip, cuts, index) for index in range(cuts.stages[numbers[-1]].end) if index not in own
+    }
 
-    @contextmanager
-    def only(self, number: int, model: nn.Module, blocks: Sequence[str], received: Carried) -> Iterator[None]:
-        """In the block, `model` runs stage `number`. Unless that is the last, its output has just `carried`."""
-        with (
-            self.through([number], model, blocks, send=lambda *_: None, receive=lambda _: received),
-            wrap(model, until_the_end, Order.STEP),
-        ):
-            yield
+    def call_of(index: int) -> Callable[..., Any]:
+        return calls.get(index) or model.get_submodule(blocks[index])
 
-    @contextmanager
-    def through(
-        self,
-        numbers: Sequence[int],
-        model: nn.Module,
-        blocks: Sequence[str],
-        send: Callable[[int, Carried], None],
-        receive: Callable[[int], Carried],
-    ) -> Iterator[None]:
-        """In the block, one forward of `model` runs the stages `numbers`. Run it with `until_the_end`.
+    def hand_on(number: int, carried: Carried) -> None:
+        send(number + 1, carried)
+        if number == numbers[-1]:
+            raise _StageEnd(carried)
 
-        `send` and `receive` are given the number of the stage at the other end.
-        """
-        own = {index for number in numbers for index in range(self.stages[number].start, self.stages[number].end)}
-        calls: dict[int, Callable[..., Any]] = {
-            index: partial(self._skip, index) for index in range(self.stages[numbers[-1]].end) if index not in own
-        }
-
-        def call_of(index: int) -> Callable[..., Any]:
-            return calls.get(index) or model.get_submodule(blocks[index])
-
-        def hand_on(number: int, carried: Carried) -> None:
-            send(number + 1, carried)
-            if number == numbers[-1]:
-                raise _StageEnd(carried)
-
-        for number in (each for each in numbers if each > 0 and each - 1 not in numbers):
-            if start := self.stages[number].start:
-                calls[start - 1] = partial(self._received, start - 1, partial(receive, number - 1))
-            else:
-                calls[0] = partial(_with_input, call_of(0), partial(receive, number - 1))
-        for number in (each for each in numbers if each < len(self.stages) - 1 and each + 1 not in numbers):
-            if end := self.stages[number].end:
-                calls[end - 1] = partial(self._handing_on_result, call_of(end - 1), partial(hand_on, number))
-            else:
-                calls[0] = partial(_handing_on_input, call_of(0), partial(hand_on, number))
-        with ExitStack() as undo:
-            for index, call in calls.items():
-                holder, _, slot = blocks[index].rpartition(".")
-                siblings, block = model.get_submodule(holder), model.get_submodule(blocks[index])
-                siblings.register_module(slot, _StandIn(block, call))
-                undo.callback(siblings.register_module, slot, block)
-            yield
-
-    def _skip(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        hidden = tensors_in((args, kwargs))[0]
-        return self._as_result(index, [blank(hidden.shape, hidden.dtype, hidden.device)])
-
-    def _as_result(self, index: int, carried: Carried) -> Any:
-        length = self.result_lengths[index]
-        return carried[0] if length is None else (*carried, *[None] * (length - len(carried)))
-
-    def _received(self, index: int, receive: Callable[[], Carried], /, *_args: Any, **_kwargs: Any) -> Any:
-        return self._as_result(index, receive())
-
-    def _handing_on_result(self, block: Callable[..., Any], hand_on: _HandOn, /, *args: Any, **kwargs: Any) -> Any:
-        result = block(*args, **kwargs)
-        items = [result] if isinstance(result, Tensor) else result[: None if self.carries_whole_result else 1]
-        hand_on([item if isinstance(item, Tensor) else None for item in items])
-        return result
+    for number in (each for each in numbers if each > 0 and each - 1 not in numbers):
+        if start := cuts.stages[number].start:
+            calls[start - 1] = partial(_received, cuts, start - 1, partial(receive, number - 1))
+        else:
+            calls[0] = partial(_with_input, call_of(0), partial(receive, number - 1))
+    for number in (each for each in numbers if each < len(cuts.stages) - 1 and each + 1 not in numbers):
+        if end := cuts.stages[number].end:
+            calls[end - 1] = partial(_handing_on_result, cuts, call_of(end - 1), partial(hand_on, number))
+        else:
+            calls[0] = partial(_handing_on_input, call_of(0), partial(hand_on, number))
+    with ExitStack() as undo:
+        for index, call in calls.items():
+            holder, _, slot = blocks[index].rpartition(".")
+            siblings, block = model.get_submodule(holder), model.get_submodule(blocks[index])
+            siblings.register_module(slot, _StandIn(block, call))
+            undo.callback(siblings.register_module, slot, block)
+        yield
 
 
 def until_the_end(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +102,27 @@ class _StandIn(nn.Module):
     def __getattr__(self, name: str) -> Any:
         block = super().__getattr__("block")
         return block if name == "block" else getattr(block, name)
+
+
+def _skip(cuts: Cuts, index: int, *args: Any, **kwargs: Any) -> Any:
+    hidden = tensors_in((args, kwargs))[0]
+    return _as_result(cuts, index, [blank(hidden.shape, hidden.dtype, hidden.device)])
+
+
+def _as_result(cuts: Cuts, index: int, carried: Carried) -> Any:
+    length = cuts.result_lengths[index]
+    return carried[0] if length is None else (*carried, *[None] * (length - len(carried)))
+
+
+def _received(cuts: Cuts, index: int, receive: Callable[[], Carried], /, *_args: Any, **_kwargs: Any) -> Any:
+    return _as_result(cuts, index, receive())
+
+
+def _handing_on_result(cuts: Cuts, block: Callable[..., Any], hand_on: _HandOn, /, *args: Any, **kwargs: Any) -> Any:
+    result = block(*args, **kwargs)
+    items = [result] if isinstance(result, Tensor) else result[: None if cuts.carries_whole_result else 1]
+    hand_on([item if isinstance(item, Tensor) else None for item in items])
+    return result
 
 
 def _with_input(block: Callable[..., Any], receive: Callable[[], Carried], /, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,9 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.modules import enclosing, joined
-from hyper_parallel.distributed.plan import ParameterPlan, Plan, Region
+from hyper_parallel.distributed.plan import ParameterPlan, ParamRole, Plan, Region
 from hyper_parallel.distributed.planning.overrides import check_ends, check_experts
 from hyper_parallel.distributed.recipe_spec import FIRST_TENSOR, ModuleShardingSpec, NamedPlacement
-from hyper_parallel.distributed.tensor_parallel.param_role import ParamRole
 from hyper_parallel.models.analysis import is_norm
 from hyper_parallel.models.projections import as_projection, is_fused_experts
 

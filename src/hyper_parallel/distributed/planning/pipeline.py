@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.config import Strategy
+from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.core.modules import enclosing
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
-from hyper_parallel.distributed.pipeline.stage import Carried, Cuts, Stage, blank
-from hyper_parallel.distributed.plan import PipelinePlan
+from hyper_parallel.distributed.pipeline.stage import Carried, blank, only_stage
+from hyper_parallel.distributed.plan import Cuts, PipelinePlan, Stage
 from hyper_parallel.distributed.planning.dry_run import (
     MismatchError,
     behaviour_of_divisible_loss,
@@ -28,9 +29,7 @@ from hyper_parallel.models.analysis import (
     configs_of,
     is_same,
     keeping_no_tensors,
-    leaves_among,
     recorded,
-    upstream,
 )
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.transformers_private import attention_implementation
@@ -131,7 +130,7 @@ def _run(flow: Dataflow, cuts: Cuts, number: int, received: Carried) -> Carried:
     ]
     with (
         failure_means("its forward needs more than one stage's blocks"),
-        cuts.only(number, proxy.model, list(proxy.blocks), copies),
+        only_stage(cuts, number, proxy.model, list(proxy.blocks), copies),
         keeping_no_tensors(),
     ):
         output = run_model(proxy.model, input_ids=flow.input_ids, **_without_balance_loss(flow))

@@ -10,9 +10,9 @@ from torch import Tensor
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.agreement import on_all_ranks
 from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.errors import ObjectiveError
-from hyper_parallel.models.analysis.proxy import leaves_among, upstream
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.platform import get_platform
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hyper_parallel.distributed.plan import Kind
+from hyper_parallel.distributed.plan import RegionKind
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 
 
@@ -43,7 +43,7 @@ def split_row_forward(tp: TensorRanks, layer: Any, own_forward: Callable, inputs
     return outputs if layer.bias is None else tp.add_bias(outputs, layer)
 
 
-LAYER_FORWARDS: dict[Kind, Callable[..., Tensor]] = {
+LAYER_FORWARDS: dict[RegionKind, Callable[..., Tensor]] = {
     "embedding": split_embedding_forward,
     "head": split_column_forward,
     "column": split_column_forward,

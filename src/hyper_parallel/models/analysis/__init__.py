@@ -14,10 +14,8 @@ from hyper_parallel.models.analysis.proxy import (
     is_same,
     isolated,
     keeping_no_tensors,
-    leaves_among,
     recorded,
     refuse_if_unrunnable,
-    upstream,
 )
 from hyper_parallel.models.lora import refuse_shared_adapters, stock_name
 from hyper_parallel.models.structure import configs_of, find_blocks, is_norm, stock_model

@@ -9,10 +9,11 @@ from functools import partial
 from torch import nn
 from torch.autograd.graph import Node
 
+from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.core.modules import enclosing
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.analysis.proxy import ProxyModel, keeping_no_tensors, leaves_among, recorded, upstream
+from hyper_parallel.models.analysis.proxy import ProxyModel, keeping_no_tensors, recorded
 from hyper_parallel.models.forward import run_model
 
 TRACED_TOKENS = 6

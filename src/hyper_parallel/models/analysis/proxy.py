@@ -7,7 +7,7 @@ depend on which, so a planner can measure how a model may be split and need not 
 import copy
 import math
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,6 @@ import torch
 import transformers
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from hyper_parallel.core.buffers import alias_of
 from hyper_parallel.core.hub_kernels import without_hub_kernels
@@ -137,23 +136,6 @@ def recorded(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[dict[str, lis
         for name, module in modules:
             hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
         yield calls
-
-
-def upstream(starts: Iterable[Node | None], stop_at: Collection[Node | None] = ()) -> set[Node]:
-    """The autograd nodes that `starts` depend on, themselves included, not looking behind `stop_at`."""
-    reached: set[Node] = set()
-    left = list(starts)
-    while left:
-        node = left.pop()
-        if node is not None and node not in reached:
-            reached.add(node)
-            if node not in stop_at:
-                left += [earlier for earlier, _ in node.next_functions]
-    return reached
-
-
-def leaves_among(nodes: Iterable[Any]) -> set[Tensor]:
-    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def is_same(actual: Tensor, expected: Tensor) -> bool:

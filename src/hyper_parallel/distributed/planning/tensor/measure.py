@@ -19,12 +19,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.core.modules import joined
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
-from hyper_parallel.models.analysis import Dataflow, PossibleRegion, is_norm, is_same, leaves_among, recorded, upstream
+from hyper_parallel.models.analysis import Dataflow, PossibleRegion, is_norm, is_same, recorded
 from hyper_parallel.models.projections import find_projections
 
 

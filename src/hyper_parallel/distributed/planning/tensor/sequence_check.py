@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.core.modules import enclosing
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.planning.dry_run import MismatchError, refusing
-from hyper_parallel.models.analysis import Dataflow, is_norm, is_same, leaves_among, upstream
+from hyper_parallel.models.analysis import Dataflow, is_norm, is_same
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.projections import find_projections
 

@@ -7,16 +7,17 @@ import torch
 from torch import nn
 
 from hyper_parallel.core.dtensor.split import Split
-from hyper_parallel.distributed.plan import Kind, Region
+from hyper_parallel.core.graph import leaves_among, upstream
+from hyper_parallel.distributed.plan import Region, RegionKind
 from hyper_parallel.distributed.planning.tensor.measure import NotUnderstoodError
-from hyper_parallel.models.analysis import Dataflow, leaves_among, upstream
+from hyper_parallel.models.analysis import Dataflow
 from hyper_parallel.models.projections import Projection, as_projection
 from hyper_parallel.models.transformers_private import gate_of_experts
 
 _GROUPED_PRODUCT_ALIGNMENT = 16  # bytes
 
 
-def lone_projection(projection: Projection, kind: Kind, ranks: int) -> Region:
+def lone_projection(projection: Projection, kind: RegionKind, ranks: int) -> Region:
     is_row = kind == "row"
     if is_row and not projection.can_split_inputs:
         raise NotUnderstoodError("its adapter cannot be split by its inputs")
