@@ -54,6 +54,7 @@ MOVED = {
 """Modules that have another path now."""
 
 NAMES = {
+    "auto_parallel.device": {"find_device": "auto_parallel.device_option"},
     "auto_parallel.sapp_nd.engines.plain": {"Plain": ":PlainTorch"},
     "auto_parallel.sapp_nd.memory_estimation.activations": {"Activations": ":ActivationBytes"},
     "auto_parallel.sapp_nd.memory_estimation.allocations": {"Books": ":Allocations"},

@@ -72,15 +72,6 @@ def device_names() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
-def find_device(name: str, ranks: int) -> Device:
-    """As `load_device`, and `local` measures this machine for that many ranks."""
-    if name.lower() != "local":
-        return load_device(name)
-    from hyper_parallel.auto_parallel.local_device import measure_local  # which imports torch
-
-    return measure_local(ranks)
-
-
 def load_device(name: str) -> Device:
     """A built-in device, or one from a YAML or JSON file."""
     known = re.sub(r"[-_ ]80 ?gb$", "", name.lower())

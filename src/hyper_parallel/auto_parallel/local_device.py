@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from hyper_parallel.auto_parallel.device import Device, device_names, load_device
-from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.host import memory_limit
 from hyper_parallel.platform import Platform, get_platform
 
+_GIB = 2**30
 _NEAREST = {"cpu": "cpu", "cuda": "a100", "npu": "ascend-910b"}
 _SECONDS_EACH = 0.1
 _PROCESS_GIB = 4  # assumed for a rank's libraries, its device's runtime and the backend's buffers
@@ -20,14 +20,14 @@ _LONG_ENOUGH_S = 0.003  # a shorter product leaves much of a card idle
 
 def describe_local(ranks_here: int) -> Device:
     """Its real memory, with the speeds of the nearest built-in device. It measures nothing, so runs repeat."""
-    platform, share_gib = get_platform(), memory_limit() / ranks_here / GIB
+    platform, share_gib = get_platform(), memory_limit() / ranks_here / _GIB
     if not platform.is_accelerator:
         return load_device("cpu").model_copy(update={"memory_gib": share_gib})
     properties = torch.get_device_module(platform.device_type).get_device_properties(platform.device)
     nearest = built_in_name(properties.name) or _NEAREST[platform.device_type]
     found = {
         "name": properties.name,
-        "memory_gib": properties.total_memory / GIB,
+        "memory_gib": properties.total_memory / _GIB,
         "host_memory_gib": max(share_gib - _PROCESS_GIB, share_gib / 2),
         "devices_per_node": platform.device_count(),
     }
@@ -70,7 +70,7 @@ def _product_tflops(platform: Platform, dtype: torch.dtype) -> float:
 
 def _memory_gb_s(platform: Platform) -> float:
     """Of a copy that is too large for the caches."""
-    values = int(min(2**28, describe_local(1).memory_gib * GIB / 64)) if platform.is_accelerator else 2**24
+    values = int(min(2**28, describe_local(1).memory_gib * _GIB / 64)) if platform.is_accelerator else 2**24
     source, target = torch.ones(2, values, device=platform.device)
     return 2 * source.nbytes / _fastest(platform, lambda: target.copy_(source)) / 1e9
 

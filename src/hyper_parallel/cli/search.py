@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from hyper_parallel.auto_parallel.device import find_device
+from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.cli.arguments import add_cluster_arguments, check_writable, location, positive_integer, read_config
 from hyper_parallel.cli.files import write_output
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json

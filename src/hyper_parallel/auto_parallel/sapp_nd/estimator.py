@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.auto_parallel.device import Device, find_device
+from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import place
 from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
 from hyper_parallel.auto_parallel.sapp_nd.job import Job

@@ -17,7 +17,7 @@ from hyper_parallel.distributed.planning.dry_run import (
     failure_means,
     refusing,
 )
-from hyper_parallel.models.analysis.proxy import Call, ProxyModel, is_same, recorded
+from hyper_parallel.models.analysis import Call, ProxyModel, is_same, recorded
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.mixers.position_tables import Spans

@@ -8,7 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from hyper_parallel.auto_parallel.device import Device, find_device
+from hyper_parallel.auto_parallel.device import Device
+from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import Chooser, swaps
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides, chosen_values
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
