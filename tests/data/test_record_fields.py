@@ -287,3 +287,20 @@ def test_a_position_of_the_first_release_counts_the_records_that_it_kept(prepare
     rows += [*next(steps).rows, *next(steps).rows]
     assert texts(rows) == [f"<s>{each}A</s>" for each in "abca"]
     assert "2 records have an empty answer or are marked" in caplog.text
+
+
+def test_a_stream_that_resumes_in_other_rows_says_so(prepare, tokenizer, caplog):
+    def resume(template, position):
+        caplog.clear()
+        tokenizer.chat_template = template
+        steps = prepare([{"messages": chat("b", "c")}] * 5, streaming=True).steps(1, position=position)
+        next(steps)
+        return steps.position, "repeated or missed" in caplog.text
+
+    position, _ = resume(BARE, None)
+    assert not resume(BARE, position)[1]
+    assert resume(f"1 May{BARE}", position)[1]
+    released = {key: position["sources"][0][key] for key in ("passes", "window", "row", "tokens", "counts")}
+    position, is_warned = resume(BARE, {"sources": [released]})
+    assert is_warned
+    assert not resume(BARE, position)[1]

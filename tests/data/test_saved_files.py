@@ -236,3 +236,18 @@ def test_a_record_with_too_many_fields_is_refused(read, name):
     content = json.dumps(record) if name == "a.jsonl" else f"{','.join(record)}\n{','.join(record.values())}\n"
     with pytest.raises(DataError, match=r"4,096|65,536"):
         read(name, content)
+
+
+def test_the_rule_of_a_markdown_table_is_no_record(read, texts):
+    table = "|prompt|completion|\n|:---|---|\n|Q0|A0|\n"
+    assert texts(training_rows(read("a.csv", table))) == ROWS[:1]
+
+
+def test_a_cell_that_a_spreadsheet_took_for_a_formula_is_reported(read):
+    notes = read("a.csv", CSV.replace("A3", "#NAME?").replace("A5", "#REF!")).notes
+    assert ["line 5: a cell is #NAME?" in note for note in notes if "formula" in note] == [True]
+
+
+def test_utf_16_far_down_a_text_is_refused(read):
+    with pytest.raises(DataError, match="line 20001: a NUL byte"):
+        read("a.txt", "word\n" * 20_000 + "more".encode("utf-16-le").decode())

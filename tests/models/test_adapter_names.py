@@ -18,6 +18,7 @@ from tests.support.steps import blueprint_of
         ("llama", "target_modules: [q_proj, embed_tokens], layers_to_transform: [0]", "names embed_tokens"),
         ("mixtral", "target_modules: [w1, w3, qproj]", "names qproj"),
         ("mixtral", "target_modules: [q_proj], target_parameters: [experts.down_proj, experts.up]", "names experts.up"),
+        ("llama", "use_rslora: 'false'", "use_rslora=false is text"),
         ("llama", "exclude_modules: [q_proj, vproj]", "exclude_modules names vproj"),
         ("llama", "exclude_modules: '.*vision.*'", "exclude_modules names"),
         ("llama", "exclude_modules: q_proj", r"as a list, such as \[q_proj\]"),

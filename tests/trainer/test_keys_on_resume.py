@@ -9,7 +9,7 @@ from hyper_parallel.trainer.state.identity import Identity
 from tests.checkpoint.test_format_1 import COMMON, FILES
 from tests.config_reference import _sections_in
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import RECORDS, outcome_of, settings, write_records
+from tests.support.runs import RECORDS, metrics_of, outcome_of, settings, train_with, write_records
 
 
 def config_of(saved_models, *overrides):
@@ -77,3 +77,14 @@ def test_a_released_run_on_other_rows_is_told_that_the_version_may_be_the_cause(
     write_records(tmp_path / "train.jsonl", RECORDS[1:])
     ((error, _),) = run_on_ranks(1, outcome_of, overrides=settings(FILES / "model", tmp_path, *COMMON))
     assert "data.train[0] was" in str(error) and "this version reads or labels" in str(error)
+
+
+def test_a_released_run_whose_labels_alone_differ_goes_on_at_the_same_row(tmp_path):
+    records, tokens = (FILES / "train.jsonl").read_text(), []
+    for folder, text in (("same", records), ("relabelled", records.replace("-100, 6]", "3, 6]", 1))):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "train.jsonl").write_text(text)
+        overrides = settings(FILES / "model", tmp_path / folder, *COMMON, f"output.resume={FILES / 'full/step-2'}")
+        run_on_ranks(1, train_with, overrides=overrides)
+        tokens.append([line["tokens"] for line in metrics_of(tmp_path / folder)])
+    assert tokens[0] == tokens[1]

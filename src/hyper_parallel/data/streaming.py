@@ -65,6 +65,7 @@ class _Reader:
         self._start, self._row = Cursor(*position.get("window", ())), position.get("row", 0)
         self._counts = Counter[str](position.get("counts"))  # of the first pass, up to the window
         self._window: _Window | None = None
+        self._window_size: int | None = position.get("window tokens")  # of the one that `row` counts in
         self._window_tokens = max(_LEAST_WINDOW_TOKENS, WINDOW_ROWS * self._seq_len)
         chunks_ahead = (self._window_tokens + global_batch * self._seq_len) * _CHARACTERS_PER_TOKEN // CHUNK_SIZE
         self._depth = 1 + chunks_ahead
@@ -93,7 +94,7 @@ class _Reader:
     @property
     def position(self) -> Position:
         place = {"passes": self.passes, "window": list(self._start), "row": self._row, "keeps all": self._keeps_all}
-        return place | {"tokens": self.tokens, "counts": dict(self._counts)}
+        return place | {"window tokens": self._window_size, "tokens": self.tokens, "counts": dict(self._counts)}
 
     def notes(self) -> list[str]:
         name = self._source.name
@@ -118,6 +119,14 @@ class _Reader:
                 f"{self._source.name}: the run stopped in a window of which {kept:,} records have an empty answer or "
                 "are marked as not to be trained on. The version that began it kept them, so they stay until it ends."
             )
+        # The first release saved no size, and wrote some chats at another length. So may a template with today's date.
+        if self._row and self._window_size != tokens and (self._window_size or counts["chat"]):
+            logger.warning(
+                f"{self._source.name}: the run stopped in a window of {counts['records']:,} records, whose tokens "
+                f"{'now differ' if self._window_size else 'and labels this version may write otherwise'}. Some of "
+                "those records may be repeated or missed, once."
+            )
+        self._window_size = tokens
         documents = DocumentArrays.joined([chunk.documents for chunk in chunks])
         rows = rows_of(documents, np.arange(len(documents)), self._source.data)
         key = f"{self._source.shuffle_key} pass {self.passes} window {tuple(self._start)}"

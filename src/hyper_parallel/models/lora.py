@@ -289,6 +289,8 @@ def _checked_extra_fields(settings: LoraSettings) -> dict:
         if key not in _SUPPORTED_FIELDS and extra[key] != getattr(LoraConfig(), key):
             supported = ", ".join(sorted(_SUPPORTED_FIELDS))
             raise ConfigError(f"model.lora.{key} is not supported. Of peft's other fields, these are: {supported}.")
+        if isinstance(getattr(LoraConfig(), key), bool) and key != "init_lora_weights" and isinstance(extra[key], str):
+            raise ConfigError(f"model.lora.{key}={extra[key]} is text. Write true or false, without quotes.")
     for key, allowed in (("init_lora_weights", (True, False, "gaussian")), ("task_type", ("CAUSAL_LM",))):
         if extra.get(key, allowed[0]) not in allowed:
             choices = ", ".join(map(str, allowed))

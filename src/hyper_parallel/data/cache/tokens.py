@@ -25,7 +25,7 @@ from hyper_parallel.disk import flush
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 4  # Raise it with any change that gives other files for the same input.
+_FORMAT = 5  # Raise it with any change that gives other files for the same input.
 _SECONDS_BETWEEN_SAVES = 10
 _SUMMARY, _JOURNAL = "summary.json", "journal.jsonl"
 

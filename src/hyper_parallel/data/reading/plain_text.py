@@ -33,6 +33,8 @@ def read_text(
             lines, size, start, is_at_start, notes = [], 0, end, False, ()
         if not line:
             return
+        if "\0" in line:
+            raise DataError(f"{text.where}: a NUL byte, as when UTF-16 is appended to a file. Save all of it as UTF-8.")
         lines.append(line)
         size, end = size + len(line), text.place
         if size > 3 * passage_characters + _MOST_BLANK_CHARACTERS:

@@ -15,6 +15,8 @@ from hyper_parallel.errors import DataError
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 20
 _BETWEEN_CELLS = re.compile(r"\S(\t ?|[,;])[^\s,;]")
+_RULE = re.compile(r"[-|:\s]*---[-|:\s]*")  # under a Markdown table's header
+_SPREADSHEET_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#N/A", "#ERROR!"}
 
 
 class Header(NamedTuple):
@@ -100,10 +102,10 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
         yield Piece([], 0, text.place, title_lines=sum(map(_has_words, header.above)))
     if repeated := [column for column, count in Counter(names).items() if count > 1]:
         raise DataError(f"{text.name}, line {header_line}: the column {repeated[0]!r} appears twice.")
-    is_quote_noted = False
+    is_quote_noted = is_error_noted = False
     for cells, raw in _records(text, header):
         start, where, lines = text.place, text.where, text.advance(raw)
-        if not _filled(cells):
+        if not _filled(cells) or (start.line == header.last_line + 1 and _RULE.fullmatch(lines)):
             continue
         if len(columns) > 1 and sorted(again := _folded(cells)) == sorted(folded):  # joined files repeat the header
             if again != folded:
@@ -120,6 +122,11 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
             notes = (
                 f'{where}: a quote (") opens a cell that takes in the next lines, though they look like records. If '
                 'they are, put the cell in quotes and double the " inside it, here and further down.',
+            )
+        if not is_error_noted and (is_error_noted := not _SPREADSHEET_ERRORS.isdisjoint(cells)):
+            notes += (
+                f"{where}: a cell is {min(_SPREADSHEET_ERRORS & {*cells})}, as when a spreadsheet takes text for a "
+                "formula. If so, format the column as text and enter the cell again, here and further down.",
             )
         fields = dict(itertools.zip_longest(names, cells[: len(columns)]))
         yield Piece([Record(fields, where)], text.place.offset - start.offset, text.place, notes=notes)

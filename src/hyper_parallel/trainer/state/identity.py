@@ -69,6 +69,13 @@ class Identity(BaseModel):
         known = {key: value for key, value in self.data.items() if key in earlier.data or not key.endswith(".content")}
         return _changes(earlier.data, known, are_keys_fixed=False)
 
+    def is_relabelled_from(self, earlier: "Identity") -> bool:
+        """Whether the data has the first release's tokens and rows, and so its positions, but for a checksum."""
+        sizes = [
+            {key: str(value).partition(", checksum")[0] for key, value in each.data.items()} for each in (self, earlier)
+        ]
+        return earlier.is_of_first_release and sizes[0] == sizes[1]
+
     def changes(self, earlier: "Identity") -> list[str]:
         found = [*self.model_changes(earlier), *_changes(earlier.schedule, self.schedule), *self.data_changes(earlier)]
         return list(dict.fromkeys(found))

@@ -104,7 +104,7 @@ class StartFinder:
         if changes := identity.changes(earlier):
             logger.info("%s", _listed(f"Since {checkpoint.folder}:", changes))
         update: dict[str, Any] = {"lineage": _new_lineage(identity, str(path)), "non_finite_steps": 0}
-        if identity.data_changes(earlier):
+        if identity.data_changes(earlier) and not identity.is_relabelled_from(state.lineage.identity):
             logger.info("The data is different, so it is read from its beginning.")
             update["position"] = None
         if identity.schedule["train.seed"] != earlier.schedule["train.seed"]:
