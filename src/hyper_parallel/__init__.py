@@ -24,9 +24,12 @@ if TYPE_CHECKING:
     from hyper_parallel.core.optimizer.clip import clip_grad_norm_
     from hyper_parallel.distributed import forward_backward, parallelize, plan_of, token_logprobs
     from hyper_parallel.objectives import Objective
+    from hyper_parallel.trainer.callbacks.base import Callback
+    from hyper_parallel.trainer.run import Run
 
 __all__ = [
     "CPUOffloadPolicy",
+    "Callback",
     "DTensor",
     "DeviceMesh",
     "FSDPModule",
@@ -37,6 +40,7 @@ __all__ = [
     "OptimizerLevel",
     "Partial",
     "Replicate",
+    "Run",
     "Shard",
     "Strategy",
     "clip_grad_norm_",
@@ -70,6 +74,8 @@ _HOMES = {
     ".core.optimizer.clip": ("clip_grad_norm_",),
     ".distributed": ("forward_backward", "parallelize", "plan_of", "token_logprobs"),
     ".objectives": ("Objective",),
+    ".trainer.callbacks.base": ("Callback",),
+    ".trainer.run": ("Run",),
 }
 
 sys.meta_path.insert(0, ReleasedPaths())

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -100,10 +101,14 @@ class Blueprint:
     def text_config(self) -> Any:
         return self.source.stock.config.get_text_config(decoder=True)
 
+    @property
+    def learned_positions(self) -> float:
+        """The length of the model's table of positions, or infinity if it has none."""
+        limit = getattr(self.text_config, "max_position_embeddings", None) or 0
+        return limit if limit > 0 and not getattr(self.text_config, "rope_parameters", None) else math.inf
+
     def check_length(self, longest_row: int) -> None:
-        """Refuse rows that would run off the end of a table of learned positions."""
-        limit = getattr(self.text_config, "max_position_embeddings", None)
-        if limit and longest_row > limit > 0 and not getattr(self.text_config, "rope_parameters", None):
+        if longest_row > (limit := self.learned_positions):
             raise ConfigError(
                 f"The data has a row of {longest_row} tokens, but {type(self.source.stock).__name__} "
                 f"knows {limit} positions. Set data.seq_len={limit} or less."

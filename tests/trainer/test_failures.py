@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from hyper_parallel.checkpoint import save
 from hyper_parallel.launch.hangs import name_ranks, place_of_threads
-from hyper_parallel.trainer import lock
 from hyper_parallel.trainer.run import train
+from hyper_parallel.trainer.state import lock
 from tests.fault_run import FaultRun
 from tests.support.forked import forked_ranks, wait_until
 from tests.support.ranks import on_ranks, run_on_ranks

@@ -9,7 +9,7 @@ import torch
 
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import RunError
-from hyper_parallel.trainer.out_of_memory import explaining_out_of_memory
+from hyper_parallel.trainer.out_of_memory import Expectation, explaining_out_of_memory
 from tests.support.models import document, tiny_config
 from tests.support.ranks import on_ranks
 from tests.support.runs import command, metrics_of, settings, write_records
@@ -49,7 +49,7 @@ def test_a_lack_of_pinned_memory_is_not_answered_with_more_pinning(free, said):
     with (
         mock.patch("torch.cuda.mem_get_info", return_value=(free * 2**30, 80 * 2**30)),
         pytest.raises(RunError, match=said) as caught,
-        explaining_out_of_memory(config),
+        explaining_out_of_memory(Expectation(config)),
     ):
         raise torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported")
     assert not re.search("swap=blocks|offload=all", str(caught.value))

@@ -37,7 +37,7 @@ PIPELINE = ["parallel.pp=2", "parallel.zero=1"]
 
 def run_until(overrides, stop_after, sent):
     """The last rank gets a signal in that step. Also returns the tokens of the rows that this rank trained on."""
-    train_step, rows = loop.TrainingLoop._train_step, []
+    train_step, rows = loop.TrainingLoop.train_step, []
 
     def signalled_step(self):
         if self.step + 1 == stop_after and dist.get_rank() == dist.get_world_size() - 1:
@@ -51,7 +51,7 @@ def run_until(overrides, stop_after, sent):
         return take_step(model, optimizers, batches, *others)
 
     with (
-        mock.patch.object(loop.TrainingLoop, "_train_step", signalled_step),
+        mock.patch.object(loop.TrainingLoop, "train_step", signalled_step),
         mock.patch.object(loop, "take_step", take_step),
     ):
         return *outcome_of(overrides), rows

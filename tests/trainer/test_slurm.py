@@ -37,7 +37,7 @@ def launched(environment, nproc=None):
         mock.patch.multiple(
             launch,
             _device_count=lambda: 8,
-            meet_launchers=lambda *_: nullcontext("each host"),
+            rendezvous_of_launchers=lambda *_: nullcontext("each host"),
             start_local_ranks=lambda _entry, _config, nproc, _restarts, host="this host": f"{nproc} on {host}",
             run_rank=lambda *_: f"one of {os.environ['WORLD_SIZE']}",
         ),

@@ -1,10 +1,12 @@
 """A run's checkpoints: `step-N` folders side by side."""
 
+import json
 import logging
 import math
 import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -87,12 +89,20 @@ def series_at(path: Path) -> tuple[Series, Series]:
 
 
 def open_named(path: Path, group: ProcessGroup | None = None, only_model: bool = False) -> Checkpoint:
-    """The checkpoint at `path`, or the newest of the run there."""
+    """The checkpoint at `path`, or the newest of the run there. With `only_model`, the one that it exported."""
     if on_first_rank(lambda: (path / MANIFEST_NAME).exists() or any(path.glob("weights-*.safetensors")), group):
         return open_checkpoint(path, group, only_model)
+    if only_model and (best_step := on_first_rank(lambda: _best_step(path), group)):
+        return open_checkpoint(Series(path / RUN_SUBFOLDER).path_of(best_step), group, only_model)
     if only_model and on_first_rank((path / LAST_WEIGHTS).exists, group):
         return open_checkpoint(path / LAST_WEIGHTS, group, only_model)
     for series in series_at(path):
         if newest := series.open_newest(group, only_model):
             return newest
     raise CheckpointError(f"{path} holds no checkpoint. Give a run's folder, or one of its {RUN_SUBFOLDER}/step-N.")
+
+
+def _best_step(run_folder: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return json.loads((run_folder / RUN_RECORD).read_bytes()).get("best_step")
+    return None

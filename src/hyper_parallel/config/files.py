@@ -17,9 +17,12 @@ _NAME_KEY = re.compile(
 _MAX_KEY_PARTS = 32
 
 
-def load_config(path: str | Path | None, overrides: Sequence[str] = ()) -> RunConfig:
-    """The config in the YAML file `path`, if any, with each `section.key=value` applied in turn."""
-    values = {"model": None} | ({} if path is None else _read_file(Path(expand_home(path))))
+def load_config(path: str | Path | RunConfig | None, overrides: Sequence[str] = ()) -> RunConfig:
+    """The config in the YAML file `path`, if any, or a given one, with each `section.key=value` applied in turn."""
+    if isinstance(path, RunConfig):
+        values, path = path.model_dump(mode="json"), None
+    else:
+        values = {"model": None} | ({} if path is None else _read_file(Path(expand_home(path))))
     for override in overrides:
         _apply_override(values, override)
     config = RunConfig(**values)

@@ -34,13 +34,15 @@ RULES: dict[str, dict[OnResume, str]] = {
     },
     "memory.": {FREE: "recompute swap offload loss budget_gib"},
     "train.": {
-        FIXED: "steps epochs global_batch clip_norm seed",
-        FREE: "max_minutes micro_batch precision compile check eval_every",
+        FIXED: "steps epochs global_batch clip_norm seed best patience",
+        FREE: "max_minutes micro_batch precision compile check eval_every callbacks",
     },
     "optimizer.": {
         FIXED: "name lr betas eps weight_decay schedule warmup_steps warmup_ratio min_lr_ratio decay_ratio",
     },
-    "output.": {FREE: "dir save_every save_minutes keep keep_every resume export export_dtype report_to"},
+    "output.": {
+        FREE: "dir save_every save_minutes keep keep_every resume export export_dtype report_to samples sample_tokens"
+    },
     "estimate.": {FREE: "token_factor seq_chunks low_memory_interleave"},
 }
 """By each section's prefix. A key that is left out is fixed."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from hyper_parallel.config.classes import is_class_name
 from hyper_parallel.config.data import DataConfig
 from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import ModelConfig
@@ -59,7 +60,37 @@ class TrainConfig(Section):
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = Field(
         default=0, description="Seeds the order of rows, the held-out records, random weights and dropout."
     )
-    eval_every: PositiveInt | None = Field(default=None, description="Steps between evaluations. It needs `data.eval`.")
+    eval_every: PositiveInt | None = Field(
+        default=None, description="Steps between evaluations. It needs `data.eval` or `output.samples`."
+    )
+    best: str | None = Field(
+        default=None,
+        description="A metric of the evaluations, such as `eval_loss`. Its best checkpoint is kept, and exported. "
+        "Lower is better if the name ends in `loss`, and otherwise higher.",
+    )
+    patience: PositiveInt | None = Field(
+        default=None, description="Evaluations in a row without a better `best`, after which the run finishes."
+    )
+    callbacks: tuple[str, ...] = Field(default=(), description="Each is `package.module:Class`. See docs/python.md.")
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _list_callbacks(cls, value: Any) -> Any:
+        return _as_list(value)
+
+    @field_validator("callbacks")
+    @classmethod
+    def _refuse_other_than_classes(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in (each for each in names if not is_class_name(each)):
+            raise ConfigError(f"train.callbacks has {name!r}, which names no class. Write package.module:Class.")
+        return names
+
+    @model_validator(mode="after")
+    def _refuse_patience_without_effect(self) -> Self:
+        for key, example in (("best", "eval_loss"), ("eval_every", 100)):
+            if self.patience and getattr(self, key) is None:
+                raise ConfigError(f"{self.setting('patience')} needs train.{key}. Set train.{key}={example}, say.")
+        return self
 
     @field_validator("clip_norm", mode="before")
     @classmethod
@@ -132,11 +163,19 @@ class OutputConfig(Section):
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = Field(
         default=(), description="Where else metrics go: `tensorboard`, `wandb` or both."
     )
+    samples: tuple[str, ...] = Field(default=(), description="Prompts to complete at each evaluation.")
+    sample_tokens: PositiveInt = Field(default=64, description="The most tokens of such a completion.")
 
-    @field_validator("report_to", mode="before")
+    @field_validator("report_to", "samples", mode="before")
     @classmethod
-    def _list_reporters(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, str) else value
+    def _allow_one(cls, value: Any) -> Any:
+        return _as_list(value)
+
+    @model_validator(mode="after")
+    def _refuse_length_without_samples(self) -> Self:
+        if not self.samples and not self.is_default("sample_tokens"):
+            raise ConfigError(f"{self.setting('sample_tokens')} has no effect without output.samples. Remove it.")
+        return self
 
 
 class EstimateConfig(Section):
@@ -169,7 +208,7 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_evaluation_without_data(self) -> Self:
-        if self.train.eval_every is not None and self.data.eval is None:
+        if self.train.eval_every is not None and self.data.eval is None and not self.output.samples:
             raise ConfigError(
                 f"{self.train.setting('eval_every')} has nothing to evaluate. "
                 "Set data.eval to a source or to a share such as 0.02, or remove train.eval_every."
@@ -183,3 +222,7 @@ class RunConfig(Section):
             name, _, field = key.partition(".")
             config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: value})})
         return config
+
+
+def _as_list(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str) else value

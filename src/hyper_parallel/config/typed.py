@@ -62,7 +62,7 @@ def read_value(value: Any, key: str, kinds: Set[Any]) -> Any:
         return meanings[0]
     # Beside choices, a single word is a wrong one, and the commas of a text are a pattern's own.
     is_whole = any(isinstance(kind, str) for kind in kinds) and (str in kinds or word.isalpha())
-    if list in kinds and not (takes_section or is_whole or isinstance(value, bool)):
+    if list in kinds and not (takes_section or is_whole or key == "output.samples" or isinstance(value, bool)):
         return read_value([Plain(item.strip()) for item in value.strip("()").split(",")], key, kinds)
     if kinds & {int, float, Any} and (number := _number(word, key, kinds)) is not None:
         return number

@@ -12,7 +12,7 @@ from hyper_parallel.launch import slurm
 from hyper_parallel.launch.local_ranks import start_local_ranks
 from hyper_parallel.launch.messages import say
 from hyper_parallel.launch.rank import run_alone, run_rank
-from hyper_parallel.launch.rendezvous import meet_launchers
+from hyper_parallel.launch.rendezvous import rendezvous_of_launchers
 from hyper_parallel.network import use_loopback
 from hyper_parallel.platform import get_platform
 
@@ -70,7 +70,7 @@ def _start_on_this_host(entry_point: str, config: RunConfig, nproc: int | None, 
 def _start_on_each_host(entry_point: str, config: RunConfig, nproc: int | None) -> Any:
     nproc = _checked_nproc(nproc, config.parallel, hosts=int(os.environ["WORLD_SIZE"]))
     _warn_of_waste(nproc)
-    with meet_launchers(nproc, config.parallel.timeout_s) as host:
+    with rendezvous_of_launchers(nproc, config.parallel.timeout_s) as host:
         return start_local_ranks(entry_point, config, nproc, 0, host)
 
 

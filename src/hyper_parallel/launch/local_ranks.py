@@ -28,12 +28,12 @@ from hyper_parallel.errors import HyperParallelError, RunError, error_named
 from hyper_parallel.host import physical_cores
 from hyper_parallel.launch.messages import say
 from hyper_parallel.launch.rank import run_rank
+from hyper_parallel.launch.remedies import host_memory_advice
 from hyper_parallel.launch.rendezvous import HostInWorld
 from hyper_parallel.launch.signals import STOP_SIGNALS, StopRequest, aborted, stop_requests
 from hyper_parallel.launch.watchdog import death_of, unexpected
 from hyper_parallel.platform import get_platform
 from hyper_parallel.threads import in_background
-from hyper_parallel.trainer.out_of_memory import host_memory_advice
 
 _POLL_S = 0.05
 _LINGER_S = 3.0  # what the ranks get to exit by themselves, once one has

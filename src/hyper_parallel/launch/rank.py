@@ -13,7 +13,7 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import HyperParallelError
 from hyper_parallel.launch.collector import without_collector
 from hyper_parallel.launch.messages import show_messages
-from hyper_parallel.launch.rendezvous import meet
+from hyper_parallel.launch.rendezvous import rendezvous
 from hyper_parallel.launch.signals import STOP_SIGNALS, stop_requests
 from hyper_parallel.launch.slurm import check_device_binding
 from hyper_parallel.launch.watchdog import Announce, Watchdog
@@ -30,7 +30,7 @@ def run_alone(entry_point: str, config: RunConfig) -> Any:
     return result
 
 
-def run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None, announce: Announce) -> Any:
+def run_rank(entry_point: str, config: RunConfig, store_file: Path | None, announce: Announce) -> Any:
     """Once the ranks have met, this returns on all of them, or ends the process on all."""
 
     def tidy_and_announce(cause: HyperParallelError, is_speaker: bool) -> None:
@@ -38,7 +38,7 @@ def run_rank(entry_point: str, config: RunConfig, meeting_file: Path | None, ann
         if sys.__stdout__ and sys.__stdout__.isatty():  # the progress bar will not get to do it
             print(end=_SHOW_CURSOR, file=sys.__stdout__, flush=True)
 
-    store = meet(config.parallel.timeout_s, meeting_file)
+    store = rendezvous(config.parallel.timeout_s, store_file)
     watchdog = Watchdog(store, config.parallel.timeout_s, tidy_and_announce)
     with stop_requests(is_deferred=True, can_abort=False):  # while the rank ends, which its launcher may hasten
         try:

@@ -22,11 +22,11 @@ _STORE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
 _launch_time: float | None = None
 
 
-def meet(timeout_s: float, meeting_file: Path | None) -> dist.Store:
-    """Once all ranks have come, a store with nothing in it from before a restart. A `meeting_file` needs no port."""
+def rendezvous(timeout_s: float, store_file: Path | None) -> dist.Store:
+    """Once all ranks have come, a store with nothing in it from before a restart. A `store_file` needs no port."""
     global _launch_time
     rank, size = get_platform().get_rank(), get_platform().get_world_size()
-    with _shared_store(timeout_s, meeting_file) as shared:
+    with _shared_store(timeout_s, store_file) as shared:
         _launch_time = float(shared.compare_set("launch time", "", repr(time.time())))
         return dist.PrefixStore(_join_attempt(shared, rank) if rank else _open_attempt(shared, size, timeout_s), shared)
 
@@ -40,7 +40,7 @@ class HostInWorld(NamedTuple):
 
 
 @contextmanager
-def meet_launchers(nproc: int, timeout_s: float) -> Iterator[HostInWorld]:
+def rendezvous_of_launchers(nproc: int, timeout_s: float) -> Iterator[HostInWorld]:
     """For one launcher on each host, with torchrun's variables as if it were a rank. The first keeps the store open."""
     host, hosts = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     with _shared_store(timeout_s, None) as shared:

@@ -32,9 +32,11 @@ class _Interruption(KeyboardInterrupt):
 
 
 @contextmanager
-def stop_requests(*, is_deferred: bool, can_abort: bool = True) -> Iterator[StopRequest]:
+def stop_requests(
+    *, is_deferred: bool, can_abort: bool = True, request: StopRequest | None = None
+) -> Iterator[StopRequest]:
     """Raise `RunStopped` at a stop signal, or if `is_deferred` only note it. A second Ctrl-C raises `Aborted`."""
-    request = StopRequest()
+    request = request or StopRequest()
 
     def handle(number: int, _frame: object) -> None:
         is_first = request.signal is None

@@ -2,21 +2,20 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from hyper_parallel.launch.messages import say
-from hyper_parallel.trainer.callbacks.reporters import Report
-from hyper_parallel.trainer.loop import Metrics
+from hyper_parallel.trainer.step import Metrics
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def progress(steps_done: int, total_steps: int) -> Iterator[Report]:
+def progress(steps_done: int, total_steps: int) -> Iterator[Callable[[Metrics], None]]:
     started = time.monotonic()
 
     def status(metrics: Metrics) -> str:

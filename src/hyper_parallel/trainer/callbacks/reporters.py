@@ -1,18 +1,69 @@
-"""Where each step's metrics go, besides the terminal."""
+"""Where each step's metrics go, and the samples of each evaluation."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from textwrap import indent
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
 
 from hyper_parallel.config import RunConfig
+from hyper_parallel.core.collectives import all_ranks, reduce_over
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.trainer.loop import Metrics
-from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.auto import Forecast
+from hyper_parallel.trainer.callbacks.base import Callback, LockstepCallback
+from hyper_parallel.trainer.callbacks.progress import progress
+from hyper_parallel.trainer.preparation import Preparation
 from hyper_parallel.trainer.state.resume import Start
+from hyper_parallel.trainer.step import Metrics
 
-Report = Callable[[Metrics], None]
+
+class Reporter(NamedTuple):
+    metrics: Callable[[Metrics], object]
+    samples: Callable[[int, list[dict[str, str]]], object] = lambda _step, _samples: None
+
+
+class Usage(LockstepCallback):
+    """Adds what the step has made of the devices."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._at_peak_s = forecast.at_peak_s
+
+    def on_step(self, run: Any, metrics: Metrics) -> None:
+        own = torch.tensor(get_platform().peak_memory_bytes(), device="cpu")
+        metrics["peak_memory_gib"] = reduce_over(own, all_ranks(), dist.ReduceOp.MAX).item() / 2**30
+        if self._at_peak_s:
+            metrics["mfu"] = self._at_peak_s * metrics["tokens_per_s"]
+
+
+class Reporting(Callback):
+    """Only the first rank has reporters. Closing `outlets` closes them."""
+
+    def __init__(self, prepared: Preparation, start: Start, total_steps: int) -> None:
+        self._prepared, self._start, self._total_steps = prepared, start, total_steps
+        self.outlets = ExitStack()
+        self._reporters: list[Reporter] = []
+
+    def on_start(self, run: Any) -> None:
+        if dist.get_rank() == 0:
+            extras = {"tensorboard": _tensorboard, "wandb": _wandb}
+            wanted = [_files, *map(extras.__getitem__, dict.fromkeys(self._prepared.config.output.report_to))]
+            self._reporters = [self.outlets.enter_context(each(self._prepared, self._start)) for each in wanted]
+            self._reporters.append(Reporter(self.outlets.enter_context(progress(self._start.step, self._total_steps))))
+
+    def on_step(self, run: Any, metrics: Metrics) -> None:
+        for reporter in self._reporters:
+            reporter.metrics({name: value for name, value in metrics.items() if name != "samples"})
+
+    def on_evaluate(self, run: Any, metrics: Metrics) -> None:
+        for reporter in self._reporters if "samples" in metrics else ():
+            reporter.samples(metrics["step"], metrics["samples"])
 
 
 def check_reporters(config: RunConfig) -> None:
@@ -21,49 +72,58 @@ def check_reporters(config: RunConfig) -> None:
             raise ConfigError(f"output.report_to names {name}, which is not installed. Run: pip install {name}")
 
 
-def reporters(config: RunConfig, folder: RunFolder, start: Start) -> list[AbstractContextManager[Report]]:
-    extras = {"tensorboard": _tensorboard, "wandb": _wandb}
-    wanted = dict.fromkeys(config.output.report_to)
-    return [_metrics_file(folder), *(extras[name](config, folder, start) for name in wanted)]
+@contextmanager
+def _files(prepared: Preparation, _start: Start) -> Iterator[Reporter]:
+    yield Reporter(
+        # JSON has no NaN, so what is not a number is null.
+        lambda metrics: _append(prepared.folder.metrics_file, [dict.fromkeys(metrics) | _defined(metrics)]),
+        lambda step, samples: _append(prepared.folder.samples_file, ({"step": step} | each for each in samples)),
+    )
 
 
 @contextmanager
-def _metrics_file(folder: RunFolder) -> Iterator[Report]:
-    def report(metrics: Metrics) -> None:
-        try:
-            with folder.metrics_file.open("a", encoding="utf-8") as file:
-                # JSON has no NaN, so what is not a number is null.
-                file.write(json.dumps(dict.fromkeys(metrics) | _numbers(metrics)) + "\n")
-        except OSError as error:
-            raise RunError(f"{folder.metrics_file} cannot be written to: {error.strerror}.") from None
-
-    yield report
-
-
-@contextmanager
-def _tensorboard(_config: RunConfig, folder: RunFolder, start: Start) -> Iterator[Report]:
+def _tensorboard(prepared: Preparation, start: Start) -> Iterator[Reporter]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=start.step + 1) as writer:
+    def report(metrics: Metrics) -> None:
+        for name, value in _defined(metrics).items():
+            if name not in ("step", "time"):
+                add: Any = writer.add_text if isinstance(value, str) else writer.add_scalar
+                add(name, value, metrics["step"], walltime=metrics["time"])
 
-        def report(metrics: Metrics) -> None:
-            for name, value in _numbers(metrics).items():
-                if name not in ("step", "time"):
-                    writer.add_scalar(name, value, metrics["step"], walltime=metrics["time"])
+    def show(step: int, samples: list[dict[str, str]]) -> None:
+        for number, each in enumerate(samples):  # indented, so that none of it is taken for Markdown
+            writer.add_text(f"samples/{number}", indent(f"{each['prompt']}\n---\n{each['completion']}", "    "), step)
 
-        yield report
+    with SummaryWriter(str(prepared.folder.path / "tensorboard"), purge_step=start.step + 1) as writer:
+        yield Reporter(report, show)
 
 
 @contextmanager
-def _wandb(config: RunConfig, folder: RunFolder, start: Start) -> Iterator[Report]:
+def _wandb(prepared: Preparation, start: Start) -> Iterator[Reporter]:
     import wandb
 
-    with wandb.init(
-        id=start.state.lineage.run_id, resume="allow", name=folder.path.resolve().name, dir=folder.path
-    ) as run:
-        run.config.update(config.model_dump(mode="json"), allow_val_change=True)  # the layout may have changed
-        yield lambda metrics: run.log(_numbers(metrics), step=metrics["step"])
+    def show(step: int, samples: list[dict[str, str]]) -> None:
+        table = wandb.Table(["prompt", "completion"], [[each["prompt"], each["completion"]] for each in samples])
+        run.log({"samples": table}, step=step)
+
+    path = prepared.folder.path
+    with wandb.init(id=start.state.lineage.run_id, resume="allow", name=path.resolve().name, dir=path) as run:
+        run.config.update(prepared.config.model_dump(mode="json"), allow_val_change=True)  # the layout may have changed
+        yield Reporter(lambda metrics: run.log(_defined(metrics), step=metrics["step"]), show)
 
 
-def _numbers(metrics: Metrics) -> Metrics:
-    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+def _append(path: Path, lines: Iterable[Metrics]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+    except OSError as error:
+        raise RunError(f"{path} cannot be written to: {error.strerror}.") from None
+
+
+def _defined(metrics: Metrics) -> Metrics:
+    return {
+        name: value
+        for name, value in metrics.items()
+        if isinstance(value, str) or (value is not None and math.isfinite(value))
+    }

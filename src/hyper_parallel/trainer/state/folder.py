@@ -17,7 +17,7 @@ from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, RUN_SUBFO
 from hyper_parallel.config import RunConfig, dump_config
 from hyper_parallel.disk import delete, replace_text
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.trainer.lock import lock_folder, sign
+from hyper_parallel.trainer.state.lock import lock_folder, sign
 from hyper_parallel.trainer.state.records import RunRecord
 
 
@@ -27,6 +27,7 @@ class RunFolder:
         self.path = Path(config.output.dir)
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.samples_file = self.path / "samples.jsonl"
         self.model = self.path / "model"
         self.last_weights = self.path / LAST_WEIGHTS
         self.checkpoints = Series(self.path / RUN_SUBFOLDER)
@@ -61,8 +62,8 @@ class RunFolder:
             raise ConfigError(
                 f"{self._record_file} is not a run's record. Move it, or choose another folder."
             ) from None
-        if record.stage == "exporting" and (self.has_model() or self.final_checkpoint()):  # nothing is left to train
-            record.stage = "finished"
+        if record.stage == "exporting" and (self.has_model() or record.best_step or self.final_checkpoint()):
+            record.stage = "finished"  # nothing is left to train
         return record.model_dump()
 
     def newest_checkpoint(self) -> Path | None:
@@ -80,6 +81,13 @@ class RunFolder:
             if last_step in self.checkpoints.steps():
                 return self.checkpoints.path_of(last_step)
         return None
+
+    def exported_checkpoint(self) -> Path | None:
+        """For a run that has trained to its end: the one with the weights that it exports."""
+        best_step = (self.read_record() or {}).get("best_step")
+        if best_step is None:
+            return self.final_checkpoint()
+        return self.checkpoints.path_of(best_step) if best_step in self.checkpoints.steps() else None
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
@@ -132,19 +140,17 @@ class RunFolder:
                 delete(_previous(result))
                 result.rename(_previous(result))
             self.write_record(record)
-            self._trim_metrics(kept_steps, is_branch)
+            _trim(self.metrics_file, kept_steps, is_branch)
+            if self.samples_file.exists():  # a run that starts anew completes its prompts at step 0 again
+                _trim(self.samples_file, kept_steps or -1, is_branch)
             replace_text(self.config_file, dump_config(config))
 
     def write_record(self, record: RunRecord) -> None:
         with self._writing():
             replace_text(self._record_file, record.model_dump_json(indent=2) + "\n")
 
-    def _trim_metrics(self, steps: int, keeps_copy: bool) -> None:
-        text = self.metrics_file.read_text(encoding="utf-8", errors="replace") if self.metrics_file.exists() else ""
-        kept = "".join(takewhile(lambda line: _is_up_to(line, steps), text.splitlines(keepends=True)))
-        if keeps_copy and kept != text:
-            replace_text(self.path / "metrics.previous.jsonl", text)
-        replace_text(self.metrics_file, kept)
+    def update_record(self, **values: Any) -> None:
+        self.write_record(RunRecord(**(self.read_record() or {}) | values))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -159,6 +165,14 @@ class RunFolder:
 
 def _previous(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.previous")
+
+
+def _trim(file: Path, steps: int, keeps_copy: bool) -> None:
+    text = file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
+    kept = "".join(takewhile(lambda line: _is_up_to(line, steps), text.splitlines(keepends=True)))
+    if keeps_copy and kept != text:
+        replace_text(file.with_suffix(".previous.jsonl"), text)
+    replace_text(file, kept)
 
 
 def _is_up_to(line: str, step: int) -> bool:

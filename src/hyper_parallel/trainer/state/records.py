@@ -16,6 +16,16 @@ class Lineage(BaseModel):
     """The path in `output.resume` that this line of checkpoints started from."""
 
 
+class BestSoFar(BaseModel):
+    """Of `train.best`."""
+
+    step: int
+    value: float
+    measured_on: str
+    """Values can be compared only while this stays the same."""
+    evaluations_since: int = 0
+
+
 class RunState(BaseModel):
     """A checkpoint's `state`. With the step, it also gives the learning rate."""
 
@@ -27,6 +37,9 @@ class RunState(BaseModel):
     degrees: dict[str, int] | None = None
     """Of the layout that the saved random generators belong to."""
     precision: str | None = None
+    best: BestSoFar | None = None
+    callbacks: dict[str, Any] = {}
+    """The states of the user's."""
 
 
 class RunRecord(BaseModel):
@@ -37,3 +50,5 @@ class RunRecord(BaseModel):
     export_dtype: str | None
     """`None` if it does not export."""
     stage: Literal["training", "exporting", "finished"] = "training"
+    best_step: int | None = None
+    """With `train.best`, once it has trained to its end."""

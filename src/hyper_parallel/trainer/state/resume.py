@@ -129,7 +129,7 @@ class StartFinder:
 
     def _check_export(self, record: RunRecord) -> None:
         def can_export_again() -> bool:
-            return not self._folder.has_model() and self._folder.final_checkpoint() is not None
+            return not self._folder.has_model() and self._folder.exported_checkpoint() is not None
 
         is_changed = self._output.export and record.export_dtype != self._output.export_dtype
         if is_changed and not on_first_rank(can_export_again, self._group):

@@ -1,0 +1,106 @@
+"""The objective's loss and metrics on the held-out rows."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.batch import Batch
+from hyper_parallel.data import Rows
+from hyper_parallel.distributed import forward_backward, plan_of
+from hyper_parallel.distributed.step.api import totals_of
+from hyper_parallel.distributed.step.loss import STEP_METRICS
+from hyper_parallel.objectives import Objective, Outputs
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.callbacks.base import LockstepCallback
+from hyper_parallel.trainer.callbacks.hooks import Hooks
+from hyper_parallel.trainer.loop import TrainingLoop
+from hyper_parallel.trainer.prefetch import MicroBatches
+from hyper_parallel.trainer.preparation import Preparation
+from hyper_parallel.trainer.step import Metrics, refuse_run_metrics
+
+logger = logging.getLogger(__name__)
+
+_MICRO_BATCHES_AT_ONCE = 16  # on each rank
+
+Totals = Mapping[str, float]
+
+
+class Evaluation(LockstepCallback):
+    def __init__(self, loop: TrainingLoop, hooks: Hooks) -> None:
+        self._loop, self._hooks = loop, hooks
+
+    def before_training(self, run: Any) -> None:
+        metrics: Metrics = {"step": 0}
+        self.on_step(run, metrics)
+        if "eval_loss" in metrics:
+            logger.info("Held-out loss before training: %.4f", metrics["eval_loss"])
+        self._loop.check_held_out(metrics)
+
+    def on_step(self, run: Any, metrics: Metrics) -> None:
+        prepared = self._loop.prepared
+        if self._loop.is_evaluation_due and prepared.evaluates:
+            metrics |= held_out_metrics(prepared, self._loop.model)
+            self._hooks.call("on_evaluate", run, metrics)
+
+
+def held_out_metrics(prepared: Preparation, model: nn.Module) -> Metrics:
+    """Call on every rank. They are what one step on all held-out rows would give, and with several sources on each."""
+    sets, objective = prepared.data.evaluation, prepared.objective
+    totals, overall = {name: Counter[str]() for name in sets}, Counter[str]()
+    sums = defaultdict[str, float](float)
+    with evaluating(model):
+        for name, rows in sets.items():
+            for micro_batches in _portions(prepared, model, rows):
+                totals[name].update(totals_of(model, micro_batches, objective))
+            overall.update(totals[name])
+        for name, rows in sets.items():
+            scoring = _AlsoBySource(objective, name, dict(totals[name])) if len(sets) > 1 else objective
+            for micro_batches in _portions(prepared, model, rows):
+                metrics: Metrics = {}
+                loss = forward_backward(model, micro_batches, metrics, objective=scoring, totals=dict(overall))
+                refuse_run_metrics(metrics)
+                shares = {"loss": loss} | {key: each for key, each in metrics.items() if key not in STEP_METRICS}
+                for key, share in shares.items():
+                    sums[f"eval_{key}"] += share.item()
+    return dict(sums)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """It leaves the model's mode and the random generators as they were."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), get_platform().seeded(0):
+            yield
+    finally:
+        model.train(was_training)
+
+
+def _portions(prepared: Preparation, model: nn.Module, rows: Rows) -> Iterator[MicroBatches]:
+    """This rank's share, a few micro-batches at a time."""
+    plan = plan_of(model)
+    at_once = _MICRO_BATCHES_AT_ONCE * prepared.config.train.micro_batch * plan.data_ranks
+    for start in range(0, len(rows), at_once):
+        own = range(len(rows))[start:][:at_once][plan.data_rank(get_platform().get_rank()) :: plan.data_ranks]
+        yield prepared.micro_batches([rows[number] for number in own])
+
+
+class _AlsoBySource(Objective):
+    """Adds `loss/SOURCE` and so on, under that source's own totals, so that one forward serves for both."""
+
+    def __init__(self, objective: Objective, source: str, totals: Totals) -> None:
+        self._objective, self._source, self._totals = objective, source, totals
+        self.needs, self.is_separable = objective.needs, objective.is_separable
+        self.token_fields, self.document_fields = objective.token_fields, objective.document_fields
+
+    def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> tuple[Tensor, Metrics]:
+        results = (self._objective.loss(outputs, batch, each) for each in (totals, self._totals))
+        (share, metrics), (own, own_metrics) = (each if isinstance(each, tuple) else (each, {}) for each in results)
+        apart = {f"{name}/{self._source}": value for name, value in {**own_metrics, "loss": own}.items()}
+        return share, {**metrics, **apart}

@@ -1,0 +1,161 @@
+"""All that is settled before a run's first step: its settings, data, model and folder."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from hyper_parallel.blueprint import DTYPES, Blueprint, resolve_auto
+from hyper_parallel.checkpoint.description import Description
+from hyper_parallel.checkpoint.export import export_bytes
+from hyper_parallel.checkpoint.saved import Checkpoint
+from hyper_parallel.config import RunConfig
+from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.patience import on_first_rank_outside_timeout, outside_timeout
+from hyper_parallel.data import Row, collate, frozen_end_token_warning, load_tokenizer, prepare_on_ranks
+from hyper_parallel.data.fetch import fetch_on_ranks
+from hyper_parallel.distributed import plan_of
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.launch.hangs import name_ranks
+from hyper_parallel.launch.rendezvous import launch_time
+from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
+from hyper_parallel.objectives.base import check_declarations
+from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.auto import fit_to_devices
+from hyper_parallel.trainer.out_of_memory import Expectation
+from hyper_parallel.trainer.prefetch import MicroBatches
+from hyper_parallel.trainer.state.folder import RunFolder
+from hyper_parallel.trainer.state.records import RunRecord
+from hyper_parallel.trainer.state.resume import Start, StartFinder
+
+logger = logging.getLogger(__name__)
+
+
+class Preparation:
+    """Make it on every rank, and call it on every rank."""
+
+    def __init__(self, expectation: Expectation, dataset: Any) -> None:
+        given, self._expectation = expectation.config, expectation
+        self.objective, self.objective_name = _named_objective(given, expectation.objective)
+        self.launch_time = on_first_rank_outside_timeout(launch_time)
+        self._is_batch_auto = given.train.global_batch == "auto"
+        config = resolve_auto(given, get_platform())
+        if config.data.streaming and not config.train.steps:
+            raise ConfigError("data.streaming=true needs train.steps, because a stream's length is unknown. Set it.")
+        self.folder = RunFolder(config)
+        on_first_rank_outside_timeout(self.folder.check)
+        config, self.forecast = fit_to_devices(config, self.objective)
+        expectation.config, expectation.peaks_gib = config, self.forecast.peaks_gib
+        fetch_on_ranks(config)
+        self.blueprint, self.tokenizer = outside_timeout(
+            lambda: (Blueprint.of(config), load_tokenizer(config.model, config.data))
+        )
+        self.data = prepare_on_ranks(
+            config.data,
+            self.tokenizer,
+            vocab_size=self.blueprint.text_config.vocab_size,
+            seed=config.train.seed,
+            token_fields=self.objective.token_fields,
+            document_fields=self.objective.document_fields,
+            dataset=dataset,
+        )
+        self.blueprint.check_length(self.data.longest_row)
+        if warning := frozen_end_token_warning(self.blueprint.model, self.tokenizer, self.data.end_token_ids):
+            logger.warning("%s", warning)
+        export_dtype = DTYPES.get(config.output.export_dtype)
+        self.description = Description(
+            self.blueprint.source, config.model.lora, self.tokenizer, export_dtype, self.data.end_token_ids
+        )
+
+    @property
+    def config(self) -> RunConfig:
+        """With what `auto` has chosen."""
+        return self._expectation.config
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.data.evaluation or self.config.output.samples)
+
+    @property
+    def takes_checkpoints(self) -> bool:
+        train, output = self.config.train, self.config.output
+        return bool(output.save_every or output.save_minutes or output.keep_every or train.max_minutes or train.best)
+
+    def find_start(self) -> Start | None:
+        """It locks the folder. `None` if the run has finished."""
+        on_first_rank_outside_timeout(self.folder.lock)
+        config = self.config.with_values({"objective.name": self.objective_name})
+        start = StartFinder(config, self.folder, self.data.description, self._is_batch_auto).find(self.launch_time)
+        if start:
+            self._expectation.config = self.config.with_values({"train.global_batch": start.global_batch})
+        return start
+
+    def build_model(self, checkpoint: Checkpoint | None, will_train: bool = True) -> nn.Module:
+        if compiles := will_train and self.forecast.compiling_pays(self.config, self.data):
+            logger.info("auto chose train.compile=true, so the first step takes a minute or so.")
+        model = self.blueprint.build(checkpoint, tries_compiling=compiles)
+        self.description.give_generation_config(model)
+        return model
+
+    def micro_batches(self, rows: Sequence[Row]) -> MicroBatches:
+        size = self.config.train.micro_batch
+        batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        for batch in () if self.config.data.packing else batches:
+            del batch["position_ids"]  # without them, rows are known to be whole, and take the plain causal kernel
+        return list(batches)
+
+    def describe(self, model: nn.Module, start: Start, total_steps: int) -> None:
+        plan, train = plan_of(model), self.config.train
+        total = sum(math.prod(each.shape) for each in plan.parameters.values())
+        trainable = sum(math.prod(each.shape) for each in plan.parameters.values() if each.trainable)
+        logger.info(
+            f"{plan.architecture}: {total:,} parameters, {trainable:,} of them trained, in {train.precision} "
+            f"on {plan.world_size} x {get_platform().device_type} ({plan.summary})."
+        )
+        logger.info(f"Data: {self.data.summary} Steps: {total_steps:,}, of {train.global_batch} rows.")
+        for note in self.data.notes:
+            logger.info("%s", note)
+        if start.checkpoint:
+            logger.info("Resuming after step %d, from %s.", start.step, start.checkpoint.folder)
+            if start.state.precision != train.precision:
+                logger.warning("It was saved in %s, and goes on in %s.", start.state.precision, train.precision)
+
+    def start_folder(self, model: nn.Module, start: Start) -> None:
+        """Until this call, the run has changed nothing there."""
+        output = self.config.output
+        record = RunRecord(
+            lineage=start.state.lineage,
+            launch_time=self.launch_time,
+            export_dtype=output.export_dtype if output.export else None,
+        )
+        room = export_bytes(model, self.description) if output.export else 0
+        checkpoint = start.checkpoint.folder if start.checkpoint else None
+        on_first_rank_outside_timeout(
+            lambda: self.folder.start(self.config, record, checkpoint, start.step, start.is_branch, room)
+        )
+        if self.takes_checkpoints:
+            sees_it = gather_json(self.folder.config_file.exists(), dist.group.WORLD)
+            if blind := [rank for rank, sees in enumerate(sees_it) if not sees]:
+                raise ConfigError(
+                    f"{name_ranks(blind)} cannot see {output.setting('dir')}, and every rank writes its part of a "
+                    "checkpoint. Choose a folder that all hosts share, or train without: output.save_minutes=null."
+                )
+
+
+def _named_objective(config: RunConfig, given: Objective | None) -> tuple[Objective, str]:
+    """The name is what a resume compares."""
+    if given is None:
+        return objective_for(config.objective), config.objective.name
+    if not config.objective.is_default("name"):
+        raise ConfigError(f"The run was given an objective, but has {config.objective.setting('name')} too. Drop one.")
+    check_declarations(given)
+    public = sorted((name, value) for name, value in vars(given).items() if not name.startswith("_"))
+    plain = ", ".join(f"{name}={value!r}" for name, value in public if _is_plain(value))
+    return given, "sft" if type(given) is CrossEntropy else f"{type(given).__qualname__}({plain})"
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
