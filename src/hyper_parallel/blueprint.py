@@ -32,6 +32,7 @@ from hyper_parallel.models.build import (
     read_model_config,
 )
 from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import Platform
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def resolve_auto(config: RunConfig, platform: Platform) -> RunConfig:
 
 def plan_for(config: RunConfig, world_size: int) -> Plan:
     """The plan that a run on accelerators would have, from the model's config alone."""
+    objective_for(config.objective)  # it has no say in the plan, but must exist
     planner = ShardingPlanner(config.parallel, world_size, config.memory)
     model = build_described(config.model, DTYPES.get(config.train.precision, torch.bfloat16))
     _check(config, model)

@@ -45,6 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
         if config is None or action == "clean":
             answer, text = _clean(out, arguments.force)
         else:
+            from hyper_parallel.objectives import objective_for
+
+            objective_for(config.objective)  # a bundle serves any, but it must exist
             answer, text = (_generate if action == "generate" else _check)(config, out, arguments)
     if arguments.json:
         print_json(answer)

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ TOLERANCE = 1e-4
 
 _NOISE_FLOOR = 1e-3
 """A gradient below this share of the largest is measured against that share, as it may be rounding noise alone."""
+_CANCELLED = 0.1
+"""A sum with both signs is measured against at least this, since near zero it is the rounding of its terms."""
 _TIMES_STOCK = 3
 _FAULT = 0.1  # what must be found in bf16
 _MOSTLY_NOISE = 0.25
@@ -27,6 +30,9 @@ class StepOutcome(NamedTuple):
     loss: float
     gradients: Mapping[str, list[Tensor]]
     """Whole, and on the host. Where a gradient has replicas, the lowest and the highest of their values."""
+    metrics: Mapping[str, float] = MappingProxyType({})
+    may_cancel: bool = False
+    """Whether the loss may be a sum of terms with both signs."""
 
 
 class _Error(NamedTuple):
@@ -46,11 +52,14 @@ class Allowance:
     def __init__(self, exact: StepOutcome) -> None:
         self._exact = exact
         self.loss = 0.0
+        self.metrics: defaultdict[str, float] = defaultdict(float)
         self.distances: defaultdict[str, float] = defaultdict(float)
         self.scales: defaultdict[str, float] = defaultdict(float)
 
     def include(self, rounded: StepOutcome) -> None:
         self.loss = max(self.loss, _loss_error(rounded, self._exact))
+        for name in self._exact.metrics:
+            self.metrics[name] = max(self.metrics[name], _metric_error(rounded, self._exact, name))
         for name in self._exact.gradients:
             self.distances[name] = max(self.distances[name], _distance(rounded, self._exact, name))
             self.scales[name] = max(self.scales[name], _scale_error(rounded, self._exact, name))
@@ -60,7 +69,9 @@ def compare(
     step: StepOutcome, exact: StepOutcome, allowance: Allowance | None, precision: str, strategy: str
 ) -> StepComparison:
     """`exact` is the stock model's step in fp32. A `step` in bf16 needs an `allowance`, and one in fp32 may have it."""
-    floor = _NOISE_FLOOR * max(_norm(gradient) for (gradient,) in exact.gradients.values())
+    largest = _largest([0.0, *(_norm(gradient) for (gradient,) in exact.gradients.values())])
+    has_gradient = 0 < largest < math.inf
+    floor = _NOISE_FLOOR * largest if has_gradient else 1.0
     sizes = {name: max(_norm(_of(exact, name)), floor) for name in (*exact.gradients, *step.gradients)}
     loss_limit, unresolved = TOLERANCE, []
     if allowance is None:
@@ -76,8 +87,15 @@ def compare(
         resolved = {each.parameter for each in errors if each.measure == "scale" and each.size + each.limit < _FAULT}
         unresolved = [name for name in sizes if name not in resolved and _norm(_of(exact, name)) > _ZERO * floor]
     worst, loss_error = max(errors, key=lambda error: error.share_of_limit), _loss_error(step, exact)
+    names = exact.metrics.keys() | step.metrics.keys() if precision == "fp32" else ()  # in bf16 an accuracy may jump
+    metric_errors = {name: _metric_error(step, exact, name) for name in sorted(names)}
+    of_stock = allowance.metrics if allowance else {}
+    wrong = [n for n, error in metric_errors.items() if not error <= max(TOLERANCE, _TIMES_STOCK * of_stock.get(n, 0))]
     return StepComparison(
-        ok=loss_error <= loss_limit and worst.share_of_limit <= 1,
+        ok=has_gradient and loss_error <= loss_limit and worst.share_of_limit <= 1 and not wrong,
+        has_gradient=has_gradient,
+        metric_errors=metric_errors,
+        wrong_metrics=wrong,
         precision=precision,
         loss_error=loss_error,
         loss_tolerance=loss_limit,
@@ -123,7 +141,13 @@ def _largest(values: list[float]) -> float:
 
 
 def _loss_error(step: StepOutcome, exact: StepOutcome) -> float:
-    return abs(step.loss - exact.loss) / abs(exact.loss)
+    return abs(step.loss - exact.loss) / max(abs(exact.loss), _CANCELLED * exact.may_cancel)
+
+
+def _metric_error(step: StepOutcome, exact: StepOutcome, name: str) -> float:
+    own, stock = (each.metrics.get(name, 0.0) for each in (step, exact))
+    is_same = own == stock or (math.isnan(own) and math.isnan(stock))
+    return 0.0 if is_same else abs(own - stock) / max(abs(stock), _CANCELLED)
 
 
 def _of(exact: StepOutcome, name: str) -> Tensor:

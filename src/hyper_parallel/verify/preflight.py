@@ -31,11 +31,12 @@ from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.build import build_on_meta, load_model_config
 from hyper_parallel.models.shrink import Keep
 from hyper_parallel.models.structure import ordinary_tokens, random_tokens
-from hyper_parallel.objectives import Objective
+from hyper_parallel.objectives import Objective, objective_for
+from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
 from hyper_parallel.verify.reference import load_stock, save_perturbed
-from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows
+from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, with_made_up_fields
 from hyper_parallel.verify.trial import Trial
 from hyper_parallel.verify.verdict import describe
 
@@ -56,7 +57,10 @@ _FROM_THE_DEVICE = re.compile(
 
 
 def check_before_training(config: RunConfig, model: nn.Module, objective: Objective | None = None) -> None:
-    """Call on every rank, with the run's `model`. It raises on all if the step differs from the stock model's."""
+    """Call on every rank, with the run's `model`. It raises on all if the step differs from the stock model's.
+
+    Both sides would share the objective's formula, so a stand-in checks as much. It needs no data, and has no state.
+    """
     platform = get_platform()
     if not (platform.is_accelerator if config.train.check == "auto" else config.train.check):
         return
@@ -65,6 +69,7 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
     config = config.with_values({"train.compile": False, "train.micro_batch": min(config.train.micro_batch, 2)})
     with platform.seeded(0), _quiet(), leaving_no_verdicts():
         trial = Trial.of(config, load_model_config(config.model), Bundle(config) if config.model.generated else None)
+        trial = replace(trial, objective=stand_in_for(objective or objective_for(config.objective)))
         record = _record_of(trial, model)
         if on_first_rank(lambda: os.path.exists(record), world):  # noqa: PTH110  # `Path.exists` may raise
             logger.info("train.check: this machine and plan have passed before.")
@@ -75,7 +80,8 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
             return
         try:
             with replace(trial, allows_for_sensitivity=True).shrunk(keep).stored() as small:
-                found = small.compare(dealt_rows(config, ordinary_tokens(small.model_config)), config.train.precision)
+                rows = dealt_rows(config, ordinary_tokens(small.model_config))
+                found = small.compare(with_made_up_fields(rows, small.objective), config.train.precision)
         except Exception as error:
             error.add_note("This was the shrunk model's step before training. train.check=false leaves it out.")
             raise
@@ -155,6 +161,7 @@ def _record_of(trial: Trial, model: nn.Module) -> Path:
     machines = gather_json(_digest(own), dist.group.WORLD, only_to_first=True)
     plan = config.model_dump(mode="json", include=_PLAN_KEYS)
     del plan["parallel"]["timeout_s"]
+    plan["objective"] = [sorted(trial.objective.needs), trial.objective.is_separable]
     code = [path.stat().st_mtime for path in sorted(package.rglob("*.py"))] if machines else None  # of a checkout too
     known = [machines, plan, code, trial.model_config.to_json_string(), trial.bundle and trial.bundle.file_digest]
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hyper-parallel/checks" / _digest(known)

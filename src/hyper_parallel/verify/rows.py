@@ -1,19 +1,27 @@
 """The rows that both sides of a comparison run."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 import numpy as np
 
+from hyper_parallel.batch import Batch
 from hyper_parallel.config import RunConfig
-from hyper_parallel.data import IGNORE, PreparedData, Row
+from hyper_parallel.data import IGNORE, PreparedData, Row, collate
+from hyper_parallel.errors import ObjectiveError
+from hyper_parallel.objectives import Objective, Outputs
 
 SHORT_ROW = 96
+_SHORT_DOCUMENT = 8
 _DIFFERENT_SHARES = 3
 _MOST_SUMMED_IN_BF16 = 32
 
 
-def row_count(config: RunConfig) -> int:
-    """Enough for accumulation, for a full pipeline, and for ranks with unequal numbers of rows."""
+def row_count(config: RunConfig, is_separable: bool) -> int:
+    """Enough for accumulation and a full pipeline. Ranks get unequal numbers, unless rows may belong together."""
     strategy = config.parallel
-    return config.train.micro_batch * strategy.dp_replicate * int(strategy.dp_shard) * strategy.pp + 1
+    at_once = config.train.micro_batch * strategy.dp_replicate * int(strategy.dp_shard)
+    return at_once * strategy.pp + (1 if is_separable else at_once)
 
 
 def first_rows(data: PreparedData, count: int) -> list[Row]:
@@ -42,13 +50,66 @@ def synthetic_rows(count: int, length: int, tokens: np.ndarray, is_packed: bool 
     return rows
 
 
-def shortened(row: Row, length: int, tokens: np.ndarray) -> Row:
-    """For a shrunk model: the stretch of `row` that ends with its last label, in that model's vocabulary."""
-    is_labelled = row.shift_labels != IGNORE
-    end = int(np.flatnonzero(is_labelled)[-1]) + 2 if is_labelled.any() else len(row)
-    kept = slice(max(0, end - length), end)
-    positions = np.minimum(row.position_ids[kept], np.arange(len(row.position_ids[kept])))
-    return _labelled(tokens[row.input_ids[kept] % len(tokens)], positions, is_labelled[kept])
+def with_made_up_fields(rows: Sequence[Row], objective: Objective) -> list[Row]:
+    """Values that can be weights, rewards or probabilities. A row that is there several times stays one object."""
+    random = np.random.default_rng(0)
+
+    def drawn(names: Sequence[str], size: int) -> dict[str, np.ndarray]:
+        return {name: random.uniform(0.1, 1, size).astype(np.float32) for name in names}
+
+    def filled(row: Row) -> Row:
+        by_document = drawn(objective.document_fields, len(places_by_document(row)))
+        return replace(row, token_fields=drawn(objective.token_fields, len(row)), document_fields=by_document)
+
+    made = {row: filled(row) for row in dict.fromkeys(rows)}
+    return [made[row] for row in rows]
+
+
+def shortened(row: Row, length: int, tokens: np.ndarray, keeps_documents: bool = False) -> Row:
+    """For a shrunk model: the stretch of `row`, or of each document, that ends with its last label, in `tokens`."""
+    stretches, kept = places_by_document(row) if keeps_documents else [np.arange(len(row))], []
+    length = max(length // len(stretches), min(length, _SHORT_DOCUMENT))
+    for places in stretches:
+        labelled = places[row.shift_labels[places] != IGNORE]
+        kept.append((places[places <= labelled[-1] + 1] if len(labelled) else places)[-length:])
+    cut = tokens_at(row, kept)
+    input_ids = tokens[cut.input_ids % len(tokens)]
+    labels = _labelled(input_ids, cut.position_ids, cut.shift_labels != IGNORE).shift_labels
+    return replace(cut, input_ids=input_ids, shift_labels=labels)
+
+
+def places_by_document(row: Row) -> list[np.ndarray]:
+    return np.split(np.arange(len(row)), np.flatnonzero(row.position_ids == 0)[1:])
+
+
+def tokens_at(row: Row, stretches: Sequence[np.ndarray]) -> Row:
+    """These stretches end to end, with their fields. Each starts a document."""
+    places = np.concatenate(stretches)
+    positions = np.concatenate([np.minimum(row.position_ids[each], np.arange(len(each))) for each in stretches])
+    documents = np.cumsum(row.position_ids == 0)[places[positions == 0]] - 1
+    by_token = {name: values[places] for name, values in row.token_fields.items()}
+    by_document = {name: values[documents] for name, values in row.document_fields.items()}
+    return Row(row.input_ids[places], row.shift_labels[places], positions, by_token, by_document)
+
+
+def batch_of(rows: Sequence[Row], objective: Objective) -> Batch:
+    return Batch.parse(collate(rows), objective.token_fields, objective.document_fields)
+
+
+def failure_on(micro_batches: Iterable[Sequence[Row]], objective: Objective, vocabulary: int) -> str | None:
+    """A right objective may need real values, such as indices. On the host, a wrong index harms no device."""
+    for batch in (batch_of(rows, objective) for rows in micro_batches):
+        ones = batch.labelled.float()
+        found = {"logprobs": -ones, "entropy": ones, "cross_entropy": ones.sum()}
+        found["logits"] = ones[..., None].expand(-1, -1, vocabulary)
+        outputs = Outputs(**{name: found[name].clone() for name in objective.needs})
+        try:
+            objective.loss(outputs, batch, dict.fromkeys(objective.counts(batch), 1))
+        except ObjectiveError:
+            raise
+        except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError) as error:
+            return f"fails on rows that are made up or shortened ({type(error).__name__}: {error})"
+    return None
 
 
 def _labelled(input_ids: np.ndarray, positions: np.ndarray, is_labelled: np.ndarray) -> Row:

@@ -3,9 +3,9 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -28,10 +28,14 @@ from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, outs
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
+from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.distributed.step.loss import STEP_METRICS
 from hyper_parallel.models.analysis.probe import Behaviour
 from hyper_parallel.models.build import build_described, build_on_meta, load_model_config
 from hyper_parallel.models.shrink import Keep, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
+from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
+from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
@@ -41,10 +45,18 @@ from hyper_parallel.verify.reference import (
     load_stock,
     rounding_otherwise,
     save_perturbed,
-    stock_backward,
+    stock_step,
 )
 from hyper_parallel.verify.routing import Choices, following, recording
-from hyper_parallel.verify.rows import SHORT_ROW, first_rows, row_count, shortened, synthetic_rows
+from hyper_parallel.verify.rows import (
+    SHORT_ROW,
+    failure_on,
+    first_rows,
+    row_count,
+    shortened,
+    synthetic_rows,
+    with_made_up_fields,
+)
 from hyper_parallel.verify.verdict import StepComparison, Verdict
 
 __all__ = ["TOLERANCE", "Trial", "Verdict", "verify", "verify_shrunk"]
@@ -69,7 +81,8 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     fetch_on_ranks(config, weights=not shrink)
     check_settings(config, build_described(config.model, torch.float32))  # a shrunk model may lack what they name
     model_config = load_model_config(config.model)
-    data = _training_data(config, model_config.get_text_config(decoder=True).vocab_size)
+    objective = objective_for(config.objective)
+    data = _training_data(config, _vocabulary(model_config), objective)
     chosen = chosen_by_train(of_run.with_values({"train.precision": config.train.precision}), data)
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
@@ -77,24 +90,40 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     if data and not shrink:
         trial.blueprint("fp32").check_length(data.longest_row)
     trial = trial.shrunk() if shrink else trial
-    tokens, count = ordinary_tokens(trial.model_config), row_count(config)
+    is_custom, is_separable = type(objective) is not CrossEntropy, objective.is_separable
+    tokens, count = ordinary_tokens(trial.model_config), row_count(config, is_separable)
     if data:
-        rows = [shortened(row, SHORT_ROW, tokens) if shrink else row for row in first_rows(data, count)]
+        rows = first_rows(data, count)
+        rows = [shortened(row, SHORT_ROW, tokens, not is_separable) for row in rows] if shrink else rows
     else:
         rows = synthetic_rows(count, min(config.data.seq_len, SHORT_ROW), tokens, config.data.packing)
+        rows = with_made_up_fields(rows, objective)
+    why_not = None
+    if is_custom and (shrink or not data):
+        why_not = failure_on(chain(*trial.dealt(rows)), objective, _vocabulary(trial.model_config))
 
-    with trial.stored() as trial:
-        precisions: list[str] = ["fp32", config.train.precision]
-        found = {each: trial.compare(rows, each) for each in dict.fromkeys(precisions)}
+    with replace(trial, objective=objective, allows_for_sensitivity=is_custom).stored() as trial:
+        found = {} if why_not else {"fp32": trial.compare(rows, "fp32")}
+        if is_custom and not (found and found["fp32"]["has_gradient"]):
+            why_not, found = why_not or "has no finite gradient other than zero on these rows", {}
+            trial = replace(trial, objective=stand_in_for(objective))
+            rows = with_made_up_fields(rows, trial.objective)
+        for precision in ("fp32", config.train.precision):
+            found[precision] = found.get(precision) or trial.compare(rows, precision)
     decisive = next((each for each in found.values() if not each["ok"]), found["fp32"])
-    return None if platform.get_rank() else Verdict(**decisive, precisions=found, auto=chosen)
+    return None if platform.get_rank() else Verdict(**decisive, precisions=found, auto=chosen, stand_in=why_not)
 
 
-def _training_data(config: RunConfig, vocabulary: int) -> PreparedData | None:
+def _vocabulary(model_config: Any) -> int:
+    return model_config.get_text_config(decoder=True).vocab_size
+
+
+def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> PreparedData | None:
     if not config.data.train:
         return None
     tokenizer = load_tokenizer(config.model, config.data)
-    return prepare_on_ranks(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed)
+    fields: dict[str, Any] = {"token_fields": objective.token_fields, "document_fields": objective.document_fields}
+    return prepare_on_ranks(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed, **fields)
 
 
 @dataclass(frozen=True)
@@ -107,6 +136,7 @@ class Trial:
     tries_compiling: bool = False
     allows_for_sensitivity: bool = False
     """Whether a gradient in fp32 may be further off where rounding moves the stock model's own that far."""
+    objective: Objective = field(default_factory=CrossEntropy)
 
     @classmethod
     def of(cls, config: RunConfig, model_config: Any, bundle: Bundle | None = None) -> Self:
@@ -146,11 +176,16 @@ class Trial:
     def blueprint(self, precision: str) -> Blueprint:
         return Blueprint.of(self.config.with_values({"train.precision": precision}), self.model_config, self.bundle)
 
+    def dealt(self, rows: Sequence[Row]) -> list[list[Sequence[Row]]]:
+        """Each data rank's micro-batches."""
+        strategy, size = resolve_degrees(self.config.parallel, dist.get_world_size()), self.config.train.micro_batch
+        ranks = strategy.dp_replicate * int(strategy.dp_shard)
+        shares = (rows[rank::ranks] for rank in range(ranks))
+        return [[own[start : start + size] for start in range(0, len(own), size)] for own in shares]
+
     def micro_batches(self, model: nn.Module, rows: Sequence[Row]) -> list[dict[str, Tensor]]:
         """This rank's share, in the form that training gives it."""
-        plan, size = plan_of(model), self.config.train.micro_batch
-        own = rows[plan.data_rank(dist.get_rank()) :: plan.data_ranks]
-        batches = [collate(own[start : start + size]) for start in range(0, len(own), size)]
+        batches = list(map(collate, self.dealt(rows)[plan_of(model).data_rank(dist.get_rank())]))
         is_packed = self.config.data.packing or not all(row.position_ids[1:].all() for row in rows)
         for batch in () if is_packed else batches:
             del batch["position_ids"]
@@ -174,18 +209,27 @@ class Trial:
         strategy: str,
     ) -> StepComparison:
         load = partial(load_stock, self.model_config, self.config.model, DTYPES[precision])
-        exact = _stock_step(load().to(device).float(), rows, behaviour, choices)  # on the weights as they were rounded
+        exact = self._stock_step(
+            load().to(device).float(), rows, behaviour, choices
+        )  # on the weights as they were rounded
         if precision == "fp32":
             found = compare(step, exact, None, precision, strategy)
-            if found["ok"] or not self.allows_for_sensitivity:
+            if found["ok"] or not found["has_gradient"] or not self.allows_for_sensitivity:
                 return found
         stock, allowance = load().to(device), Allowance(exact)
         for sample in range(_MOST_SAMPLES):  # its error may be small by luck, so a mismatch has to survive more
             with rounding_otherwise(stock, sample, precision) if sample else nullcontext():
-                allowance.include(_stock_step(stock, rows, behaviour, choices))
+                allowance.include(self._stock_step(stock, rows, behaviour, choices))
             if (found := compare(step, exact, allowance, precision, strategy))["ok"]:
                 break
         return found
+
+    def _stock_step(self, stock: Any, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> StepOutcome:
+        stock.zero_grad()
+        with following(stock, choices):
+            sums = stock_step(stock, list(chain(*self.dealt(rows))), behaviour, self.objective)
+        gradients = {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None}
+        return StepOutcome(sums.pop("loss"), gradients, sums, may_cancel=type(self.objective) is not CrossEntropy)
 
     def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[StepOutcome, list[Choices], Behaviour, str]:
         model = self.blueprint(precision).build(tries_compiling=self.tries_compiling)
@@ -193,16 +237,17 @@ class Trial:
             if (value := adapter_value(name, layout_of(param).shape)) is not None:
                 layout_of(param).take(value, local_of(param))
         plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
-        is_exact = precision == "fp32"
+        is_exact, metrics = precision == "fp32", dict[str, Any]()
         with (
             nullcontext(Choices()) if is_exact else recording(model, plan.blocks_of(rank), behaviour.routers) as choices
         ):
-            loss = forward_backward(model, self.micro_batches(model, rows)).item()
+            loss = forward_backward(model, self.micro_batches(model, rows), metrics, objective=self.objective).item()
+        own = {name: float(value) for name, value in metrics.items() if name not in STEP_METRICS}
         place, places = plan.data_rank(rank), plan.data_ranks
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
         has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
         of_ranks = _gathered(dict(choices) if has_news else {}, dist.group.WORLD)
-        return StepOutcome(loss, _whole_gradients(model)), of_ranks, behaviour, plan.summary
+        return StepOutcome(loss, _whole_gradients(model), own), of_ranks, behaviour, plan.summary
 
 
 @contextmanager
@@ -228,15 +273,6 @@ def _seen_by_all(scratch: str) -> str:
     for name, content in sent[0].items():
         Path(scratch, name).write_bytes(content)
     return scratch
-
-
-def _stock_step(stock: nn.Module, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> StepOutcome:
-    stock.zero_grad()
-    with following(stock, choices):
-        loss = stock_backward(stock, rows, behaviour)
-    return StepOutcome(
-        loss, {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None}
-    )
 
 
 def _whole_gradients(model: nn.Module) -> Mapping[str, list[Tensor]]:

@@ -8,8 +8,13 @@ class StepComparison(TypedDict):
 
     ok: bool
     precision: str
+    has_gradient: bool
+    """Whether the stock model's gradient is finite and not zero. Otherwise the step proves nothing."""
     loss_error: float
     loss_tolerance: float
+    metric_errors: dict[str, float]
+    """Of the objective's own metrics, in fp32."""
+    wrong_metrics: list[str]
     gradient_error: float
     worst_parameter: str
     """The one whose error is the largest share of its tolerance."""
@@ -29,6 +34,8 @@ class Verdict(StepComparison):
     precisions: dict[str, StepComparison]
     auto: dict[str, Any]
     """The values that `train` would choose for keys that are `auto`, and that the step ran with."""
+    stand_in: str | None
+    """Why another formula on the same outputs took the objective's place, if one did."""
 
 
 def describe(found: StepComparison) -> str:
@@ -39,6 +46,10 @@ def describe(found: StepComparison) -> str:
         f"The loss is off by {found['loss_error']:.1e}{loss_limit}. The worst of {found['parameters']} gradients "
         f"is off by {found['gradient_error']:.1e}{measure}: {found['worst_parameter']}. "
     )
+    if not found["has_gradient"]:
+        return "The stock model's gradient is zero or not finite on these rows, so they prove nothing."
+    for name in found["wrong_metrics"]:
+        text += f"The metric {name} is off by {found['metric_errors'][name]:.1e}. "
     if is_exact:
         return f"{text}The limit is {found['tolerance']:.0e}."
     text += f"Its limit is {found['tolerance']:.1e}, from the stock model's own error in bf16."
