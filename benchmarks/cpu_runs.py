@@ -17,6 +17,7 @@ from hyper_parallel.config import load_config
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.core.torch_private import OperatorMode, local_of
+from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 
@@ -127,14 +128,16 @@ def _stepper(config):
     config = resolve_auto(config, get_platform())
     blueprint = Blueprint.of(config)
     model, train, length = blueprint.build(), config.train, config.data.seq_len
-    optimizers = build_optimizers(model, config.optimizer)
+    optimizers, objective = build_optimizers(model, config.optimizer), objective_for(config.objective)
     ids = torch.randint(blueprint.text_config.vocab_size, (train.global_batch // plan_of(model).data_ranks, length + 1))
     batches = [{"input_ids": rows[:, :-1], "shift_labels": rows[:, 1:]} for rows in ids.split(train.micro_batch)]
+    for batch in () if "cross_entropy" in objective.needs else batches:  # its outputs line up with the tokens
+        batch["labels"] = batch.pop("shift_labels")
     for batch in batches if config.data.packing else ():
         batch["position_ids"] = torch.arange(length).remainder(length // 2).expand_as(batch["input_ids"])
 
     def step():
-        forward_backward(model, batches)
+        forward_backward(model, batches, objective=objective)
         clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step(1e-5)

@@ -57,8 +57,8 @@ def test_a_right_strategy_passes_on_the_users_data(shrink, family, overrides, sa
 def test_one_wrong_gradient_on_one_replica_is_named(factor, rank, saved_models):
     real = verification.forward_backward
 
-    def spoil(model, batches):
-        loss = real(model, batches)
+    def spoil(model, *arguments, **options):
+        loss = real(model, *arguments, **options)
         if dist.get_rank() == rank:
             model.model.layers[1].mlp.up_proj.weight.grad.to_local().mul_(factor)
         return loss
@@ -75,8 +75,8 @@ def test_one_wrong_gradient_on_one_replica_is_named(factor, rank, saved_models):
 def test_a_wrong_gradient_on_a_later_stage_is_named(name, saved_models):
     real = verification.forward_backward
 
-    def spoil(model, batches):
-        loss = real(model, batches)
+    def spoil(model, *arguments, **options):
+        loss = real(model, *arguments, **options)
         if dist.get_rank() == 1:
             model.get_parameter(name).grad.to_local().mul_(1.001)
         return loss

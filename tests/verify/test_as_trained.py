@@ -19,7 +19,7 @@ def verified(overrides, verify=verification.verify):
     """The verdict, and the plan and micro-batches of the step."""
     with mock.patch.object(verification, "forward_backward", wraps=verification.forward_backward) as step:
         verdict = verify(load_config(None, overrides))
-    model, batches = step.call_args.args
+    model, batches, _ = step.call_args.args
     return verdict, plan_of(model), batches
 
 

@@ -24,10 +24,10 @@ def spoiling(name, change):
     """Only in bf16, as a fault of a fast kernel would."""
     real = trial.forward_backward
 
-    def spoil(model, batches):
+    def spoil(model, *arguments, **options):
         types = set()
         with model.model.norm.register_forward_hook(lambda _module, _args, output: types.add(output.dtype)):
-            loss = real(model, batches)
+            loss = real(model, *arguments, **options)
         if torch.bfloat16 in types:
             change(model.get_parameter(name).grad.to_local())
         return loss
@@ -128,9 +128,9 @@ def test_tf32_is_off_only_while_it_compares(saved_models):
     def precisions():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
-    def watched(*arguments, real=trial.forward_backward):
+    def watched(*arguments, real=trial.forward_backward, **options):
         assert "tf32" not in precisions()
-        return real(*arguments)
+        return real(*arguments, **options)
 
     torch.backends.cuda.matmul.allow_tf32 = True
     with mock.patch.object(trial, "forward_backward", watched):

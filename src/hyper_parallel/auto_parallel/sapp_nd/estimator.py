@@ -153,4 +153,7 @@ def _notes(pricing: Pricing) -> list[str]:
         notes.append(
             "Attention is priced as eager, with all its scores, as the installed transformers runs this model."
         )
+    if pricing.ends.has_stand_in:
+        name = type(pricing.model.objective).__name__
+        notes.append(f"{name}.loss does not run without values, so it is priced as one pass over the logits.")
     return [*notes, *pricing.plan.notes]

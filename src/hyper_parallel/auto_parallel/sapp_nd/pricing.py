@@ -75,11 +75,11 @@ class Pricing:
         return self._once(key, lambda: self.model.state.units(self.plan, names, prefix, place))
 
     def _find_tracer(self) -> Tracer:
-        strategy, truncated = self.job.strategy, self.truncated
+        strategy, truncated, objective = self.job.strategy, self.truncated, self.model.objective
 
         def tracer(conditions: Conditions) -> Tracer:
             key = strategy.tp, strategy.sp, conditions
-            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions))
+            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective))
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
         found = tracer(conditions)
@@ -93,8 +93,8 @@ class Pricing:
         size = job.rows, -(-job.config.data.seq_len // (job.strategy.cp * job.pieces))
         size = (1, math.prod(size)) if job.strategy.cp > 1 else size  # there, rows run end to end
         conditions = self.engine.conditions()
-        key = "ends", job.strategy.tp, job.strategy.cp > 1, conditions.loss, conditions.needs_no_mask, size
-        return self._once(key, lambda: self._tracer.ends(*size))
+        key = "ends", job.strategy.tp, job.strategy.cp, conditions.loss, conditions.needs_no_mask, size
+        return self._once(key, lambda: self._tracer.ends(*size, job.strategy.cp))
 
     def _block(self, kind: int, recompute: BlockRecompute) -> Layer:
         job = self.job

@@ -1,4 +1,4 @@
-"""Tapes of a model's embedding, of its head with the loss, and of one block of each kind."""
+"""Tapes of a model's embedding, of its head with the objective, and of one block of each kind."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -14,12 +14,8 @@ from transformers import AttentionInterface
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
-from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import (
-    InPlaceCrossEntropy,
-    Kernels,
-    in_place_gradient,
-    unmasked_attention,
-)
+from hyper_parallel.auto_parallel.sapp_nd.tracing.head import LossKind, head_outputs, output_gradients, traceable
+from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import Kernels, unmasked_attention
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
@@ -28,11 +24,11 @@ from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.plan import Parts, Plan
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.context import ForwardContext
-from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.projections import find_projections, is_fused_experts
-from hyper_parallel.models.structure import configs_of, stock_model
+from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import set_attention_implementation
+from hyper_parallel.objectives import Objective
+from hyper_parallel.objectives.stand_in import StandIn
 
 _UNMASKED = "hyper_parallel_unmasked"
 _PART_TERMS = {"attention": Term.ATTENTION_PROJECTIONS, "mlp": Term.FEED_FORWARD, "norm": Term.NORMS}
@@ -44,7 +40,7 @@ class Conditions:
 
     length: int
     device_type: str
-    loss: Literal["chunked", "chunked_twice", "full", "in_place"]
+    loss: LossKind
     autocasts: bool = False
     needs_no_mask: bool = False
     cp_mode: str | None = None
@@ -61,35 +57,39 @@ class Ends:
     """Of what passes between stages."""
     shared_bytes: int
     """Of what all blocks are given besides, such as rotary tables and a mask."""
+    has_stand_in: bool
+    """Whether the objective's formula could not be traced."""
 
 
 class Tracer:
     """For one rank of `plan`. `kinds[index]` is the first block that is like block `index`."""
 
-    def __init__(self, model: nn.Module, plan: Plan, kinds: Sequence[int], conditions: Conditions) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, kinds: Sequence[int], conditions: Conditions, objective: Objective
+    ) -> None:
         self._model, self._plan, self._kinds, self._conditions = copy.deepcopy(model), plan, kinds, conditions
-        self._recorder = Recorder(conditions.length)
+        self._recorder, self._objective = Recorder(conditions.length), objective
         self._weights: list[Tensor] = []
         self._results: dict[int, Any] = {}
-        self._ends: dict[tuple[int, int], Ends] = {}
+        self._ends: dict[tuple[int, int, int], Ends] = {}
         self._adapt()
         self.blocks: dict[int, Tape] = {}
         """By kind, for one whole row."""
         self.ends(1, conditions.length)
 
-    def ends(self, rows: int, length: int) -> Ends:
-        """Traced at their real size, since the loss works in chunks."""
-        if (rows, length) not in self._ends:
+    def ends(self, rows: int, length: int, parts: int = 1) -> Ends:
+        """Traced at their real size, since the head works in chunks. The rank has one of `parts` parts of the rows."""
+        if (rows, length, parts) not in self._ends:
             try:
                 with self._running():
-                    self._ends[rows, length] = self._trace(rows, length)
+                    self._ends[rows, length, parts] = self._trace(rows, length, parts)
             except Exception as error:  # the model's own code, run in a way that it was not written for
                 reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
                 raise ModelError(
                     f"{self._plan.architecture} cannot be estimated, because it does not run without weights and data "
                     f"({reason}). Measure a few steps with model.overrides.num_hidden_layers=2 instead."
                 ) from error
-        return self._ends[rows, length]
+        return self._ends[rows, length, parts]
 
     def _adapt(self) -> None:
         model, plan, conditions = self._model, self._plan, self._conditions
@@ -127,7 +127,7 @@ class Tracer:
                 modes.enter_context(mode)
             yield
 
-    def _trace(self, rows: int, length: int) -> Ends:
+    def _trace(self, rows: int, length: int, parts: int) -> Ends:
         recorder, last = self._recorder, len(self._plan.blocks) - 1
         embedding, head = Tape(self._weights), Tape(self._weights, Term.NORMS)
         entry: list[tuple[Tensor, int, int]] = []
@@ -148,14 +148,12 @@ class Tracer:
         with ExitStack() as undo, recorder.writing_to(embedding):
             for index, block in enumerate(map(self._model.get_submodule, self._plan.blocks)):
                 undo.enter_context(wrap(block, partial(stand_in, index), Order.STEP))
-            loss = self._loss(torch.empty(rows, length, dtype=torch.long, device="meta"))
+            outputs, gradients, formula = self._roots(rows, length, parts)
             head.begin_backward(Term.LOGITS)
-            if callable(loss):
-                loss = loss()
-            self._backward(head, loss)
+            self._backward(head, outputs, gradients)
         with recorder.writing_to(embedding):
-            self._backward(embedding, entry[0][0])
-        return Ends(embedding, head, *entry[0][1:])
+            self._backward(embedding, [entry[0][0]])
+        return Ends(embedding, head, *entry[0][1:], isinstance(formula, StandIn))
 
     def _trace_block(self, kind: int, forward: Callable[..., Any], arguments: Any, needs_gradient: bool) -> None:
         tp, tape = self._plan.strategy.tp if self._plan.strategy.sp else 1, Tape(self._weights)
@@ -171,49 +169,25 @@ class Tracer:
             return _End.apply(tape, tensors_in(result)[0])
 
         with self._recorder.writing_to(tape):
-            self._backward(tape, run())
+            self._backward(tape, [run()])
         self.blocks[kind] = tape
 
-    def _loss(self, ids: Tensor) -> Tensor | Callable[[], Tensor]:
-        """The loss, or the function with which backward computes it again."""
-        model, conditions, recorder = self._model, self._conditions, self._recorder
-        head, taken = stock_model(model).get_output_embeddings(), []
-        inputs = {"input_ids": ids}
-        if getattr(stock_model(model).config, "output_router_logits", False):
-            inputs["output_router_logits"] = cast(Tensor, False)  # a few values for each token, which routers keep
-        if conditions.loss == "full" or head is None:
-            with ExitStack() as hooks:
-                if head is not None:
-                    hooks.enter_context(head.register_forward_pre_hook(self._enter_head))
-                return run_model(model, **inputs, labels=ids).loss
+    def _roots(self, rows: int, length: int, parts: int) -> tuple[list[Tensor], list[Tensor] | None, Objective]:
+        """The outputs, their gradients and the formula. One on a few numbers a token costs nothing, and is not run."""
+        conditions, recorder, objective = self._conditions, self._recorder, self._objective
+        ids = torch.empty(rows, length, dtype=torch.long, device="meta")
+        options = conditions.loss, conditions.device_type, conditions.autocasts
+        outputs = head_outputs(self._model, ids, objective, recorder, *options)
+        if "logits" not in outputs:
+            return list(outputs.values()), None, objective
+        formula = traceable(objective, recorder, rows, length, outputs["logits"].size(1))
+        return list(outputs.values()), output_gradients(outputs, formula, rows, parts), formula
 
-        def take_over(hidden: Tensor) -> Tensor:
-            taken.extend([hidden, hidden.new_empty(1, 1, len(head.weight))])
-            self._enter_head()
-            return taken[1]
-
-        with wrap(head, instead(take_over), Order.STEP):
-            logits = run_model(model, **inputs).logits
-        if conditions.loss == "in_place":
-            return InPlaceCrossEntropy.apply(torch.nn.functional.linear(taken.pop(0), head.weight))
-        is_capped = any(operation.name == "tanh" for operation in recorder.tape.operations[-4:])
-        transform = LogitTransform(1.0 if logits is taken[1] else 0.5, 1.0 if is_capped else None)
-        chosen, chunk = taken[0].flatten(0, 1).clone(), Chunking.widened(conditions.device_type)
-        if conditions.device_type == "cuda" and (conditions.autocasts or head.weight.dtype == torch.bfloat16):
-            chunk = Chunking.in_place(len(head.weight))._replace(into_gradient=in_place_gradient)
-        operands = chosen, head.weight, head.bias, ids.flatten(), transform, VocabularyRange(), chunk
-        with torch.set_grad_enabled(conditions.loss == "chunked"):
-            loss = linear_cross_entropy(*operands)
-        return loss if conditions.loss == "chunked" else partial(linear_cross_entropy, *operands)
-
-    def _enter_head(self, *_: Any) -> None:
-        self._recorder.tape.term = Term.LOGITS
-
-    def _backward(self, tape: Tape, end: Tensor) -> None:
+    def _backward(self, tape: Tape, ends: Sequence[Tensor], given: Sequence[Tensor] | None = None) -> None:
         if not tape.is_in_backward:
             tape.begin_backward()
-        if end.requires_grad:
-            end.backward()
+        if ends[0].requires_grad:
+            torch.autograd.backward(ends, given or [torch.ones_like(each) for each in ends])
         gradients = [tape.buffer_of(weight.grad) for weight in self._weights if weight.grad is not None]
         for buffer in gradients:
             buffer.term, buffer.is_fixed = Term.WHOLE_GRADIENTS, True
