@@ -48,7 +48,7 @@ def wrong_entropy_gradient(factor):
     [
         ("llama", Centred, "data.packing=true"),
         ("gemma2", Centred, "parallel.tp=2 parallel.sp=true train.precision=bf16-mixed"),
-        ("mixtral", Centred, "parallel.ep=2 data.packing=true"),
+        ("qwen2_moe", Centred, "parallel.ep=2 data.packing=true"),
         ("qwen3", Centred, "parallel.pp=2 data.packing=true"),
         ("llama", ZLoss, "parallel.cp=2 parallel.cp_mode=ring"),
     ],
