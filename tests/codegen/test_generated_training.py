@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from hyper_parallel.codegen.bundle import generate
+from hyper_parallel.codegen.bundle import Findings, check, generate
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.verify.trial import verify
@@ -18,8 +18,9 @@ from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, document, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
 from tests.support.ranks import on_ranks, run_on_ranks
-from tests.support.runs import results_of, settings, train_with, write_records
+from tests.support.runs import metrics_of, results_of, settings, train_with, write_records
 from tests.support.steps import assert_matches, assert_step_matches, blueprint_of
+from tests.verify.objectives import Exploring, named
 
 STRATEGIES = {
     "tp": "{tp: 2}",
@@ -192,6 +193,21 @@ def test_the_file_is_what_runs_so_verify_finds_a_wrong_edit(family, axis, old, n
         verdict = verified(tmp_path, *overrides)
     assert any("was edited" in each for each in heard)
     assert dist.get_rank() or not verdict["ok"]
+
+
+@on_ranks(2)
+def test_a_bundle_serves_any_objective(tmp_path):
+    generated, layout = write_bundle(tmp_path, tiny_model("llama"), "parallel.tp=2")
+    usual = settings(tmp_path / "model", tmp_path, layout, named(Exploring), "train.steps=2", "output.export=false")
+    if dist.get_rank() == 0:
+        write_records(tmp_path / "train.jsonl")
+    dist.barrier()
+    assert check(load_config(None, usual), 2, tmp_path / "bundle") == Findings()
+    train_with([*usual, generated])
+    train_with([*usual, f"output.dir={tmp_path / 'stock/run'}"])
+    for key in ("loss", "entropy", "grad_norm"):
+        own, stock = ([line[key] for line in metrics_of(folder)] for folder in (tmp_path, tmp_path / "stock"))
+        assert (len(own), own) == (2, pytest.approx(stock, rel=1e-5))
 
 
 @on_ranks(2)

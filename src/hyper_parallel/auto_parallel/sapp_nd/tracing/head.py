@@ -50,9 +50,8 @@ def head_outputs(
         if (is_whole or layer is None) and "cross_entropy" in needs:
             return {"cross_entropy": run_model(model, **inputs, labels=ids).loss}
         if is_whole or layer is None:
-            return outputs_of_logits(
-                run_model(model, **inputs).logits.flatten(0, 1)[ids.flatten()], ids.flatten(), needs
-            )
+            logits = run_model(model, **inputs).logits
+            return outputs_of_logits(logits.flatten(0, 1)[ids.flatten()], ids.flatten(), needs)
         with wrap(layer, instead(take_over), Order.STEP):
             logits = run_model(model, **inputs).logits
     if kind == "in_place":
