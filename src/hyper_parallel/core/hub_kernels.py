@@ -99,8 +99,8 @@ def _layers_with_kernels(model: Any) -> list[nn.Module]:
         layer
         for layer in dict.fromkeys(layers)
         if isinstance(forward := vars(layer).get("forward"), MethodType)
-        and forward.__self__ is layer
         and forward.__func__ is not type(layer).forward
+        and forward.__self__ is layer
         and hasattr(layer, "_kernel_repo" if _has_kernels_by_default(model) else "kernel_layer_name")
     ]
 
