@@ -92,7 +92,7 @@ def _environment_asks() -> bool:
     return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")  # as transformers reads it
 
 
-def _layers_with_kernels(model: Any) -> list[nn.Module]:
+def _layers_with_kernels(model: Any) -> list[Any]:
     """Those whose forward is one, and the modules that stand for such functions."""
     layers = [each for module in model.modules() for each in (module, *getattr(module, "_kernel_funcs", {}).values())]
     return [
