@@ -137,3 +137,18 @@ def test_fields_are_cut_with_their_tokens(keeps_documents, kept, positions, rewa
     assert short.shift_labels.tolist() == labels[kept].tolist()
     assert (2 * short.token_fields["weights"]).tolist() == kept
     assert short.document_fields["reward"].tolist() == rewards
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v3", "gpt2", "mamba"])
+@pytest.mark.parametrize("objective", [Centred, ZLoss])
+@pytest.mark.one_case_in(10)
+@on_ranks(1)
+def test_the_check_before_training_takes_no_rounding_for_a_fault(objective, family, saved_models):
+    check_alone(f"model.path={saved_models / family}", "train.precision=bf16", "data.packing=true", named(objective))
+
+
+@pytest.mark.one_case_in(2)
+@on_ranks(1, device="cuda")
+def test_it_is_verified_on_a_card(saved_models):
+    verdict = verdict_of(saved_models / "llama", Centred, "data.packing=true", "train.precision=bf16-mixed")
+    assert (verdict["ok"], verdict["stand_in"]) == (True, None), verdict
