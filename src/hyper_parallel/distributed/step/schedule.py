@@ -151,7 +151,7 @@ def _one_after_another(model: nn.Module, passes: Passes) -> None:
             roots = passes.finish(number, passes.language_model.forward(batch, context, passes.needs))
             if torch.is_grad_enabled():
                 with context.entered(model):
-                    torch.autograd.backward(*zip(*roots, strict=True))
+                    torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
             del roots
 
 
