@@ -6,21 +6,27 @@ import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.known_runs import model_folder
+from hyper_parallel import Strategy
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
+from hyper_parallel.trainer.run import train
 from hyper_parallel.verify.trial import verify_shrunk
+from tests.support.models import VOCABULARY, tiny_model
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import launchers_store, write_records
+from tests.support.runs import RECORDS, launchers_store, metrics_of, settings, write_records
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.name != "demo.yaml")
+CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in ("demo", "own_loss"))
 
 
 def answer_of(example, command, capfd, *overrides):
@@ -78,3 +84,51 @@ def test_the_plain_loop_has_the_losses_of_one_process():
     losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step ")]
     assert losses == pytest.approx(expected, rel=1e-5)
     assert losses[-1] < losses[0] - 1
+
+
+def train_with_own_loss(overrides):
+    with chdir(ROOT):
+        train(load_config("examples/own_loss.yaml", overrides))
+
+
+def test_the_own_loss_is_its_formula_on_the_stock_model(saved_models, tmp_path):
+    write_records(tmp_path / "train.jsonl")
+    overrides = settings(saved_models / "llama", tmp_path, "train.steps=1", "parallel.pp=2", "output.export=false")
+    run_on_ranks(2, train_with_own_loss, overrides=overrides)
+
+    stock, logprobs, entropies = tiny_model("llama"), [], []
+    for record in RECORDS[:2]:
+        ids, labels = torch.tensor([record["input_ids"]]), torch.tensor(record["labels"][1:])
+        predicted = torch.distributions.Categorical(logits=stock(ids).logits[0, :-1][labels >= 0])
+        logprobs.append(predicted.log_prob(labels[labels >= 0]))
+        entropies.append(predicted.entropy())
+    cross_entropy, entropy = -torch.cat(logprobs).mean().item(), torch.cat(entropies).mean().item()
+    found = [metrics_of(tmp_path)[0][name] for name in ("loss", "cross_entropy", "entropy")]
+    assert found == pytest.approx([cross_entropy - 0.1 * entropy, cross_entropy, entropy], rel=1e-4)
+
+
+def train_by_policy_gradient(**arguments):
+    runpy.run_path(str(ROOT / "examples/policy_gradient.py"))["train"](**arguments)
+
+
+@pytest.mark.parametrize("strategy", [{}, {"pp": 2}], ids=str)
+@pytest.mark.one_case_in(2)
+def test_the_policy_gradient_saves_a_model_with_a_higher_reward(strategy, tmp_path):
+    words = {f"{'ae'[number % 2]}{number}": number for number in range(VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="a0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    for each in (tiny_model("llama"), PreTrainedTokenizerFast(tokenizer_object=tokenizer)):
+        each.save_pretrained(tmp_path / "before")
+    folders = {"path": tmp_path / "before", "folder": tmp_path / "after"}
+    run_on_ranks(2, train_by_policy_gradient, **folders, strategy=Strategy(**strategy), steps=10, lr=2e-2)
+
+    example = runpy.run_path(str(ROOT / "examples/policy_gradient.py"))
+
+    def reward_of(folder):
+        tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+        ids = tokenizer([example["PROMPT"]] * 100, return_tensors="pt").input_ids
+        torch.manual_seed(0)
+        tokens = model.generate(ids, max_new_tokens=12, do_sample=True, top_k=0, eos_token_id=None)
+        return sum(map(example["reward"], tokenizer.batch_decode(tokens[:, -12:]))) / 100
+
+    assert reward_of(tmp_path / "after") > reward_of(tmp_path / "before") + 0.1

@@ -28,12 +28,12 @@ def shrunk(model_type):
     )
 
 
-def prompts(seed=0):
+def prompts(seed=0, device="cpu"):
     """Padded on the left, and of another length for each seed."""
     ids = torch.randint(3, 60, (2, 5 + seed), generator=torch.Generator().manual_seed(seed))
     mask = torch.ones_like(ids)
     ids[0, :2] = mask[0, :2] = 0
-    return {"input_ids": ids, "attention_mask": mask}
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
 
 
 def assert_generates_alike(model, stock, searches=SEARCHES):
@@ -47,7 +47,7 @@ def assert_generates_alike(model, stock, searches=SEARCHES):
         both = []
         for each, seed in ((model, rank), (stock, first)):
             torch.manual_seed(seed)
-            inputs = prompts(data_rank) | options | search
+            inputs = prompts(data_rank, stock.device) | options | search
             both.append(each.eval().generate(**inputs, return_dict_in_generate=True, output_logits=True))
             each.train()
         assert both[0].sequences.tolist() == both[1].sequences.tolist(), search
@@ -55,7 +55,7 @@ def assert_generates_alike(model, stock, searches=SEARCHES):
 
 
 def assert_answers_alike(model, stock):
-    inputs = prompts(plan_of(model).data_rank(dist.get_rank()))
+    inputs = prompts(plan_of(model).data_rank(dist.get_rank()), stock.device)
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     with torch.no_grad():
         actual, expected = model(**inputs), stock(**inputs)
@@ -115,6 +115,15 @@ def test_ranks_finish_at_different_times_and_training_goes_on(strategy):
     assert_matches(model, stock, steps=1)
     assert_generates_alike(model, stock, SEARCHES[:1])  # with the new weights
     assert_answers_alike(model, stock)
+
+
+@pytest.mark.cuda(cards=2)
+@on_ranks(2, device="cuda")
+def test_a_pipeline_generates_over_nccl():
+    stock = deep("gemma2").cuda()
+    model = parallel_copy(stock, pp=2, pp_schedule="zbv")
+    assert_answers_alike(model, stock)
+    assert_generates_alike(model, stock, SEARCHES[2:])
 
 
 @on_ranks(4)
