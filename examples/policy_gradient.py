@@ -1,10 +1,8 @@
-"""Generate, score, update: a model learns to tell a story without the letter e.
+"""Generate, score, update: a model learns to shout.
 
 python examples/policy_gradient.py
 torchrun --nproc-per-node 2 examples/policy_gradient.py
 """
-
-import re
 
 import torch
 import torch.distributed as dist
@@ -12,14 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hyper_parallel import Objective, Strategy, clip_grad_norm_, forward_backward, parallelize, plan_of, save_pretrained
 
-PROMPT = "Long ago, in a small town,"
-SAMPLES, NEW_TOKENS = 16, 12
+PROMPT = "The sign on the door said:"
+SAMPLES, NEW_TOKENS = 16, 10
 
 
 def reward(text):
-    """1 if every token is a new word without an e."""
-    words = set(re.findall(r"\w+", text.lower()))
-    return sum("e" not in word for word in words) / NEW_TOKENS
+    """The share of its words that are in capitals."""
+    words = text.split()
+    return sum(word.isupper() for word in words) / max(len(words), 1)
 
 
 class PolicyGradient(Objective):
@@ -37,7 +35,7 @@ class PolicyGradient(Objective):
         return loss, {"reward": rewards.sum() / totals["samples"]}
 
 
-def train(path, folder, strategy, steps=15, lr=5e-5):
+def train(path, folder, strategy, steps=12, lr=5e-5):
     tokenizer = AutoTokenizer.from_pretrained(path)
     model = parallelize(AutoModelForCausalLM.from_pretrained(path, dtype="float32"), strategy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)

@@ -114,7 +114,7 @@ def train_by_policy_gradient(**arguments):
 @pytest.mark.parametrize("strategy", [{}, {"pp": 2}], ids=str)
 @pytest.mark.one_case_in(2)
 def test_the_policy_gradient_saves_a_model_with_a_higher_reward(strategy, tmp_path):
-    words = {f"{'ae'[number % 2]}{number}": number for number in range(VOCABULARY)}
+    words = {f"{'aA'[number % 2]}{number}": number for number in range(VOCABULARY)}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="a0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     for each in (tiny_model("llama"), PreTrainedTokenizerFast(tokenizer_object=tokenizer)):
