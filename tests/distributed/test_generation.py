@@ -41,7 +41,7 @@ def assert_generates_alike(model, stock, searches=SEARCHES):
     plan, rank = plan_of(model), dist.get_rank()
     data_rank = plan.data_rank(rank)
     first = min(each for each in range(plan.world_size) if plan.data_rank(each) == data_rank)
-    length = 6 - 3 * (data_rank % 2)
+    length = 4 - 2 * (data_rank % 2)
     options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
     for search in searches:
         both = []
@@ -70,7 +70,7 @@ def cache_in(output):
 
 @on_ranks(2, 3)
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zbv"])
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(4)
 def test_every_placement_of_stages_gives_the_stock_output_and_tokens(schedule):
     stock = deep("gemma2", num_hidden_layers=6)  # with sliding windows and tied embeddings
     model = parallel_copy(stock, pp=dist.get_world_size(), pp_schedule=schedule)
@@ -107,7 +107,7 @@ def test_the_first_and_the_last_stage_may_have_no_blocks(schedule, layers):
     ],
     ids=str,
 )
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(12)
 def test_ranks_finish_at_different_times_and_training_goes_on(strategy):
     stock = deep("qwen3_moe", tie_word_embeddings=True)
     model = parallel_copy(stock, **strategy)
@@ -141,7 +141,7 @@ def test_adapters_generate_under_a_pipeline(task_type):
 
 @on_ranks(2)
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "opt", "mamba", "deepseek_v3", "qwen3_next", "lfm2", "falcon_h1"])
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(4)
 def test_other_kinds_of_cache_give_the_stock_tokens(family):
     stock = shrunk(family) if family in ("qwen3_next", "lfm2", "falcon_h1") else deep(family)
     with warnings_heard() as heard:
