@@ -4,7 +4,6 @@ The file behind it never has a name: the first rank holds it open and the others
 So the kernel frees it with the last mapping, however the processes end.
 """
 
-import json
 import os
 import socket
 import tempfile
@@ -13,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from hyper_parallel.core.agreement import broadcast_json
 from hyper_parallel.core.collectives import reduce_over
 from hyper_parallel.core.fully_shard.transport.base import TransportUnavailableError
 
 SHARED_MEMORY_DIR = Path("/dev/shm")
-_OFFER_BYTES = 1024
 
 
 class NotOneHostError(TransportUnavailableError):
@@ -31,7 +29,7 @@ class NotOneHostError(TransportUnavailableError):
 def map_shared_memory(size: int, group: ProcessGroup) -> Tensor:
     """`size` zeroed bytes that all ranks of `group` see."""
     with ExitStack() as open_file:
-        offer = _from_first_rank(_create(size, open_file) if group.rank() == 0 else {}, group)
+        offer = broadcast_json(_create(size, open_file) if group.rank() == 0 else {}, group)
         is_elsewhere = offer["host"] != _host()
         memory = None if is_elsewhere or "error" in offer else _map(offer, size)
         flags = torch.tensor([is_elsewhere, memory is None], dtype=torch.int32, device="cpu")
@@ -72,9 +70,3 @@ def _map(offer: dict[str, Any], size: int) -> Tensor | None:
 def _host() -> str:
     boot_id = Path("/proc/sys/kernel/random/boot_id")
     return boot_id.read_text() if boot_id.exists() else socket.gethostname()
-
-
-def _from_first_rank(message: dict[str, Any], group: ProcessGroup) -> dict[str, Any]:
-    text = bytearray(json.dumps(message).encode().ljust(_OFFER_BYTES))
-    dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), group=group, group_src=0)
-    return json.loads(text)
