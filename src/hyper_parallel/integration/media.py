@@ -6,18 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from hyper_parallel.core.nested import map_tensors
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.structure import find_blocks, stock_model
-
-
-def text_decoder(model: nn.Module) -> nn.Module:
-    """The innermost transformers model around the blocks."""
-    block = next(iter(find_blocks(model).values()))
-    around = [each for each in model.modules() if isinstance(each, PreTrainedModel) and block in set(each.modules())]
-    return around[-1]
+from hyper_parallel.models.structure import find_language_model, stock_model
 
 
 @contextmanager
@@ -62,5 +54,5 @@ def split_at_decoder(model: nn.Module, inputs: Mapping[str, Any], places: Tensor
         positions = positions.expand(*positions.shape[:-2], *shape).flatten(-2)[..., None, places.to(positions.device)]
         return args, kwargs | {"position_ids": positions, "attention_mask": positions.new_ones(1, len(places))}
 
-    with text_decoder(model).register_forward_pre_hook(split, with_kwargs=True):
+    with find_language_model(model).register_forward_pre_hook(split, with_kwargs=True):
         yield

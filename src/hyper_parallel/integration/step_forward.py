@@ -23,12 +23,12 @@ from hyper_parallel.core.wrap import Order, instead, wrap, wrappers_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.tensor_parallel.transfers import gather_along, paired
-from hyper_parallel.integration.media import split_at_decoder, text_decoder
+from hyper_parallel.integration.media import split_at_decoder
 from hyper_parallel.integration.rows import read_rows
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import STOCK_LOGITS
 from hyper_parallel.models.mixers.attention import attention_kernel
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import find_language_model, stock_model
 from hyper_parallel.objectives import CrossEntropy, Outputs
 
 logger = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ class StepForward:
         batch, group = self._read(inputs), self._parallelism.meshes.named["cp"].get_group()
         positions = inputs.get("position_ids", replace(batch, position_ids=None).positions)
         has_media = positions.ndim != 2 or any(key not in _TEXT + _DOCUMENT_ENDS for key in inputs)
-        split_model = text_decoder(self._model) if has_media else self._model
+        split_model = find_language_model(self._model) if has_media else self._model
         part, context = own_tokens(split_model, batch, group, self._parallelism.plan.strategy.cp_mode)
         places, shape = cast(Tensor, part.places), batch.input_ids.shape
         part = replace(part, source_shape=(1, shape.numel()))  # the stock balance loss pools all rows
