@@ -1,7 +1,7 @@
 """The steps of a run, as the training loop sees them."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from hyper_parallel.data.order import Concatenation, Mix
 from hyper_parallel.data.rows import Row, Rows
@@ -17,12 +17,8 @@ class Step(NamedTuple):
     """From 1."""
 
 
-class Steps(Protocol):
+class Steps(Iterator[Step], Protocol):
     """An endless iterator. An epoch's last step takes what is left."""
-
-    def __iter__(self) -> Self: ...
-
-    def __next__(self) -> Step: ...
 
     @property
     def position(self) -> Position:
@@ -35,7 +31,7 @@ class Steps(Protocol):
         """What the user should know about the steps so far, such as how often a source was repeated."""
 
 
-class CachedSteps:
+class CachedSteps(Iterator[Step]):
     def __init__(
         self,
         sources: Mapping[str, Rows],
@@ -48,9 +44,6 @@ class CachedSteps:
         self._order, self._global_batch, self._own = order, global_batch, own
         self._epoch: int = position["epoch"] if position else 0
         self._row: int = position["row"] if position else 0
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Step:
         places = range(self._row, min(self._row + self._global_batch, len(self._order)))

@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ class _Reader:
         return _Window(rows, order_of(len(rows), self._source.data.shuffle, key), counts, chunks[-1].end)
 
 
-class StreamedSteps:
+class StreamedSteps(Iterator[Step]):
     def __init__(
         self, sources: Sequence[StreamedSource], global_batch: int, own: slice, position: Position | None
     ) -> None:
@@ -141,9 +141,6 @@ class StreamedSteps:
         self._readers = [_Reader(source, global_batch, at) for source, at in zip(sources, positions, strict=True)]
         self._weights = [source.opened.source.weight for source in sources]
         self._global_batch, self._own = global_batch, own
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Step:
         taken: list[tuple[Rows, int]] = []
