@@ -38,6 +38,7 @@ MOVED = {
     "distributed.tensor_parallel.dataflow": "models.analysis.dataflow",
     "distributed.tensor_parallel.param_role": "distributed.plan",
     "distributed.tensor_parallel.region": "distributed.plan",
+    "integration.export": "integration.whole_state",
     "models.attention": "models.mixers.attention",
     "models.batch": "batch.batch",
     "models.chunked_loss": "models.heads.cross_entropy",

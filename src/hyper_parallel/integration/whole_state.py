@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel.checkpoint.pretrained import is_saved_with_adapter
 from hyper_parallel.core.agreement import broadcast_json, on_first_rank
 from hyper_parallel.core.collectives import all_ranks, broadcast_over
 from hyper_parallel.core.dtensor.layout import assemble, layout_of
-from hyper_parallel.core.torch_private import DTensorMaker, local_of
-from hyper_parallel.errors import ModelError
+from hyper_parallel.core.patience import on_first_rank_outside_timeout
+from hyper_parallel.core.torch_private import local_of, without_compile
+from hyper_parallel.errors import ModelError, RunError
+from hyper_parallel.integration.optimizers import placed_like
 from hyper_parallel.platform import get_platform
 
 
@@ -80,6 +84,22 @@ def gather_to_first_rank(model: nn.Module, is_needed: Callable[[str, Tensor], bo
     return {name: wholes[name] for name in state if name in wholes}
 
 
+def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, Tensor]], object]) -> None:
+    """Gather what `save_pretrained` needs of `model`, and give it to `write` there. All ranks wait for that."""
+    model = without_compile(model)
+    state = gather_to_first_rank(
+        model, is_saved_with_adapter(model) if isinstance(model, PeftModel) else lambda *_: True
+    )
+
+    def work() -> None:
+        try:
+            write(state)
+        except OSError as error:
+            raise RunError(f"The model could not be written: {error}.") from None
+
+    on_first_rank_outside_timeout(work)
+
+
 def _names_by_tensor(tensors: Mapping[str, Tensor]) -> dict[Tensor, list[str]]:
     """In the order of their names, which is the same on all ranks however each built its model."""
     names = defaultdict(list)
@@ -109,8 +129,7 @@ def _set_values(target: Tensor, local: Tensor) -> None:
     if (held.device, held.dtype) == (local.device, local.dtype):
         held.copy_(local)
         return
-    if isinstance(target, DTensor):
-        local = DTensorMaker(target.device_mesh, target.placements, target.shape)(local)
+    local = placed_like(target, local)
     replacement = nn.Parameter(local, target.requires_grad) if isinstance(target, nn.Parameter) else local
     vars(replacement).update(vars(target))
     torch.utils.swap_tensors(target, replacement)

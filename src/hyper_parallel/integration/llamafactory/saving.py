@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.trainer import SCHEDULER_NAME
 
 from hyper_parallel.integration.checkpoints import Folder, save_checkpoint
-from hyper_parallel.integration.export import write_on_first_rank
+from hyper_parallel.integration.whole_state import write_on_first_rank
 
 
 def save_hsdp_checkpoint(

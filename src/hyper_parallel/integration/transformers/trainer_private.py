@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from hyper_parallel.core.collectives import groups_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.integration.checkpoints import load_model, load_optimizer_and_scheduler, save_checkpoint
-from hyper_parallel.integration.export import write_on_first_rank
+from hyper_parallel.integration.whole_state import write_on_first_rank
 from hyper_parallel.platform import get_platform
 
 
