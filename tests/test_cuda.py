@@ -17,12 +17,13 @@ from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrappe
 from hyper_parallel.core.attention.documents import attend_within
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.core.dtensor.layout import layout_of
-from hyper_parallel.core.kernels import has_triton
+from hyper_parallel.core.kernels import TRITON_ADAMW
 from hyper_parallel.core.optimizer.elementwise import AdamW
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.models.heads.cross_entropy import Chunking, LogitTransform, VocabularyRange, linear_cross_entropy
 from hyper_parallel.models.mixers.split_rows import Attention
+from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 from hyper_parallel.trainer.step import take_step
 from tests.core import test_documents
@@ -195,7 +196,7 @@ def test_documents_with_the_variable_length_kernel():
 
 @on_ranks(1, device="cuda")
 def test_the_loss_kernels():
-    assert has_triton()
+    assert TRITON_ADAMW.runs_on(get_platform().device)
     cases = [(LogitTransform(), 64), (LogitTransform(0.5), 1000), (LogitTransform(2.0, cap=3.0), 64)]
     for transform, tokens in cases:
         hidden, weight, bias = (torch.randn(size, device="cuda").bfloat16() for size in ((150, 16), (9001, 16), 9001))
@@ -210,7 +211,7 @@ def test_the_loss_kernels():
 
 @on_ranks(1, device="cuda")
 def test_the_optimizer_kernel():
-    assert has_triton()
+    assert TRITON_ADAMW.runs_on(get_platform().device)
     ours = {
         str(size): torch.nn.Parameter(torch.randn(size, device="cuda")) for size in (1, 0, 2048, 5001, large(2**20) + 3)
     }

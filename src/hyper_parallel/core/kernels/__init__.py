@@ -36,11 +36,3 @@ def check_kernels(groups: Sequence[ProcessGroup] = (), cases: Sequence[Case] = U
     if unknown := sorted(disabled_names() - set(names)):
         raise ConfigError(f"{SWITCH} names {unknown[0]!r}, which is no kernel. Use {one_of(names)}.")
     return check_together(cases, get_platform().device, groups)
-
-
-def runs_triton(tensor: Tensor) -> bool:
-    return TRITON_ADAMW.runs_on(tensor.device)
-
-
-def has_triton() -> bool:
-    return TRITON_ADAMW.runs_on(get_platform().device)

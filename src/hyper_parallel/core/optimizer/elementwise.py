@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from hyper_parallel.core.collectives import groups_of
-from hyper_parallel.core.kernels import check_kernels, runs_triton
+from hyper_parallel.core.kernels import check_kernels
 from hyper_parallel.core.kernels.twins import FUSED_ADAMW, TRITON_ADAMW
 from hyper_parallel.core.optimizer.base import Optimizer, Update
 from hyper_parallel.core.torch_private import add_to_each, local_of, scale_each
@@ -48,13 +48,13 @@ class AdamW(Optimizer):
             check_kernels(list(groups), [(TRITON_ADAMW, ""), (FUSED_ADAMW, "")])
 
     def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
-        counts_on_device = _can_fuse(weight) or runs_triton(weight)
+        counts_on_device = _can_fuse(weight) or TRITON_ADAMW.runs_on(weight.device)
         step = torch.zeros((), dtype=torch.float32, device=weight.device if counts_on_device else "cpu")
         return {"exp_avg": self._zeros_like(weight), "exp_avg_sq": self._zeros_like(weight), "step": step}
 
     def _update(self, update: Update) -> None:
         left = list(update.weights)
-        if runs_triton(update.weights[left[0]]):
+        if TRITON_ADAMW.runs_on(update.weights[left[0]].device):
             left = self._update_with_triton(update)
         if left:
             self._update_with_torch(update, left)
