@@ -1,7 +1,6 @@
 """Products in fp32 on the CPU, by the library that is faster on this processor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,8 @@ def prefers_onednn() -> bool:
     return _is_amd() and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-@contextmanager
-def without_onednn() -> Iterator[None]:
-    backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = was_enabled
+def without_onednn() -> AbstractContextManager[None]:
+    return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
 
 
 @cache
