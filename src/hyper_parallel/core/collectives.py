@@ -39,31 +39,35 @@ def transfer_of(*works: Any, holding: object = None) -> Transfer:
     return Transfer(*(work.wait for work in works), holding=holding)
 
 
-def all_gather(rows: Tensor, group: ProcessGroup | None, tag: int = 0) -> Transfer:
-    """Fill `rows`, one for each rank, of which this rank has written its own."""
+def all_gather(parts: Tensor, group: ProcessGroup | None, tag: int = 0) -> Transfer:
+    """Fill `parts`, one for each rank, of which this rank has written its own."""
     if group is None:
         return Transfer()
-    rows = rows.view(torch.uint8)  # no backend knows every type
-    own = rows[group.rank()]
-    if _is_on_gloo(rows, group):
-        return _exchange([(peer, own, rows[peer]) for peer in _peers(group)], group, tag)
-    return transfer_of(_all_gather(rows.view(-1), own, group=group, async_op=True))
+    parts = parts.view(torch.uint8)  # no backend knows every type
+    own = parts[group.rank()]
+    if _is_on_gloo(parts, group):
+        return _exchange([(peer, own, parts[peer]) for peer in _peers(group)], group, tag)
+    return transfer_of(_all_gather(parts.view(-1), own, group=group, async_op=True))
 
 
 def reduce_scatter(
-    out: Tensor, rows: Tensor, group: ProcessGroup, tag: int = 0, empty_like: Callable[..., Tensor] = torch.empty_like
+    out: Tensor,
+    parts: Tensor,
+    group: ProcessGroup,
+    tag: int = 0,
+    empty_like: Callable[..., Tensor] = torch.empty_like,
 ) -> Transfer:
-    """Write the sum over ranks of this rank's row to `out`. `empty_like` supplies scratch space."""
-    if not _is_on_gloo(rows, group):
-        return transfer_of(_reduce_scatter(out, rows.view(-1), group=group, async_op=True))
+    """Write the sum over ranks of this rank's part to `out`. `empty_like` supplies scratch space."""
+    if not _is_on_gloo(parts, group):
+        return transfer_of(_reduce_scatter(out, parts.view(-1), group=group, async_op=True))
     peers = _peers(group)
     scratch = [empty_like(out) for _ in peers[1:]]
     exchange = _exchange(
-        [(peer, rows[peer], into) for peer, into in zip(peers, [out, *scratch], strict=True)], group, tag
+        [(peer, parts[peer], into) for peer, into in zip(peers, [out, *scratch], strict=True)], group, tag
     )
 
     def add_up() -> None:
-        for part in (rows[group.rank()], *scratch):
+        for part in (parts[group.rank()], *scratch):
             out.add_(part)
 
     return Transfer(exchange.wait, add_up)
@@ -75,7 +79,7 @@ def all_reduce(tensor: Tensor, group: ProcessGroup, op: Any = ReduceOp.SUM) -> T
 
 def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """A new tensor with the sum over ranks, the same to the bit on each."""
-    if tensor.is_cpu and group.size() == 2:  # one exchange, where gloo takes two rounds and a thread
+    if tensor.is_cpu and group.size() == 2:  # one exchange, where gloo takes two steps and a thread
         other = torch.empty_like(tensor, memory_format=torch.contiguous_format)
         _exchange([(1 - group.rank(), tensor.contiguous(), other)], group, tag=0).wait()
         return other.add_(tensor)
@@ -84,11 +88,11 @@ def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return total
 
 
-def all_to_all(rows: Tensor, group: ProcessGroup) -> Tensor:
-    """Row r goes to rank r, and row r of the result comes from it."""
-    rows = rows.contiguous()
-    received = torch.empty_like(rows)
-    dist.all_to_all_single(received, rows, group=group)
+def all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
+    """Part r goes to rank r, and part r of the result comes from it."""
+    parts = parts.contiguous()
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
     return received
 
 

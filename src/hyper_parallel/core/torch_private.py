@@ -176,9 +176,9 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
-def concatenate_chunks(tensors: list[Tensor], rows: Tensor) -> None:
-    """Row r gets chunk r of each tensor, padded and cast. On CUDA it is one kernel."""
-    torch._chunk_cat(tensors, 0, len(rows), out=rows)
+def concatenate_chunks(tensors: list[Tensor], by_rank: Tensor) -> None:
+    """`by_rank[r]` gets chunk r of each tensor, padded and cast. On CUDA it is one kernel."""
+    torch._chunk_cat(tensors, 0, len(by_rank), out=by_rank)
 
 
 def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # elements, so that vectorised kernels apply to every shard
 class Bucket:
     """Parameters of one type, cut over the same ranks.
 
-    A row holds a rank's shard of each, and then one *mark* for each. In a row of gradients a mark is
+    A flat shard holds a rank's shard of each, and then one *mark* for each. In one of gradients a mark is
     nonzero if any rank had a gradient, so the news that a parameter was used needs no message of its own.
     """
 
@@ -37,7 +37,7 @@ class Bucket:
         self.reduce_dtype = (policy.reduce_dtype if self.dtype.is_floating_point else None) or self.compute_dtype
 
         sizes = [param.cut.largest_numel for param in params]
-        *self.offsets, self._marks_offset, self.row_numel = aligned_offsets([*sizes, len(params)], _ALIGNMENT)
+        *self.offsets, self._marks_offset, self.flat_numel = aligned_offsets([*sizes, len(params)], _ALIGNMENT)
         self._shapes = [param.cut.shard_shape(self.rank) for param in params]
 
     @property
@@ -45,24 +45,24 @@ class Bucket:
         """Whether the shards already have the type and device that compute needs."""
         return self.dtype == self.compute_dtype and not self.options.is_offloaded
 
-    def shards_in(self, row: Tensor) -> list[Tensor]:
-        """This rank's shards, as views of its `row`."""
-        return [p.cut.shard_in(row, offset, self.rank) for p, offset in zip(self.params, self.offsets, strict=True)]
+    def shards_in(self, flat: Tensor) -> list[Tensor]:
+        """This rank's shards, as views of its flat shard."""
+        return [p.cut.shard_in(flat, offset, self.rank) for p, offset in zip(self.params, self.offsets, strict=True)]
 
-    def separate_shards_in(self, row: Tensor) -> list[Tensor]:
+    def separate_shards_in(self, flat: Tensor) -> list[Tensor]:
         """The same, each with a storage of its own."""
-        return cut_up(row, self.offsets, self._shapes)
+        return cut_up(flat, self.offsets, self._shapes)
 
-    def marks_in(self, rows: Tensor) -> Tensor:
-        return rows[..., self._marks_offset : self._marks_offset + len(self.params)]
+    def marks_in(self, by_rank: Tensor) -> Tensor:
+        return by_rank[..., self._marks_offset : self._marks_offset + len(self.params)]
 
-    def mark_gradients(self, gradients: Sequence[Tensor | None], rows: Tensor) -> None:
-        """Mark in `rows` which gradients this rank has, and write zeros for the others."""
-        marks = self.marks_in(rows).fill_(1)
+    def mark_gradients(self, gradients: Sequence[Tensor | None], by_rank: Tensor) -> None:
+        """Mark in `by_rank` which gradients this rank has, and write zeros for the others."""
+        marks = self.marks_in(by_rank).fill_(1)
         for index, gradient in enumerate(gradients):
             if gradient is None:
                 marks[..., index] = 0
-                rows.narrow(-1, self.offsets[index], self.params[index].cut.largest_numel).zero_()
+                by_rank.narrow(-1, self.offsets[index], self.params[index].cut.largest_numel).zero_()
 
 
 def make_buckets(params: Sequence[ShardedParam], options: ShardOptions, label: str) -> list[Bucket]:

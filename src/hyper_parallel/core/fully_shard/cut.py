@@ -47,16 +47,16 @@ class Cut:
         shape = self.shard_shape(rank)
         return flat[offset : offset + shape.numel()].view(shape)
 
-    def matching_views(self, whole: Tensor, rows: Tensor, offset: int) -> list[tuple[Tensor, Tensor]]:
-        """Pairs of views that map `whole` to the shards in `rows`: at most two, however many ranks there are."""
+    def matching_views(self, whole: Tensor, by_rank: Tensor, offset: int) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of views that map `whole` to the shards in `by_rank`: at most two, however many ranks there are."""
         if self.parts == 1 or not self.largest_numel:
-            return [(whole, self.shard_in(rows[0], offset, 0))]
+            return [(whole, self.shard_in(by_rank[0], offset, 0))]
         full_shape = self.shard_shape(0)
         length = full_shape[self.dim]
         count, rest = divmod(self.shape[self.dim], length)
         full_shards = whole.narrow(self.dim, 0, count * length).unflatten(self.dim, (count, length))
-        in_rows = rows[:count, offset : offset + self.largest_numel].view(count, *full_shape)
-        pairs = [(full_shards.movedim(self.dim, 0), in_rows)]
+        in_flats = by_rank[:count, offset : offset + self.largest_numel].view(count, *full_shape)
+        pairs = [(full_shards.movedim(self.dim, 0), in_flats)]
         if rest:
-            pairs.append((self.shard_of(whole, count), self.shard_in(rows[count], offset, count)))
+            pairs.append((self.shard_of(whole, count), self.shard_in(by_rank[count], offset, count)))
         return pairs

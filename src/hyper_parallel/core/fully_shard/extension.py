@@ -41,9 +41,9 @@ class ExtensionWeights(Weights):
                 for part, shape in zip(parts, shapes, strict=True)
             ]
         transfers = []
-        for part, rows in zip(parts, self._received, strict=True):
-            regrow(rows)
-            unseen = rows.data  # autograd may have saved a view, and would take this write for a change
+        for part, by_rank in zip(parts, self._received, strict=True):
+            regrow(by_rank)
+            unseen = by_rank.data  # autograd may have saved a view, and would take this write for a change
             unseen[self.bucket.rank, : part.numel()] = part.reshape(-1)
             transfers.append(self.transport.all_gather(unseen, self.bucket.group, self.bucket.tag))
         return Transfer(*(transfer.wait for transfer in transfers), lambda: self._after_gather(shapes, metadata))
@@ -67,7 +67,7 @@ class ExtensionWeights(Weights):
 
     def _after_gather(self, shapes: Sequence[torch.Size], metadata: Any) -> None:
         shard: Any = self._param.shard
-        gathered = tuple(rows.view(-1, *shape[1:]) for rows, shape in zip(self._received, shapes, strict=True))
+        gathered = tuple(by_rank.view(-1, *shape[1:]) for by_rank, shape in zip(self._received, shapes, strict=True))
         dtype, unsharded = self.bucket.compute_dtype, self._param.unsharded
         if unsharded is None:
             with torch.inference_mode(False), torch.no_grad():

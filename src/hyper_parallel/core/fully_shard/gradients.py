@@ -28,7 +28,7 @@ class Gradients:
         self._host_pool = BufferPool(options.home, options.is_pinned) if options.is_offloaded else None
         self._unreduced: list[Tensor | None] = [None] * len(bucket.params)
         self._shared = SharedGradients(bucket.params, bucket.reduce_dtype, options.platform.device)
-        self._replica_row: Tensor | None = None  # reduced over the shards, but not yet over the replicas
+        self._replica_flat: Tensor | None = None  # reduced over the shards, but not yet over the replicas
         self._accumulators: list[Tensor] = []
         if options.zero_stage is OptimizerLevel.SHARD_OPT:
             device, dtype = options.platform.device, bucket.reduce_dtype
@@ -55,38 +55,38 @@ class Gradients:
             return self._keep()
         if bucket.reduce_dtype is torch.float16 and divisor > 1:
             divisor /= self._make_room(min(divisor, bucket.options.mesh.size()))
-        row = transport.pool.empty(bucket.row_numel, bucket.reduce_dtype)
-        transfer = transport.reduce(bucket, self._unreduced, row)
+        flat = transport.pool.empty(bucket.flat_numel, bucket.reduce_dtype)
+        transfer = transport.reduce(bucket, self._unreduced, flat)
         self._unreduced = [None] * len(used)
         yield
         transfer.wait()
 
-        if self._replica_row is not None:
-            row, self._replica_row = self._replica_row.add_(row), None
+        if self._replica_flat is not None:
+            flat, self._replica_flat = self._replica_flat.add_(flat), None
         if bucket.replica_groups and not over_replicas:
-            self._replica_row = row
+            self._replica_flat = flat
             return []
         for group in bucket.replica_groups:
-            transfer = transport.all_reduce(row, group)
+            transfer = transport.all_reduce(flat, group)
             yield
             transfer.wait()
 
         if not all(used):  # only then need the host wait for the other ranks' marks
-            used = bucket.marks_in(row).bool().tolist()
+            used = bucket.marks_in(flat).bool().tolist()
         if divisor != 1:
-            row.div_(divisor)
-        if row.dtype != bucket.dtype:
-            row = transport.pool.empty(bucket.row_numel, bucket.dtype).copy_(row)
+            flat.div_(divisor)
+        if flat.dtype != bucket.dtype:
+            flat = transport.pool.empty(bucket.flat_numel, bucket.dtype).copy_(flat)
         if self._host_pool is not None:
             with bucket.options.platform.side_stream() as copied:
-                on_host = self._host_pool.empty_like(row).copy_(row, non_blocking=True)
+                on_host = self._host_pool.empty_like(flat).copy_(flat, non_blocking=True)
             yield
             copied.synchronize()
-            row = on_host
+            flat = on_host
         if self.is_discarded:
             return []
         return self._deliver(
-            [each if is_used else None for each, is_used in zip(bucket.separate_shards_in(row), used, strict=True)]
+            [each if is_used else None for each, is_used in zip(bucket.separate_shards_in(flat), used, strict=True)]
         )
 
     def _make_room(self, terms: float) -> int:

@@ -136,7 +136,7 @@ class Unit:
             transport = transports[bucket]
             self._weights.append(_bind_weights(bucket, transport))
             for param in bucket.params:
-                # Ranks may have drawn different initial values, and replicas never meet again.
+                # Ranks may have drawn different initial values, and replicas never exchange weights again.
                 broadcast_over(param.shard, param.layout.copied_over)
         self._bound_types = self._policy_types()
 

@@ -95,10 +95,10 @@ class CopiedWeights(Weights):
         assert self.bucket.group is not None
         self._slice = None
         self._allocate()
-        rows = self._flat.view(-1, own.numel())
-        neighbours = neighbours_of(self.bucket.group, len(rows))
-        rows[neighbours.rank()] = own
-        return self.transport.all_gather(rows, neighbours, self.bucket.tag)
+        slices = self._flat.view(-1, own.numel())
+        neighbours = neighbours_of(self.bucket.group, len(slices))
+        slices[neighbours.rank()] = own
+        return self.transport.all_gather(slices, neighbours, self.bucket.tag)
 
     def _allocate(self) -> None:
         regrow(self._flat)

@@ -37,17 +37,17 @@ class Transport(ABC):
         """Fill `wholes` from all ranks' shards. They need not have memory until the wait."""
 
     @abstractmethod
-    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], row: Tensor) -> Transfer:
-        """Sum all ranks' whole `gradients` into this rank's `row`. They may be freed as soon as this returns."""
+    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], flat: Tensor) -> Transfer:
+        """Sum all ranks' whole `gradients` into this rank's `flat`. They may be freed as soon as this returns."""
 
     @abstractmethod
     def fence(self) -> None:
         """Separate the reading of shards from the writing of them. Called as a pass begins and as it ends."""
 
-    def all_gather(self, rows: Tensor, group: ProcessGroup | None, tag: int) -> Transfer:
+    def all_gather(self, by_rank: Tensor, group: ProcessGroup | None, tag: int) -> Transfer:
         """For what is not in the transport's storage."""
-        return collectives.all_gather(rows, group, tag)
+        return collectives.all_gather(by_rank, group, tag)
 
-    def all_reduce(self, row: Tensor, group: ProcessGroup) -> Transfer:
-        """Sum `row` over replicas, which are usually on other hosts."""
-        return collectives.all_reduce(row, group)
+    def all_reduce(self, flat: Tensor, group: ProcessGroup) -> Transfer:
+        """Sum `flat` over replicas, which are usually on other hosts."""
+        return collectives.all_reduce(flat, group)

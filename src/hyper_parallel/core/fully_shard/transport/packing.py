@@ -1,4 +1,4 @@
-"""Copying a bucket's whole tensors into and out of all ranks' rows, in few calls of the host."""
+"""Copying a bucket's whole tensors into and out of all ranks' flat shards, in few calls of the host."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ _WORD = torch.int64  # accelerators copy between strided tensors one element at 
 
 
 class BucketPacking:
-    """A parameter that is cut evenly along dimension 0 is a block of columns of the rows. Others take more views."""
+    """A parameter that is cut evenly along dimension 0 is a block of columns of `by_rank`. Others take more views."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket, self._word = bucket, _WORD.itemsize // min(bucket.compute_dtype.itemsize, _WORD.itemsize)
@@ -27,54 +27,54 @@ class BucketPacking:
             self._of_even.append(len(self._columns))
             self._columns.append(cuts[index].largest_numel)
             end = bucket.offsets[index] + cuts[index].largest_numel
-        self._columns.append(bucket.row_numel - end)
+        self._columns.append(bucket.flat_numel - end)
         self._in_words = [size // self._word for size in self._columns]
         self._wholes: list[Tensor] | None = None
 
-    def unpack(self, rows: Tensor, wholes: Sequence[Tensor]) -> None:
+    def unpack(self, by_rank: Tensor, wholes: Sequence[Tensor]) -> None:
         """`wholes` are the same tensors in every call."""
         if self._wholes is None:
-            self._wholes = [wholes[index].view(len(rows), -1).view(_WORD) for index in self._even]
-        blocks = rows.view(_WORD).split_with_sizes(self._in_words, 1)
+            self._wholes = [wholes[index].view(len(by_rank), -1).view(_WORD) for index in self._even]
+        blocks = by_rank.view(_WORD).split_with_sizes(self._in_words, 1)
         copy_each(self._wholes, [blocks[place] for place in self._of_even])
-        copy_each(*self._uneven_views(wholes, rows))
+        copy_each(*self._uneven_views(wholes, by_rank))
 
-    def pack(self, gradients: Sequence[Tensor | None], rows: Tensor) -> None:
+    def pack(self, gradients: Sequence[Tensor | None], by_rank: Tensor) -> None:
         """With their marks."""
         present = [gradient for gradient in gradients if gradient is not None]
         is_usual = len(present) == len(gradients) and all(each.dtype == self._bucket.compute_dtype for each in present)
         if is_usual and self._fillers is not None:
             parts = [part for pair in zip(present, self._fillers, strict=True) for part in pair if part is not None]
-            concatenate_chunks(parts, rows)
+            concatenate_chunks(parts, by_rank)
             return
-        blocks, ranks = rows.split_with_sizes(self._columns, 1), self._bucket.parts
+        blocks, ranks = by_rank.split_with_sizes(self._columns, 1), self._bucket.parts
         even = [(blocks[place], gradients[index]) for place, index in zip(self._of_even, self._even, strict=True)]
         targets = [block for block, whole in even if whole is not None]
         copy_each(targets, [whole.reshape(ranks, -1) for _, whole in even if whole is not None])
-        copy_each(*reversed(self._uneven_views(gradients, rows)))
-        self._bucket.mark_gradients(gradients, rows)
+        copy_each(*reversed(self._uneven_views(gradients, by_rank)))
+        self._bucket.mark_gradients(gradients, by_rank)
 
     @cached_property
     def _fillers(self) -> list[Tensor | None] | None:
-        """What follows each parameter in the rows, where one kernel can write them all. Ones serve as marks."""
+        """What follows each parameter in a flat shard, where one kernel can write them all. Ones serve as marks."""
         bucket = self._bucket
         cuts, device = [param.cut for param in bucket.params], bucket.options.platform.device
         if not has_packing_kernel(device) or not all(cut.dim == 0 and cut.shape and cut.largest_numel for cut in cuts):
             return None
-        ends = [*bucket.offsets[1:], bucket.row_numel]
+        ends = [*bucket.offsets[1:], bucket.flat_numel]
         gaps = (end - offset - cut.largest_numel for end, offset, cut in zip(ends, bucket.offsets, cuts, strict=True))
         return [
             torch.ones(bucket.parts, gap, dtype=bucket.compute_dtype, device=device) if gap else None for gap in gaps
         ]
 
-    def _uneven_views(self, wholes: Sequence[Tensor | None], rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def _uneven_views(self, wholes: Sequence[Tensor | None], by_rank: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         pairs = [
             pair
             for index in self._uneven
             if (whole := wholes[index]) is not None
-            for pair in self._bucket.params[index].cut.matching_views(whole, rows, self._bucket.offsets[index])
+            for pair in self._bucket.params[index].cut.matching_views(whole, by_rank, self._bucket.offsets[index])
         ]
-        return [in_whole for in_whole, _ in pairs], [in_rows for _, in_rows in pairs]
+        return [in_whole for in_whole, _ in pairs], [in_flats for _, in_flats in pairs]
 
 
 def has_packing_kernel(device: torch.device) -> bool:

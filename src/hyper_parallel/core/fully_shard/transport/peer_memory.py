@@ -23,8 +23,8 @@ _FENCE_TAG = -1
 class PeerMemoryTransport(Transport):
     """Parameter-major: the shards of a parameter lie end to end, so that along dimension 0 they are the parameter.
 
-    To reduce, each rank leaves a row of gradients for each peer in a mailbox, signals, and later adds up the
-    rows left for it. Two sets of mailboxes take turns: a rank signals only after it has read the earlier set,
+    To reduce, each rank leaves a flat shard of gradients for each peer in a mailbox, signals, and later adds up
+    those left for it. Two sets of mailboxes take turns: a rank signals only after it has read the earlier set,
     so whoever has heard that signal may write there again.
     """
 
@@ -33,8 +33,8 @@ class PeerMemoryTransport(Transport):
         assert self.group is not None
         self._rank, self._ranks = self.group.rank(), self.group.size()
         params = [param for bucket in buckets for param in bucket.params if not param.has_gather_extension]
-        largest_row = max(bucket.row_numel * bucket.reduce_dtype.itemsize for bucket in buckets)
-        mailbox_shape = torch.Size((2, self._ranks, self._ranks - 1, aligned_offsets([largest_row], _CACHE_LINE)[-1]))
+        largest_flat = max(bucket.flat_numel * bucket.reduce_dtype.itemsize for bucket in buckets)
+        mailbox_shape = torch.Size((2, self._ranks, self._ranks - 1, aligned_offsets([largest_flat], _CACHE_LINE)[-1]))
         sizes = [param.cut.shape.numel() * param.shard.dtype.itemsize for param in params]
         *offsets, mail_offset, total = aligned_offsets([*sizes, mailbox_shape.numel()], _CACHE_LINE)
 
@@ -63,18 +63,18 @@ class PeerMemoryTransport(Transport):
 
         return Transfer(copy)
 
-    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], row: Tensor) -> Transfer:
+    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], flat: Tensor) -> Transfer:
         self._last_reduce.wait()
         self._turn = 1 - self._turn
-        mail = self._mailboxes[self._turn, :, :, : row.nbytes].view(row.dtype)  # by receiver, then by distance
-        _write_row(bucket, gradients, self._rank, row)
+        mail = self._mailboxes[self._turn, :, :, : flat.nbytes].view(flat.dtype)  # by receiver, then by distance
+        _write_flat(bucket, gradients, self._rank, flat)
         for distance in range(1, self._ranks):
             receiver = (self._rank + distance) % self._ranks
-            _write_row(bucket, gradients, receiver, mail[receiver, distance - 1])
+            _write_flat(bucket, gradients, receiver, mail[receiver, distance - 1])
 
         def add_up() -> None:
             for received in mail[self._rank]:
-                row.add_(received)
+                flat.add_(received)
 
         self._last_reduce = Transfer(self.signal(bucket.tag).wait, add_up)
         return self._last_reduce
@@ -100,14 +100,14 @@ class PeerMemoryTransport(Transport):
         return param.cut.shard_in(self._flat[param], rank * param.cut.largest_numel, rank)
 
 
-def _write_row(bucket: Bucket, gradients: Sequence[Tensor | None], rank: int, row: Tensor) -> None:
+def _write_flat(bucket: Bucket, gradients: Sequence[Tensor | None], rank: int, flat: Tensor) -> None:
     present = [
         (param.cut, offset, gradient)
         for param, offset, gradient in zip(bucket.params, bucket.offsets, gradients, strict=True)
         if gradient is not None
     ]
     copy_each(
-        [cut.shard_in(row, offset, rank) for cut, offset, _ in present],
+        [cut.shard_in(flat, offset, rank) for cut, offset, _ in present],
         [cut.shard_of(gradient, rank) for cut, _, gradient in present],
     )
-    bucket.mark_gradients(gradients, row)
+    bucket.mark_gradients(gradients, flat)

@@ -15,46 +15,46 @@ from hyper_parallel.core.fully_shard.transport.packing import BucketPacking
 
 
 class ProcessGroupTransport(Transport):
-    """Rank-major: a rank's shards of a bucket are one row, and a transfer is one collective on all ranks' rows."""
+    """Rank-major: a rank stores a bucket as one flat shard, and a transfer is one collective on those of all."""
 
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         super().__init__(buckets)
-        self._own_rows: dict[Bucket, Tensor] = {}
+        self._own_flats: dict[Bucket, Tensor] = {}
         self._packing_of = cache(BucketPacking)
         self._reads_host = any(bucket.options.is_offloaded for bucket in buckets)
 
     def allocate(self, bucket: Bucket) -> list[Tensor]:
         options = bucket.options
-        row = torch.zeros(bucket.row_numel, dtype=bucket.dtype, device=options.home, pin_memory=options.is_pinned)
-        self._own_rows[bucket] = row
-        return bucket.shards_in(row)
+        flat = torch.zeros(bucket.flat_numel, dtype=bucket.dtype, device=options.home, pin_memory=options.is_pinned)
+        self._own_flats[bucket] = flat
+        return bucket.shards_in(flat)
 
     def wholes_in_place(self, bucket: Bucket) -> list[Tensor] | None:
-        return bucket.shards_in(self._own_rows[bucket]) if self.group is None else None
+        return bucket.shards_in(self._own_flats[bucket]) if self.group is None else None
 
     def gather(self, bucket: Bucket, wholes: Sequence[Tensor]) -> Transfer:
-        rows = self._empty_rows(bucket, bucket.compute_dtype)
-        own, unpack = self._own_rows[bucket], partial(self._packing_of(bucket).unpack, rows, wholes)
+        by_rank = self._empty_by_rank(bucket, bucket.compute_dtype)
+        own, unpack = self._own_flats[bucket], partial(self._packing_of(bucket).unpack, by_rank, wholes)
         if not bucket.options.is_offloaded:
-            rows[bucket.rank] = own
-            return Transfer(self.all_gather(rows, self.group, bucket.tag).wait, unpack)
+            by_rank[bucket.rank] = own
+            return Transfer(self.all_gather(by_rank, self.group, bucket.tag).wait, unpack)
         with self.platform.side_stream() as staged:
             # Moved first and cast second, since a cast on the host would hold up the host.
-            rows[bucket.rank] = own.to(rows.device, non_blocking=True)
-            transfer = self.all_gather(rows, self.group, bucket.tag)
+            by_rank[bucket.rank] = own.to(by_rank.device, non_blocking=True)
+            transfer = self.all_gather(by_rank, self.group, bucket.tag)
         return Transfer(staged.wait, transfer.wait, unpack)
 
-    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], row: Tensor) -> Transfer:
-        rows = row.view(1, -1) if self.group is None else self._empty_rows(bucket, row.dtype)
-        self._packing_of(bucket).pack(gradients, rows)
-        return Transfer() if self.group is None else self.reduce_scatter(row, rows, self.group, bucket.tag)
+    def reduce(self, bucket: Bucket, gradients: Sequence[Tensor | None], flat: Tensor) -> Transfer:
+        by_rank = flat.view(1, -1) if self.group is None else self._empty_by_rank(bucket, flat.dtype)
+        self._packing_of(bucket).pack(gradients, by_rank)
+        return Transfer() if self.group is None else self.reduce_scatter(flat, by_rank, self.group, bucket.tag)
 
     def fence(self) -> None:
         if self._reads_host:  # the host is not ordered with the streams that copy from it
             self.platform.finish_side_stream()
 
-    def reduce_scatter(self, row: Tensor, rows: Tensor, group: ProcessGroup, tag: int) -> Transfer:
-        return collectives.reduce_scatter(row, rows, group, tag, self.pool.empty_like)
+    def reduce_scatter(self, flat: Tensor, by_rank: Tensor, group: ProcessGroup, tag: int) -> Transfer:
+        return collectives.reduce_scatter(flat, by_rank, group, tag, self.pool.empty_like)
 
-    def _empty_rows(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
-        return self.pool.empty(bucket.parts * bucket.row_numel, dtype).view(bucket.parts, -1)
+    def _empty_by_rank(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
+        return self.pool.empty(bucket.parts * bucket.flat_numel, dtype).view(bucket.parts, -1)
