@@ -6,7 +6,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, AttentionCase

@@ -24,6 +24,9 @@ _QUERIES, _KEYS = 141, 270
 _OF_A_MEAN = 0.05  # over 5 of its standard errors
 _RESULTS = ("output", "gradient of the query", "gradient of the key", "gradient of the value")
 
+_Forward = Callable[..., tuple[Tensor, Tensor, Tensor]]
+_Backward = Callable[..., Sequence[Tensor]]
+
 
 class AttentionCase(NamedTuple):
     dtype: torch.dtype
@@ -45,8 +48,8 @@ class AttentionCase(NamedTuple):
 class VarlenKernel(FastKernel):
     """Causal attention within all documents of a sequence, in one launch."""
 
-    forward: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    backward: Callable[..., Sequence[Tensor]]
+    forward: _Forward
+    backward: _Backward
 
 
 def fastest_varlen(device: torch.device, heads: AttentionCase) -> VarlenKernel | None:
@@ -60,10 +63,7 @@ def outruns_sdpa(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _compare_varlen(
-    forward: Callable[..., tuple[Tensor, Tensor, Tensor]],
-    backward: Callable[..., Sequence[Tensor]],
-    device: torch.device,
-    heads: AttentionCase,
+    forward: _Forward, backward: _Backward, device: torch.device, heads: AttentionCase
 ) -> Iterator[Comparison]:
     tokens = sum(_DOCUMENTS)
     d_output, *operands = _operands(device, heads, tokens, tokens)
@@ -175,10 +175,7 @@ def _flash_4_obstacle(device: torch.device) -> str | None:
 
 
 def _varlen(
-    name: str,
-    obstacle: Callable[[torch.device], str | None],
-    forward: Callable[..., tuple[Tensor, Tensor, Tensor]],
-    backward: Callable[..., Sequence[Tensor]],
+    name: str, obstacle: Callable[[torch.device], str | None], forward: _Forward, backward: _Backward
 ) -> VarlenKernel:
     return VarlenKernel(name, obstacle, partial(_compare_varlen, forward, backward), forward, backward)
 
