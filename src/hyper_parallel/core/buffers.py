@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -40,10 +41,7 @@ class BufferPool:
 
 def aligned_offsets(sizes: Iterable[int], alignment: int) -> list[int]:
     """Where each of `sizes` starts when laid end to end, and last where they end."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + -(-size // alignment) * alignment)
-    return offsets
+    return list(accumulate((size + -size % alignment for size in sizes), initial=0))
 
 
 def alias_of(tensor: Tensor) -> Tensor:
