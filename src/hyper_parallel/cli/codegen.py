@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from hyper_parallel.cli.arguments import add_config_arguments, add_json_argument, positive_integer, read_config
+from hyper_parallel.cli.arguments import add_config_arguments, add_devices_argument, add_json_argument, read_config
 from hyper_parallel.cli.output import print_json, stdout_kept_for_json
 from hyper_parallel.codegen.folder import BundleFolder
 from hyper_parallel.config import RunConfig
@@ -18,9 +18,7 @@ Answer = tuple[dict[str, Any], str]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=("generate", "check", "clean"))
     add_config_arguments(parser)
-    parser.add_argument(
-        "--devices", type=positive_integer, metavar="N", help="ranks of the run (default: as few as the strategy needs)"
-    )
+    add_devices_argument(parser)
     parser.add_argument("--out", metavar="DIR", help="the bundle's folder (default: model.generated)")
     parser.add_argument(
         "--replace",

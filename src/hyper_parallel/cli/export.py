@@ -33,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     show_messages(rank=0)
     checkpoint = export_checkpoint(
-        arguments.checkpoint.expanduser(),
-        arguments.folder.expanduser(),
+        arguments.checkpoint,
+        arguments.folder,
         dtype=getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None,
         merge=arguments.merge,
         base=arguments.base,
