@@ -40,7 +40,7 @@ def test_the_late_transport_exposes_a_missing_wait(forgotten):
 @pytest.mark.parametrize("has_kernel", [False, True])
 @pytest.mark.parametrize("width", [7, 12])
 @on_ranks(2, 3)
-def test_rows_are_packed_with_and_without_the_accelerators_kernel(width, has_kernel):
+def test_flat_shards_are_packed_with_and_without_the_accelerators_kernel(width, has_kernel):
     stock = Stack(width=width)
     stock.blocks[1].unused = torch.nn.Parameter(torch.ones(6, 4))
     with mock.patch.object(packing, "has_packing_kernel", return_value=has_kernel):
