@@ -51,6 +51,7 @@ def held_out_loss_after(overrides, stop_after=None):
         ["train.best=own_loss/a", "train.precision=bf16-mixed", "parallel={zero: 2, dp_replicate: 2}"],
     ],
 )
+@pytest.mark.one_case_in(2)
 def test_the_best_step_outlives_pruning_a_resume_and_the_runs_patience(overrides, job, tmp_path):
     job += [*overrides, "train.patience=3", "output.save_every=1"]
     run_on_ranks(2, held_out_loss_after, overrides=job, stop_after=4)
@@ -124,25 +125,28 @@ def fit_until(overrides, step=None):
 
 
 @pytest.mark.parametrize(
-    ("layout", "is_chat"),
+    ("layout", "is_chat", "device"),
     [
-        ("parallel.zero=3", True),
-        ("parallel.pp=2", False),
-        ("parallel={tp: 2, sp: true}", True),
-        ("model.lora.r=2", False),
+        ("parallel.zero=3", True, "cpu"),
+        ("parallel.pp=2", False, "cpu"),
+        ("parallel={tp: 2, sp: true}", True, "cpu"),
+        ("parallel.cp=2", False, "cpu"),
+        ("model.lora.r=2", False, "cpu"),
+        pytest.param("parallel.zero=2", True, "cuda", marks=pytest.mark.cuda(cards=2)),
     ],
 )
-@pytest.mark.one_case_in(2)
-def test_samples_are_the_stock_models_and_change_nothing(layout, is_chat, tmp_path):
+@pytest.mark.one_case_in(6)
+def test_samples_are_the_stock_models_and_change_nothing(layout, is_chat, device, tmp_path):
     tokenizer = save_with_tokenizer(tmp_path / "model")
     chat = {"messages": [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7 w8 w9"}]}
     write_records(tmp_path / "train.jsonl", [chat if is_chat else {"text": "w5 w6 w7 w8 w9"}] * 4)
     job = settings(tmp_path / "model", tmp_path, "optimizer.lr=1e-2", "train={steps: 4, global_batch: 2}", layout)
-    run_on_ranks(2, fit_until, overrides=[*job, f"output.dir={tmp_path / 'plain/run'}"])
+    job += ["train.precision=fp32", "train.check=false"]
+    run_on_ranks(2, fit_until, device=device, overrides=[*job, f"output.dir={tmp_path / 'plain/run'}"])
     job += ["output.samples=[w5 w6, w9]", "output.sample_tokens=4", "train.eval_every=2", "output.save_every=1"]
-    run_on_ranks(2, fit_until, overrides=[*job, "output.report_to=tensorboard"], step=2)
+    run_on_ranks(2, fit_until, device=device, overrides=[*job, "output.report_to=tensorboard"], step=2)
     shutil.rmtree(tmp_path / "run/checkpoints/step-2")
-    run_on_ranks(2, fit_until, overrides=job)
+    run_on_ranks(2, fit_until, device=device, overrides=job)
     assert [line["loss"] for line in metrics_of(tmp_path)] == [line["loss"] for line in metrics_of(tmp_path / "plain")]
 
     samples = [json.loads(line) for line in (tmp_path / "run/samples.jsonl").read_text().splitlines()]

@@ -50,7 +50,7 @@ def test_broken_checkpoints_do_not_replace_the_last_good_one(saved_models, tmp_p
 
 def outcome_with_a_failing_export(overrides):
     def fail(*arguments):
-        next(arguments[-1])  # the other ranks are in the middle of it
+        next(arguments[2])  # the other ranks are in the middle of it
         raise OSError(28, "No space left on device")
 
     with (

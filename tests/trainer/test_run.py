@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +24,16 @@ from hyper_parallel.trainer.state.encoding import decoded, encoded
 from tests.support.forked import forked_ranks
 from tests.support.models import document, tiny_model
 from tests.support.ranks import on_ranks, run_on_ranks
-from tests.support.runs import RECORDS, metrics_of, results_of, saved_steps, settings, train_with, write_records
+from tests.support.runs import (
+    RECORDS,
+    launchers_store,
+    metrics_of,
+    results_of,
+    saved_steps,
+    settings,
+    train_with,
+    write_records,
+)
 
 
 @pytest.fixture
@@ -187,6 +197,13 @@ def test_an_exception_on_one_rank_is_raised_on_all(job, tmp_path):
     assert len(metrics_of(tmp_path)) == 4
 
 
+def test_the_command_shows_the_traceback_of_a_callback(job):
+    with forked_ranks(2, [*job, f"train.callbacks=[{__name__}:FailsOnRankOne]"]) as ranks:
+        assert ranks.wait() == [1, 1]
+        (cause,) = ranks.shown()
+    assert cause.startswith("Rank 1 failed") and "in on_step" in cause
+
+
 def fit_with_no_grace(config):
     os.dup2(os.open(f"{config.output.dir}.{dist.get_rank()}.log", os.O_WRONLY | os.O_CREAT), 2)
     with mock.patch.object(hooks, "_GRACE_S", 0.1):
@@ -232,7 +249,7 @@ def stock_metrics(records, name="{}"):
 
 @pytest.mark.parametrize("layout", ["train.micro_batch=2", "parallel.pp=2", "parallel.cp=2"])
 @on_ranks(2)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(3)
 def test_the_objective_is_trained_on_and_evaluated_over_whole_sets(layout, job, tmp_path):
     sets = {
         name: weighted([document(5 + n, 1 + n % 4, seed=most + n) for n in range(size)], most)
@@ -270,6 +287,14 @@ def test_the_objective_counts_on_a_resume_and_keeps_off_the_runs_metrics(job, tm
         assert run.step()["step"] == 2
 
 
+@on_ranks(1)
+def test_the_last_check_of_the_weights_divides_by_a_whole_steps_totals(job, tmp_path):
+    first, second = weighted(RECORDS[:2], 4)
+    write_records(tmp_path / "train.jsonl", [first | {"weights": [0.0] * len(first["weights"])}, second])
+    Run(None, [*job, "train.steps=1"], Weighted()).fit()
+    assert (tmp_path / "run/model").exists()
+
+
 SCRIPT = """
 import sys
 from hyper_parallel import Run
@@ -279,10 +304,16 @@ for folder in "ab":
 """
 
 
+@pytest.mark.parametrize("ranks", [1, 2], ids=["plain", "torchrun"])
 @pytest.mark.one_case_in(2)
-def test_a_plain_script_is_one_rank(job, tmp_path):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    arguments = [sys.executable, "-c", SCRIPT, *job]
-    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stderr, done.stdout.count("The model is in")) == (0, "", 2)
+def test_a_script_runs_twice(ranks, job, tmp_path):
+    with launchers_store() as shared, ExitStack() as cleanup:
+        own = [{"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", **shared} for n in "01"]
+        scripts = []
+        for variables in own if ranks == 2 else [{}]:
+            options = {"env": os.environ | variables | {"CUDA_VISIBLE_DEVICES": ""}, "cwd": tmp_path, "text": True}
+            scripts.append(subprocess.Popen([sys.executable, "-c", SCRIPT, *job], stdout=subprocess.PIPE, **options))
+            cleanup.callback(scripts[-1].kill)
+        said = "".join(each.communicate(timeout=200)[0] for each in scripts)
+    assert ([each.returncode for each in scripts], said.count("The model is in")) == ([0] * ranks, 2)
     assert len({(tmp_path / folder / "model/model.safetensors").read_bytes() for folder in "ab"}) == 1

@@ -20,12 +20,9 @@ _MAX_KEY_PARTS = 32
 def load_config(path: str | Path | RunConfig | None, overrides: Sequence[str] = ()) -> RunConfig:
     """The config in the YAML file `path`, if any, or a given one, with each `section.key=value` applied in turn."""
     if isinstance(path, RunConfig):
-        values, path = path.model_dump(mode="json"), None
+        config, path = _overridden(path.model_dump(mode="json"), overrides) if overrides else path, None
     else:
-        values = {"model": None} | ({} if path is None else _read_file(Path(expand_home(path))))
-    for override in overrides:
-        _apply_override(values, override)
-    config = RunConfig(**values)
+        config = _overridden({"model": None} | ({} if path is None else _read_file(Path(expand_home(path)))), overrides)
     if config.output.dir != "auto":
         return config
     return config.with_values({"output.dir": f"runs/{'run' if path is None else Path(path).stem}"})
@@ -41,6 +38,12 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} is not a run config: it should hold sections such as `model:` and `data:`.")
     return values or {}
+
+
+def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> RunConfig:
+    for override in overrides:
+        _apply_override(values, override)
+    return RunConfig(**values)
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:

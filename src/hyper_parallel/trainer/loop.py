@@ -77,7 +77,9 @@ class TrainingLoop:
         self.step += 1
         self._check_gradients(metrics["grad_norm"])
         if metrics["labelled_tokens"] and (self._sample is None or not self._non_finite_steps):
-            self._sample = [each for each in batch.micro_batches if each["shift_labels"].max() >= 0][:1]
+            self._sample = batch.micro_batches  # another objective may divide by a count that is 0 in any part of them
+            if self.prepared.objective_name == "sft":
+                self._sample = [each for each in self._sample if each["shift_labels"].max() >= 0][:1]
         step_s = time.perf_counter() - started
         self._tokens_seen += metrics["tokens"]
         return {
@@ -115,7 +117,7 @@ class TrainingLoop:
             raise NotFiniteError(f"The held-out loss is {held_out} after step {self.step}. {_WAY_OUT}")
 
     def check_weights(self) -> None:
-        """When no step follows to show whether they are good. It runs a micro-batch that has been trained on."""
+        """When no step follows to show whether they are good. It runs rows that have been trained on."""
         if self._sample is not None and not is_finite_on(self.model, self._sample, self.prepared.objective):
             raise NotFiniteError(f"After the last step, the loss or its gradients are not finite. {_WAY_OUT}")
         self._is_end_checked = True
