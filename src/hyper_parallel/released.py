@@ -16,7 +16,7 @@ _MOVED_TOGETHER = {
     ("distributed.tensor_parallel", "distributed.planning.tensor"): "infer measure report sequence_check single_layers",
     ("trainer", "launch"): "collector hangs local_ranks messages rank signals slurm watchdog",
     ("trainer", "trainer.callbacks"): "progress reporters saving",
-    ("trainer", "trainer.state"): "folder identity resume",
+    ("trainer", "trainer.state"): "folder identity lock resume",
 }
 MOVED = {
     **{f"{old}.{name}": f"{new}.{name}" for (old, new), names in _MOVED_TOGETHER.items() for name in names.split()},
@@ -88,6 +88,7 @@ NAMES = {
         "sum_own_part": ":reduce_scatter",
     },
     "integration.prepare": {"without_compile": "core.torch_private"},
+    "launch.rendezvous": {"meet": ":rendezvous", "meet_launchers": ":rendezvous_of_launchers"},
     "models.analysis.dataflow": {"Candidate": ":PossibleRegion"},
     "models.analysis.probe": {"Traits": ":Behaviour"},
     "models.analysis.proxy": {"HollowModel": ":ProxyModel", "with_first_tensor": "core.nested"}
