@@ -80,6 +80,7 @@ NAMES = {
     "distributed.pipeline.stage": {"Stage": "distributed.plan"},
     "distributed.plan": {"joined": "core.modules", "Kind": ":RegionKind"},
     "distributed.planning.dry_run": {"traits_of_divisible_loss": ":behaviour_of_divisible_loss"},
+    "distributed.planning.tensor.measure": {"Run": ":RegionPass"},
     "distributed.step": {"forward_backward": "distributed.step.api"},
     "distributed.tensor_parallel.boundaries": {"Crossing": ":BoundaryCollective", "crossings_of": ":collectives_of"},
     "distributed.tensor_parallel.moves": {

@@ -33,7 +33,7 @@ class NotUnderstoodError(Exception):
     """The message completes "... is replicated, because"."""
 
 
-class Run(NamedTuple):
+class RegionPass(NamedTuple):
     row_input: Tensor
     output: Tensor
 
@@ -190,7 +190,7 @@ class Measurement:
                     return sizes
         raise NotUnderstoodError("its forward does not give the same result on a part of its features")
 
-    def _run(self, outputs: Mapping[str, Tensor], forwards: Mapping[str, Callable[..., Tensor]]) -> Run:
+    def _run(self, outputs: Mapping[str, Tensor], forwards: Mapping[str, Callable[..., Tensor]]) -> RegionPass:
         row_inputs: list[Tensor] = []
 
         def row(inputs: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ class Measurement:
             for name, forward in {**columns, **forwards, self._row: row}.items():
                 replacements.enter_context(wrap(self._owner.get_submodule(name), instead(forward), Order.STEP))
             output = self._owner(*self._arguments[0], **self._arguments[1])
-        return Run(row_inputs[0], tensors_in(output)[0])
+        return RegionPass(row_inputs[0], tensors_in(output)[0])
 
     @contextmanager
     def _parameters_split(self, splits: Mapping[str, Split], rank: int) -> Iterator[None]:
