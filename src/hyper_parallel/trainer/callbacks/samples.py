@@ -18,7 +18,8 @@ class Samples(LockstepCallback):
     """Every rank completes every prompt, one at a time, so that no padding and no layout changes the result."""
 
     def __init__(self, prepared: Preparation) -> None:
-        self._tokenizer, self._output = prepared.tokenizer, prepared.config.output
+        self._tokenizer: Any = prepared.tokenizer
+        self._output = prepared.config.output
         self._prompts = [(text, _tokens_of(text, prepared)) for text in self._output.samples]
 
     def on_evaluate(self, run: Any, metrics: Metrics) -> None:
