@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import ModelConfig, load_config
 from hyper_parallel.errors import InputError
-from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, random_tokens
 from hyper_parallel.verify.reference import load_stock, save_perturbed
 from hyper_parallel.verify.trial import verify

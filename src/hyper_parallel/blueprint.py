@@ -23,7 +23,7 @@ from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.build import (
+from hyper_parallel.models.building.build import (
     build_described,
     build_on_meta,
     config_to_build,
@@ -31,7 +31,7 @@ from hyper_parallel.models.build import (
     load_model_config,
     read_model_config,
 )
-from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import Platform
 

@@ -12,8 +12,12 @@ from typing import Any
 
 _MOVED_TOGETHER = {
     ("checkpoint", "checkpoint.huggingface"): "lazy load merge safetensors_files source",
+    ("codegen", "codegen.rewriting"): "callers edits formatting rewrite source",
+    ("core", "core.communication"): "agreement collectives",
+    ("data", "data.batching"): "order packing rows steps",
     ("distributed", "distributed.planning"): "describe overrides planner",
     ("distributed.tensor_parallel", "distributed.planning.tensor"): "infer measure report sequence_check single_layers",
+    ("models", "models.building"): "build initial_values lora shrink",
     ("trainer", "launch"): "collector hangs local_ranks messages rank signals slurm watchdog",
     ("trainer", "trainer.callbacks"): "progress reporters saving",
     ("trainer", "trainer.state"): "folder identity lock resume",
@@ -64,7 +68,7 @@ NAMES = {
     "auto_parallel.sapp_nd.truncated": {"Specimen": ":TruncatedModel"},
     "batch.batch": {"MicroBatch": ":Batch"},
     "checkpoint.huggingface.source": {"Source": ":WeightSource"},
-    "codegen.modeling": {"is_dotted_name": "codegen.imports"},
+    "codegen.modeling": {"is_dotted_name": "codegen.rewriting.imports"},
     "core.activation_memory.snapshot": {"Snapshot": ":HeldValue"},
     "core.activation_memory.weights": {"Weights": ":ModuleWeights"},
     "core.dtensor.split": {"Piece": ":SplitRange"},

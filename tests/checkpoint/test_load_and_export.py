@@ -24,8 +24,8 @@ from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.whole_model import WholeModel
 from hyper_parallel.core.dtensor.layout import assemble
 from hyper_parallel.errors import ConfigError, ModelError, RunError
-from hyper_parallel.models.initial_values import draw_initial_values
-from hyper_parallel.models.shrink import default_config, shrink_config
+from hyper_parallel.models.building.initial_values import draw_initial_values
+from hyper_parallel.models.building.shrink import default_config, shrink_config
 from hyper_parallel.platform import get_platform
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, tiny_config, tiny_model, uneven_rows

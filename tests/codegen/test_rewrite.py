@@ -6,9 +6,9 @@ from textwrap import dedent, indent
 import libcst as cst
 import pytest
 
-from hyper_parallel.codegen.edits import Argument, Edit
-from hyper_parallel.codegen.rewrite import ClassRewriter, source_of
-from hyper_parallel.codegen.source import UntransformableError
+from hyper_parallel.codegen.rewriting.edits import Argument, Edit
+from hyper_parallel.codegen.rewriting.rewrite import ClassRewriter, source_of
+from hyper_parallel.codegen.rewriting.source import UntransformableError
 
 ENTER = Edit("Layer", "self.proj", "before", "tp.all_reduce_in_backward", (Argument("input", 0),))
 SUM = Edit("Layer", "self.proj", "after", "tp.all_reduce")

@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.core import collectives
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication import collectives
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.transport import packing, shared_memory
 from hyper_parallel.errors import ConfigError
 from tests.support.logs import warnings_heard

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data import packing, prepare_data, streaming
+from hyper_parallel.data import prepare_data, streaming
+from hyper_parallel.data.batching import packing
 from hyper_parallel.data.reading import arrow, chunks, json_text, tables
 from tests.support.data import byte_tokenizer, marked, training_rows
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from hyper_parallel.data import differences
-from hyper_parallel.data.order import Concatenation, Mix
+from hyper_parallel.data.batching.order import Concatenation, Mix
 from hyper_parallel.errors import DataError
 from tests.support.data import ids_of
 from tests.support.runs import write_records

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.data import IGNORE, collate, packing
+from hyper_parallel.data import IGNORE, collate
+from hyper_parallel.data.batching import packing
 from hyper_parallel.errors import ConfigError, DataError
 from tests.support.data import evaluation_rows, ids_of, training_rows
 

@@ -10,7 +10,7 @@ from transformers.masking_utils import chunked_causal_mask_function, sliding_win
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention import tiles
-from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks
 from hyper_parallel.distributed.context_parallel.sequence import Sequence

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from hyper_parallel import plan_of
 from hyper_parallel.errors import ConfigError, DataError
-from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from tests.support.logs import warnings_heard
 from tests.support.models import perturbed, tiny_model
 from tests.support.parity import assert_near

@@ -23,7 +23,7 @@ from hyper_parallel.distributed.pipeline.executor import Executor
 from hyper_parallel.distributed.pipeline.links import Links
 from hyper_parallel.distributed.pipeline.schedule import Kind
 from hyper_parallel.errors import ConfigError, DataError
-from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from tests.support.logs import warnings_heard
 from tests.support.models import (
     FAMILIES,

@@ -13,7 +13,7 @@ from hyper_parallel import Partial, Replicate, Shard, Strategy, parallelize, pla
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from tests.distributed.test_step import with_lora
 from tests.support.models import perturbed, tiny_config, tiny_model
 from tests.support.ranks import on_ranks

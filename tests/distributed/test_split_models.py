@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, Olmo2Config
 
 from hyper_parallel import forward_backward, plan_of
 from hyper_parallel.config import MemoryConfig
-from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.errors import ConfigError, DataError
 from tests.checkpoint.test_load_and_export import assert_identical, export, stored
 from tests.distributed.test_step import with_lora

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from hyper_parallel import host
 from hyper_parallel.auto_parallel.local_device import describe_local
 from hyper_parallel.config import load_config
-from hyper_parallel.core import collectives
+from hyper_parallel.core.communication import collectives
 from hyper_parallel.core.fully_shard.shared_gradients import SharedGradients
 from hyper_parallel.core.kernels import verdicts
 from hyper_parallel.core.optimizer.base import Optimizer

@@ -5,7 +5,7 @@ import pytest
 from hyper_parallel.blueprint import plan_for
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.shrink import default_config, shrink_config
+from hyper_parallel.models.building.shrink import default_config, shrink_config
 from tests.support.logs import warnings_heard
 from tests.support.steps import blueprint_of
 

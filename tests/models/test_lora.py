@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hyper_parallel.config.model import LoraSettings
-from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.building.lora import add_adapters
 from tests.support.models import tiny_model
 
 

@@ -13,7 +13,7 @@ from transformers import BartConfig, BartForCausalLM, LlamaForCausalLM
 
 from hyper_parallel import forward_backward
 from hyper_parallel.config import MemoryConfig
-from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.models.analysis.probe import probe
 from hyper_parallel.models.heads import chunks
 from hyper_parallel.models.heads.cross_entropy import LogitTransform, VocabularyRange, linear_cross_entropy

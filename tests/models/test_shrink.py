@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.shrink import VOCABULARY, default_config, shrink_config, without_dropout
+from hyper_parallel.models.building.shrink import VOCABULARY, default_config, shrink_config, without_dropout
 
 CONFIGS = {
     "llama-70b": hf.LlamaConfig(

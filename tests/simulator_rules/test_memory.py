@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import CPUOffloadPolicy
-from hyper_parallel.core import collectives
+from hyper_parallel.core.communication import collectives
 from hyper_parallel.core.kernels import check_kernels
 from hyper_parallel.platform import Event, Platform
 from tests import test_cuda

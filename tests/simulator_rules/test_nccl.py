@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from hyper_parallel.core import collectives
+from hyper_parallel.core.communication import collectives
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import set_timeout
 from tests.simulator.plugin import assert_found

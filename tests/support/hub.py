@@ -16,7 +16,7 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from hyper_parallel.models import hub as hub_module
+from hyper_parallel.models.building import hub as hub_module
 
 SILENCE = "silence"  # as when a firewall drops packets
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.transport.process_group import ProcessGroupTransport
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from hyper_parallel.auto_parallel import local_run
 from hyper_parallel.config import load_config
-from hyper_parallel.data.steps import Step
+from hyper_parallel.data.batching.steps import Step
 from hyper_parallel.errors import DataError
 from hyper_parallel.trainer.prefetch import Ahead
 from tests.distributed.test_compile import graphs_compiled_by

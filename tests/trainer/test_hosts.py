@@ -44,7 +44,7 @@ def test_a_run_trains_saves_and_exports(two_hosts, saved_models, tmp_path):
 
 ADD_UP = """
 import os, torch, torch.distributed as dist
-from hyper_parallel.core.side_group import side_group
+from hyper_parallel.core.communication.side_group import side_group
 from hyper_parallel.platform import get_platform
 {}
 total = torch.tensor(dist.get_rank() + 1)

@@ -14,8 +14,8 @@ from hyper_parallel.config import DataConfig, ModelConfig, load_config
 from hyper_parallel.data import load_tokenizer, prepare_data, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.errors import DataError, ModelError
-from hyper_parallel.models import hub as hub_module
-from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.building import hub as hub_module
+from hyper_parallel.models.building.build import load_model_config
 from tests.support.data import byte_tokenizer, ids_of, training_rows
 from tests.support.hub import SILENCE, as_new_process, running_hub
 from tests.support.logs import warnings_heard

@@ -11,7 +11,7 @@ from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.shrink import default_config, shrink_config
+from hyper_parallel.models.building.shrink import default_config, shrink_config
 from tests.support.logs import warnings_heard
 from tests.trainer.test_resume import Job
 

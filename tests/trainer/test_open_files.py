@@ -35,7 +35,7 @@ def test_two_groups_span_the_world_and_a_ring_watches_it(saved_models, tmp_path)
 
 JOIN = """
 import os, resource
-from hyper_parallel.core.side_group import side_group
+from hyper_parallel.core.communication.side_group import side_group
 from hyper_parallel.platform import get_platform
 used = len(os.listdir("/dev/fd"))
 resource.setrlimit(resource.RLIMIT_NOFILE, (used, used + {spare}))

@@ -19,8 +19,8 @@ from hyper_parallel.core.fully_shard.shared_gradients import SharedGradients
 from hyper_parallel.core.kernels import attention, verdicts
 from hyper_parallel.distributed.kernels import head_widths
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.models.build import load_model_config
-from hyper_parallel.models.shrink import default_config, shrink_config
+from hyper_parallel.models.building.build import load_model_config
+from hyper_parallel.models.building.shrink import default_config, shrink_config
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine, preflight, rows, trial
 from hyper_parallel.verify.rows import dealt_rows

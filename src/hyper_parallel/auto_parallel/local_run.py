@@ -13,7 +13,7 @@ from hyper_parallel.auto_parallel.sapp_nd.result import Estimate
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.building.build import load_model_config
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.platform import get_platform
 

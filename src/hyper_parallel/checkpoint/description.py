@@ -28,8 +28,8 @@ from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import RunError
-from hyper_parallel.models.hub import read_json_object
-from hyper_parallel.models.lora import stock_name
+from hyper_parallel.models.building.hub import read_json_object
+from hyper_parallel.models.building.lora import stock_name
 from hyper_parallel.models.structure import stock_model
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from torch import nn
 from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.huggingface.folder import HubFolder
 from hyper_parallel.checkpoint.whole_model import WholeModel
-from hyper_parallel.models.lora import adapter_keys
+from hyper_parallel.models.building.lora import adapter_keys
 
 
 def export_model(model: nn.Module, description: Description, folder: Path) -> None:

@@ -23,8 +23,8 @@ from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.checkpoint.snapshot import named_tensors
 from hyper_parallel.config import LoraSettings, ModelConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, ModelError
-from hyper_parallel.models.build import build_on_meta, is_text_part, load_model_config
-from hyper_parallel.models.lora import adapter_keys, add_adapters, stock_name
+from hyper_parallel.models.building.build import build_on_meta, is_text_part, load_model_config
+from hyper_parallel.models.building.lora import adapter_keys, add_adapters, stock_name
 
 logger = logging.getLogger(__name__)
 

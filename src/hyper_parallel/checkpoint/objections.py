@@ -18,9 +18,9 @@ from hyper_parallel.checkpoint.manifest import Manifest
 from hyper_parallel.checkpoint.series import RUN_RECORD, series_at
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, InputError
-from hyper_parallel.models.build import adapter_in_folder, is_text_part
-from hyper_parallel.models.hub import model_folder, read_json_object
-from hyper_parallel.models.lora import adapted_towers, unmatched_names
+from hyper_parallel.models.building.build import adapter_in_folder, is_text_part
+from hyper_parallel.models.building.hub import model_folder, read_json_object
+from hyper_parallel.models.building.lora import adapted_towers, unmatched_names
 from hyper_parallel.models.structure import stock_model
 
 

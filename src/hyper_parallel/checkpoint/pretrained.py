@@ -24,7 +24,7 @@ from hyper_parallel.checkpoint.huggingface.folder import Fetch, fetches_of, writ
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.whole_model import WholeModel
 from hyper_parallel.config import Strategy
-from hyper_parallel.core.agreement import broadcast_json
+from hyper_parallel.core.communication.agreement import broadcast_json
 from hyper_parallel.core.torch_private import without_compile
 from hyper_parallel.disk import published_into
 from hyper_parallel.distributed.apply import has_plan, plan_of

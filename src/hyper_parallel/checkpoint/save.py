@@ -34,9 +34,9 @@ from hyper_parallel.checkpoint.manifest import (
     new_checksum,
 )
 from hyper_parallel.checkpoint.snapshot import OptimizerState, Part, Snapshots
-from hyper_parallel.core.agreement import broadcast_json, gather_json
-from hyper_parallel.core.patience import outside_timeout
-from hyper_parallel.core.side_group import side_group
+from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
+from hyper_parallel.core.communication.patience import outside_timeout
+from hyper_parallel.core.communication.side_group import side_group
 from hyper_parallel.core.torch_private import set_timeout
 from hyper_parallel.disk import flush, publish, sync_tree
 from hyper_parallel.errors import RunError

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPES, MappedFile
 from hyper_parallel.checkpoint.manifest import Manifest, Section, box_key, file_name, new_checksum
-from hyper_parallel.core.agreement import gather_json, on_first_rank
+from hyper_parallel.core.communication.agreement import gather_json, on_first_rank
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import DamagedCheckpointError
 

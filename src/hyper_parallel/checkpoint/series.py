@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.checkpoint.manifest import MANIFEST_NAME
 from hyper_parallel.checkpoint.saved import Checkpoint, open_checkpoint
-from hyper_parallel.core.agreement import on_first_rank
+from hyper_parallel.core.communication.agreement import on_first_rank
 from hyper_parallel.disk import delete
 from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.huggingface.folder import Fetch
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, DTYPES
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
+from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.saving import pipeline_of
-from hyper_parallel.core.patience import outside_timeout
 from hyper_parallel.core.torch_private import copy_without_hooks, local_of
 from hyper_parallel.errors import RunError
 from hyper_parallel.platform import get_platform

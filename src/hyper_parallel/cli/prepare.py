@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             from hyper_parallel.data import load_tokenizer, prepare_data
             from hyper_parallel.data.cache.folders import cache_root
             from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
-            from hyper_parallel.models.build import load_model_config
+            from hyper_parallel.models.building.build import load_model_config
             from hyper_parallel.objectives import objective_for
 
         show_messages(rank=0)

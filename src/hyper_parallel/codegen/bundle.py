@@ -12,11 +12,11 @@ import torch
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.design import Design, differences, signature_of_settings
 from hyper_parallel.codegen.folder import BundleFolder
-from hyper_parallel.codegen.formatting import RUFF_SETTINGS, formatted
 from hyper_parallel.codegen.meta import META_FILE, DamagedMetaError, Meta, Signature, digest
 from hyper_parallel.codegen.modeling import parallel_source
+from hyper_parallel.codegen.rewriting.formatting import RUFF_SETTINGS, formatted
 from hyper_parallel.config import MemoryConfig, RunConfig
-from hyper_parallel.models.build import build_on_meta, load_model_config
+from hyper_parallel.models.building.build import build_on_meta, load_model_config
 
 Outcome = Literal["written", "reused", "replaced"]
 

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from torch import nn
 
-from hyper_parallel.codegen.edits import Edits, find_edits
 from hyper_parallel.codegen.meta import FIELD, MODEL_TYPE, VERSION, Meta, Signature, digest
 from hyper_parallel.codegen.planner_overlay import CodegenShardingPlanner
-from hyper_parallel.codegen.source import ModelingFile
+from hyper_parallel.codegen.rewriting.edits import Edits, find_edits
+from hyper_parallel.codegen.rewriting.source import ModelingFile
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.building.lora import add_adapters
 
 PLACEMENTS, CALLS = "the placements", "the transfers"
 LIBRARY_VERSIONS = tuple(VERSION + name for name in ("transformers", "torch", "peft"))

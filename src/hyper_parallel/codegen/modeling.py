@@ -9,10 +9,10 @@ import libcst as cst
 import transformers
 
 from hyper_parallel.codegen.design import Design
-from hyper_parallel.codegen.edits import FIRST_OF_STAGE, LAST_OF_STAGE, Edit
-from hyper_parallel.codegen.imports import standalone_tree, with_imports
-from hyper_parallel.codegen.rewrite import ClassRewriter, commented, with_first_statements
-from hyper_parallel.codegen.source import UntransformableError
+from hyper_parallel.codegen.rewriting.edits import FIRST_OF_STAGE, LAST_OF_STAGE, Edit
+from hyper_parallel.codegen.rewriting.imports import standalone_tree, with_imports
+from hyper_parallel.codegen.rewriting.rewrite import ClassRewriter, commented, with_first_statements
+from hyper_parallel.codegen.rewriting.source import UntransformableError
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts

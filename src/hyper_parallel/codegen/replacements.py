@@ -11,9 +11,9 @@ import libcst as cst
 from libcst import matchers
 from torch import nn
 
-from hyper_parallel.codegen.imports import is_dotted_name, standalone_tree, with_imports
-from hyper_parallel.codegen.rewrite import commented
-from hyper_parallel.codegen.source import ModelingFile, working_directory_importable
+from hyper_parallel.codegen.rewriting.imports import is_dotted_name, standalone_tree, with_imports
+from hyper_parallel.codegen.rewriting.rewrite import commented
+from hyper_parallel.codegen.rewriting.source import ModelingFile, working_directory_importable
 from hyper_parallel.errors import ConfigError, InputError
 
 _BLOCK_NUMBERS = ("layer_idx", "layer_id", "layer_number")

@@ -15,18 +15,18 @@ import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel.codegen.design import LIBRARY_VERSIONS, PLACEMENTS, Design, differences, signature_of_settings
-from hyper_parallel.codegen.edits import FIRST_OF_STAGE, LAST_OF_STAGE
 from hyper_parallel.codegen.folder import BundleFolder
 from hyper_parallel.codegen.meta import META_FILE, Signature, digest
-from hyper_parallel.codegen.source import ModelingFile
+from hyper_parallel.codegen.rewriting.edits import FIRST_OF_STAGE, LAST_OF_STAGE
+from hyper_parallel.codegen.rewriting.source import ModelingFile
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.connect import Peers, replace_layer_forwards
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
 from hyper_parallel.errors import ConfigError, InputError, ModelError
-from hyper_parallel.models.build import load_model_config
+from hyper_parallel.models.building.build import load_model_config
 
 logger = logging.getLogger(__name__)
 

@@ -1,10 +1,10 @@
 """From records to batches: sources, chat templates, packing, the token cache and the order of rows."""
 
-from hyper_parallel.core.patience import outside_timeout
+from hyper_parallel.core.communication.patience import outside_timeout
+from hyper_parallel.data.batching.rows import IGNORE, Row, Rows, collate
+from hyper_parallel.data.batching.steps import Position, Step, Steps
 from hyper_parallel.data.end_tokens import frozen_end_token_warning
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
-from hyper_parallel.data.rows import IGNORE, Row, Rows, collate
-from hyper_parallel.data.steps import Position, Step, Steps
 from hyper_parallel.data.together import prepare_on_ranks
 from hyper_parallel.data.tokenizer import load_tokenizer
 

@@ -10,12 +10,12 @@ from huggingface_hub import constants
 from hyper_parallel.checkpoint.description import COMPANION_FILES
 from hyper_parallel.checkpoint.huggingface.safetensors_files import weight_files
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import broadcast_json
-from hyper_parallel.core.patience import outside_timeout
+from hyper_parallel.core.communication.agreement import broadcast_json
+from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.together import once_for_each_cache
 from hyper_parallel.data.tokenizer import fetch_tokenizers
-from hyper_parallel.models.build import fetch_model_config
-from hyper_parallel.models.hub import Snapshot, adopt, known_snapshots, model_folder, snapshot_of
+from hyper_parallel.models.building.build import fetch_model_config
+from hyper_parallel.models.building.hub import Snapshot, adopt, known_snapshots, model_folder, snapshot_of
 
 logger = logging.getLogger(__name__)
 

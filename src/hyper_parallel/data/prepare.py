@@ -9,6 +9,9 @@ from typing import Any, get_args
 
 from hyper_parallel.config import DataConfig
 from hyper_parallel.config.data import RecordField
+from hyper_parallel.data.batching.order import Concatenation, Mix
+from hyper_parallel.data.batching.rows import Rows
+from hyper_parallel.data.batching.steps import CachedSteps, Position, Steps
 from hyper_parallel.data.cache.content import content_checksum
 from hyper_parallel.data.cache.folders import cache_root, digest
 from hyper_parallel.data.cache.row_index import cached_rows
@@ -21,7 +24,6 @@ from hyper_parallel.data.labelling.labeller import (
     check_something_is_labelled,
     notes_on,
 )
-from hyper_parallel.data.order import Concatenation, Mix
 from hyper_parallel.data.reading.chunks import Cursor
 from hyper_parallel.data.reading.sources import (
     LocalFiles,
@@ -31,9 +33,7 @@ from hyper_parallel.data.reading.sources import (
     resolve_hub_sources,
     sources_of,
 )
-from hyper_parallel.data.rows import Rows
 from hyper_parallel.data.schema import FieldSchema
-from hyper_parallel.data.steps import CachedSteps, Position, Steps
 from hyper_parallel.data.streaming import STREAM_FORMAT, StreamedSource, StreamedSteps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
 from hyper_parallel.data.workers import usable_cores

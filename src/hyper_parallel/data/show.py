@@ -2,8 +2,8 @@
 
 import itertools
 
+from hyper_parallel.data.batching.rows import IGNORE, Row
 from hyper_parallel.data.prepare import PreparedData
-from hyper_parallel.data.rows import IGNORE, Row
 from hyper_parallel.data.tokenizer import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.config import DataConfig
+from hyper_parallel.data.batching.order import order_of
+from hyper_parallel.data.batching.packing import WINDOW_ROWS, rows_of
+from hyper_parallel.data.batching.rows import Rows
+from hyper_parallel.data.batching.steps import Position, Step
 from hyper_parallel.data.documents import DocumentArrays
 from hyper_parallel.data.labelling.labeller import Labelled, Labeller, check_something_is_labelled, notes_on
-from hyper_parallel.data.order import order_of
-from hyper_parallel.data.packing import WINDOW_ROWS, rows_of
 from hyper_parallel.data.reading.chunks import CHUNK_SIZE, Cursor, read_chunks
 from hyper_parallel.data.reading.sources import OpenSource
-from hyper_parallel.data.rows import Rows
-from hyper_parallel.data.steps import Position, Step
 from hyper_parallel.data.workers import read_ahead
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from hyper_parallel.config import DataConfig
-from hyper_parallel.core.agreement import broadcast_json, gather_json
-from hyper_parallel.core.patience import outside_timeout
+from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
+from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.cache.folders import digest
 from hyper_parallel.data.given import without_splits
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data

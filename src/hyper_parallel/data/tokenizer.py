@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.errors import DataError, ModelError
-from hyper_parallel.models.hub import fetch_code, model_folder, refuse_if_only_uncached
+from hyper_parallel.models.building.hub import fetch_code, model_folder, refuse_if_only_uncached
 
 Tokenizer: TypeAlias = Any
 """Whatever `transformers.AutoTokenizer` returns."""
@@ -80,7 +80,7 @@ def _fetch(name: str, trust_remote_code: bool) -> Path:
 def _load(name: str, trust_remote_code: bool) -> Tokenizer | None:
     from transformers import AutoTokenizer  # both take seconds to import
 
-    from hyper_parallel.models.build import read_model_config
+    from hyper_parallel.models.building.build import read_model_config
 
     folder = _fetch(name, trust_remote_code)
     if not any((folder / file).is_file() for file in _TOKENIZER_FILES):

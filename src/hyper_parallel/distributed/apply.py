@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from hyper_parallel.config import MemoryConfig, Strategy
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.hub_kernels import settle_hub_kernels
 from hyper_parallel.core.products import WeightGradients

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.core.collectives import broadcast_over, reduce_over
+from hyper_parallel.core.communication.collectives import broadcast_over, reduce_over
 from hyper_parallel.core.fully_shard.api import HSDPModule, fully_shard
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.distributed.activations.apply import offload_policy

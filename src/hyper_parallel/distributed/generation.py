@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import broadcast_over, groups_of
+from hyper_parallel.core.communication.collectives import broadcast_over, groups_of
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError

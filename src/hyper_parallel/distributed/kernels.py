@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core.collectives import all_ranks, groups_of
+from hyper_parallel.core.communication.collectives import all_ranks, groups_of
 from hyper_parallel.core.kernels import check_kernels
 from hyper_parallel.core.kernels.attention import FLASH_TILES, SDPA, VARLEN, AttentionCase
 from hyper_parallel.core.kernels.twins import (

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.core.fully_shard.saving import take_over_save_pretrained
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.auto_parallel.local_device import measure_local
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.doctor.check import Check, Finding, gib
 from hyper_parallel.doctor.survey import Survey
 from hyper_parallel.platform import get_platform

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from hyper_parallel.core.collectives import all_ranks
+from hyper_parallel.core.communication.collectives import all_ranks
 from hyper_parallel.core.kernels import USUAL_CASES, check_kernels
 from hyper_parallel.core.kernels.verdicts import SWITCH, FastKernel
 from hyper_parallel.doctor.check import Check, Finding

@@ -13,8 +13,8 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.auto_parallel.sapp_nd.time.network import Group, transfer_s
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import WorkKind
-from hyper_parallel.core import collectives
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication import collectives
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.doctor.check import Check, Finding
 from hyper_parallel.doctor.survey import Survey, largest_buffer, seconds_of
 from hyper_parallel.platform import get_platform

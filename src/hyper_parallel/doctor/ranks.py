@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.doctor.check import Check, Finding
 from hyper_parallel.doctor.devices import device_check, speed_check
 from hyper_parallel.doctor.kernels import kernel_checks

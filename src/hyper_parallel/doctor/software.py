@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from hyper_parallel.core.agreement import broadcast_json
+from hyper_parallel.core.communication.agreement import broadcast_json
 from hyper_parallel.doctor.check import Check, Finding
 from hyper_parallel.verify import machine
 

@@ -10,7 +10,7 @@ from transformers import LlamaConfig, MixtralConfig
 
 from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import RunConfig, Strategy
-from hyper_parallel.core.agreement import on_first_rank
+from hyper_parallel.core.communication.agreement import on_first_rank
 from hyper_parallel.data import Row
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.doctor.check import Check, Finding

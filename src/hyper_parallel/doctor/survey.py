@@ -12,8 +12,8 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.auto_parallel.device import Device
 from hyper_parallel.auto_parallel.local_device import describe_local
-from hyper_parallel.core.agreement import gather_json
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.agreement import gather_json
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
 

@@ -18,7 +18,7 @@ from hyper_parallel.checkpoint.restore import check_fits, restore_weights
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.checkpoint.saved import Checkpoint, open_checkpoint
 from hyper_parallel.checkpoint.snapshot import named_tensors
-from hyper_parallel.core.agreement import gather_json, on_first_rank
+from hyper_parallel.core.communication.agreement import gather_json, on_first_rank
 from hyper_parallel.core.dtensor.layout import Sliceable, layout_of
 from hyper_parallel.core.torch_private import local_of, without_compile
 from hyper_parallel.errors import CheckpointError

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_parallel.config import MemoryConfig, Strategy
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.core.fully_shard.api import HSDPModule
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.hub_kernels import settle_hub_kernels
@@ -28,7 +28,7 @@ from hyper_parallel.integration.fsdp_plugin import (
     units_of,
 )
 from hyper_parallel.integration.whole_state import fsdp2_load_full_state_dict, leave_weights_to_first_rank
-from hyper_parallel.models.lora import refuse_shared_adapters
+from hyper_parallel.models.building.lora import refuse_shared_adapters
 from hyper_parallel.models.structure import find_blocks, fp32_parameters, stock_model
 from hyper_parallel.platform import get_platform
 

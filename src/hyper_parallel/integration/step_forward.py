@@ -17,7 +17,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.core.collectives import summed
+from hyper_parallel.core.communication.collectives import summed
 from hyper_parallel.core.torch_private import call_after_backward
 from hyper_parallel.core.wrap import Order, instead, wrap, wrappers_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.checkpoint.pretrained import is_saved_with_adapter
-from hyper_parallel.core.agreement import broadcast_json, on_first_rank
-from hyper_parallel.core.collectives import all_ranks, broadcast_over
+from hyper_parallel.core.communication.agreement import broadcast_json, on_first_rank
+from hyper_parallel.core.communication.collectives import all_ranks, broadcast_over
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.dtensor.layout import assemble, layout_of
-from hyper_parallel.core.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.torch_private import local_of, without_compile
 from hyper_parallel.errors import ModelError, RunError
 from hyper_parallel.integration.optimizers import placed_like

@@ -2,7 +2,7 @@
 
 from hyper_parallel.auto_parallel.local_run import Forecast, choose, peak_estimator, with_chosen
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.patience import on_first_rank_outside_timeout
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.objectives import Objective
 
 __all__ = ["Forecast", "fit_to_devices", "peak_estimator"]

@@ -13,8 +13,8 @@ from hyper_parallel.checkpoint.restore import restore_weights
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.checkpoint.saved import open_checkpoint
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import on_first_rank
-from hyper_parallel.core.patience import on_first_rank_outside_timeout
+from hyper_parallel.core.communication.agreement import on_first_rank
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.errors import CheckpointError, RunError
 from hyper_parallel.trainer.loop import TrainingLoop
 from hyper_parallel.trainer.state.folder import RunFolder

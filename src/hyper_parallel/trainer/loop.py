@@ -13,7 +13,7 @@ from hyper_parallel.distributed import plan_of
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.models.initial_values import seed_for
+from hyper_parallel.models.building.initial_values import seed_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
 from hyper_parallel.trainer.prefetch import Ahead, MicroBatches

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hyper_parallel.data.rows import Row
-from hyper_parallel.data.steps import Position, Steps
+from hyper_parallel.data.batching.rows import Row
+from hyper_parallel.data.batching.steps import Position, Steps
 from hyper_parallel.threads import in_background
 
 MicroBatches = list[Mapping[str, Tensor]]

@@ -13,8 +13,8 @@ from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.export import export_bytes
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import gather_json
-from hyper_parallel.core.patience import on_first_rank_outside_timeout, outside_timeout
+from hyper_parallel.core.communication.agreement import gather_json
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout, outside_timeout
 from hyper_parallel.data import Row, collate, frozen_end_token_warning, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import plan_of

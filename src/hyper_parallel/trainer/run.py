@@ -13,7 +13,7 @@ from torch import nn
 
 from hyper_parallel.checkpoint.saved import open_checkpoint
 from hyper_parallel.config import RunConfig, load_config
-from hyper_parallel.core.patience import on_first_rank_outside_timeout
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.errors import CheckpointError, ConfigError, HyperParallelError, RunError
 from hyper_parallel.host import tune_cpu_rank
 from hyper_parallel.launch.messages import show_messages

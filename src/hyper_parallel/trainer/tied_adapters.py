@@ -10,11 +10,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.apply import parallelism_of
-from hyper_parallel.models.lora import tied_factors
+from hyper_parallel.models.building.lora import tied_factors
 from hyper_parallel.platform import get_platform
 
 

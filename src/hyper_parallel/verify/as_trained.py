@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from hyper_parallel.auto_parallel.local_run import choose
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import broadcast_json
+from hyper_parallel.core.communication.agreement import broadcast_json
 from hyper_parallel.data import PreparedData, outside_timeout
 from hyper_parallel.distributed.mesh import resolve_degrees
 

@@ -21,15 +21,15 @@ from torch import nn
 from hyper_parallel.blueprint import DTYPES
 from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import gather_json, on_first_rank
+from hyper_parallel.core.communication.agreement import gather_json, on_first_rank
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.kernels.verdicts import leaving_no_verdicts
-from hyper_parallel.core.patience import on_first_rank_outside_timeout
 from hyper_parallel.distributed import ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.kernels import head_widths
 from hyper_parallel.errors import ConfigError, RunError
-from hyper_parallel.models.build import build_on_meta, load_model_config
-from hyper_parallel.models.shrink import Keep
+from hyper_parallel.models.building.build import build_on_meta, load_model_config
+from hyper_parallel.models.building.shrink import Keep
 from hyper_parallel.models.structure import ordinary_tokens, random_tokens
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.objectives.stand_in import stand_in_for

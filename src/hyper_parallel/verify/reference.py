@@ -19,10 +19,10 @@ from hyper_parallel.batch import Batch
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.data import IGNORE, Row, collate
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.build import kernel_choices
-from hyper_parallel.models.hub import pinned
-from hyper_parallel.models.initial_values import seed_for
-from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.building.build import kernel_choices
+from hyper_parallel.models.building.hub import pinned
+from hyper_parallel.models.building.initial_values import seed_for
+from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.platform import get_platform

@@ -19,8 +19,8 @@ from hyper_parallel.blueprint import DTYPES, Blueprint, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import broadcast_json, gather_json
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
@@ -31,8 +31,8 @@ from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.loss import STEP_METRICS
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.build import build_described, build_on_meta, load_model_config
-from hyper_parallel.models.shrink import Keep, shrink_config, without_dropout
+from hyper_parallel.models.building.build import build_described, build_on_meta, load_model_config
+from hyper_parallel.models.building.shrink import Keep, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
 from hyper_parallel.objectives.stand_in import stand_in_for

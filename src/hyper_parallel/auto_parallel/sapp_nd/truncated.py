@@ -12,7 +12,7 @@ from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.activations import plan_activations
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError, ModelError
-from hyper_parallel.models.build import build_described
+from hyper_parallel.models.building.build import build_described
 from hyper_parallel.models.projections import is_fused_experts
 from hyper_parallel.models.structure import find_blocks, stock_model
 

@@ -13,7 +13,7 @@ from hyper_parallel.checkpoint.huggingface.safetensors_files import write_file, 
 from hyper_parallel.checkpoint.huggingface.source import KeyGroup, WeightSource
 from hyper_parallel.disk import published
 from hyper_parallel.errors import RunError
-from hyper_parallel.models.lora import save_adapter_config, stock_name
+from hyper_parallel.models.building.lora import save_adapter_config, stock_name
 
 Fetch = Callable[[str, torch.dtype], Tensor]
 """The whole of the model's tensor of that name."""

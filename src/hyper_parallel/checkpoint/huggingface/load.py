@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.core.dtensor.layout import Sliceable, assemble, layout_of
 from hyper_parallel.core.torch_private import local_of
-from hyper_parallel.models.initial_values import draw_initial_values
-from hyper_parallel.models.lora import draw_adapters, stock_name
+from hyper_parallel.models.building.initial_values import draw_initial_values
+from hyper_parallel.models.building.lora import draw_adapters, stock_name
 from hyper_parallel.platform import get_platform
 
 

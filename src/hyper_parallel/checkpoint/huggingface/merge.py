@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.source import KeyGroup, WeightSource
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.lora import stock_name
+from hyper_parallel.models.building.lora import stock_name
 
 
 class Merger:

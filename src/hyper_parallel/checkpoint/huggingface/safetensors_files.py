@@ -15,7 +15,7 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.hub import model_folder, read_json_object, refuse_if_only_uncached
+from hyper_parallel.models.building.hub import model_folder, read_json_object, refuse_if_only_uncached
 
 MAX_FILE_BYTES = 5 * 10**9
 

@@ -16,7 +16,7 @@ from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors, weight_files
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.hub import model_files
+from hyper_parallel.models.building.hub import model_files
 from hyper_parallel.models.transformers_private import (
     Conversion,
     find_conversions,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hyper_parallel.core.collectives import groups_of, reduce_over, sendable
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over, sendable
 from hyper_parallel.core.dtensor.split import Share, Split, Staging, chunk_range
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import ConfigError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.buffers import aligned_offsets, cut_up
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.core.fully_shard.options import ShardOptions
 from hyper_parallel.core.fully_shard.param import ShardedParam
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.transport.base import Transport
 from hyper_parallel.core.fully_shard.weights import Weights, regrow

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.core.fully_shard.lockstep import Lockstep
 from hyper_parallel.core.fully_shard.scheduler import Scheduler
 from hyper_parallel.core.fully_shard.states import FSDPSchedulerState

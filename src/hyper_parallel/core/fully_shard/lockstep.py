@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.distributed import ProcessGroup, ReduceOp
 
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.fully_shard.unit import Unit
 from hyper_parallel.errors import RunError
 

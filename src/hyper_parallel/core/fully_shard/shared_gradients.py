@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import summed
+from hyper_parallel.core.communication.collectives import summed
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.fully_shard.param import ShardedParam
 

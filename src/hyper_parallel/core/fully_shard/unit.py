@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.collectives import Transfer, broadcast_over
+from hyper_parallel.core.communication.collectives import Transfer, broadcast_over
 from hyper_parallel.core.fully_shard.bucket import Bucket, make_buckets
 from hyper_parallel.core.fully_shard.extension import ExtensionWeights
 from hyper_parallel.core.fully_shard.gradients import Gradients, Reduction

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core.buffers import alias_of, aligned_offsets
-from hyper_parallel.core.collectives import Transfer, neighbours_of
+from hyper_parallel.core.communication.collectives import Transfer, neighbours_of
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.transport.base import Transport
 from hyper_parallel.core.stale_optimizers import mark_replaced

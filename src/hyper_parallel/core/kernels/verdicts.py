@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.kernels.comparison import Comparison
 from hyper_parallel.platform import get_platform
 from hyper_parallel.threads import in_background

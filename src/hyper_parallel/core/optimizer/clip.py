@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.linalg import vector_norm
 
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.api import hsdp_sync_stream
 from hyper_parallel.core.torch_private import local_of, norm_each, scale_each

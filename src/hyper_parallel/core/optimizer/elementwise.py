@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.core.kernels import check_kernels
 from hyper_parallel.core.kernels.twins import FUSED_ADAMW, TRITON_ADAMW
 from hyper_parallel.core.optimizer.base import Optimizer, Update

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hyper_parallel.config import DataConfig
+from hyper_parallel.data.batching.order import Permutation
+from hyper_parallel.data.batching.packing import rows_of, windows
+from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.cache.folders import built_once, digest
 from hyper_parallel.data.cache.sealed import Mapped, read_summary, seal, write_summary
 from hyper_parallel.data.cache.tokens import CachedTokens
 from hyper_parallel.data.documents import RECORDS, DocumentArrays
-from hyper_parallel.data.order import Permutation
-from hyper_parallel.data.packing import rows_of, windows
-from hyper_parallel.data.rows import Rows
 from hyper_parallel.data.workers import map_in_processes
 from hyper_parallel.disk import flush
 

@@ -17,7 +17,7 @@ from hyper_parallel.data.reading.arrow import read_tables, records_in_a_piece
 from hyper_parallel.data.reading.files import ReadingHints, file_identity
 from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.hub import ask_hub, explain, is_failed_request
+from hyper_parallel.models.building.hub import ask_hub, explain, is_failed_request
 
 logger = logging.getLogger(__name__)
 

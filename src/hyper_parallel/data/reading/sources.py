@@ -16,7 +16,7 @@ from hyper_parallel.data.reading.data_sets import Revision, open_on_hub, open_sa
 from hyper_parallel.data.reading.files import DATA_SUFFIXES, ReadingHints, file_identity, format_suffix, read_file
 from hyper_parallel.data.reading.records import Bookmark, Piece
 from hyper_parallel.errors import DataError
-from hyper_parallel.models.hub import HUB_NAME
+from hyper_parallel.models.building.hub import HUB_NAME
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")

@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 
 from hyper_parallel.core.activation_memory import SwapManager, checkpoint_wrapper, swap_wrapper
 from hyper_parallel.core.activation_memory.policy import SwapPolicy
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.policies import CPUOffloadPolicy, OffloadPolicy
 from hyper_parallel.core.modules import callable_children
 from hyper_parallel.core.wrap import Order, wrap, wrappers_of

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
 from hyper_parallel.core.attention.tiles import Kernel, Tile
-from hyper_parallel.core.collectives import Transfer, pass_along
+from hyper_parallel.core.communication.collectives import Transfer, pass_along
 
 
 def balanced_chunks(length: int, ranks: int, rank: int) -> list[range]:

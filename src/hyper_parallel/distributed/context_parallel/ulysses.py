@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import all_to_all
+from hyper_parallel.core.communication.collectives import all_to_all
 from hyper_parallel.distributed.tensor_parallel.transfers import paired
 
 _HEADS, _TOKENS = 1, 2

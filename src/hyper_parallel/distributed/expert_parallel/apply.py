@@ -8,7 +8,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.dtensor.split import Share, share_of
 from hyper_parallel.core.products import WeightGradients
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts

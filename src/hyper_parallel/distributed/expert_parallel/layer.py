@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import all_to_all
+from hyper_parallel.core.communication.collectives import all_to_all
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.core.wrap import Forward
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange

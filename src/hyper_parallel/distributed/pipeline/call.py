@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers.cache_utils import Cache
 
-from hyper_parallel.core.collectives import broadcast_over, sendable
+from hyper_parallel.core.communication.collectives import broadcast_over, sendable
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError, check_cache, count_tokens
 from hyper_parallel.distributed.pipeline.links import Wires

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import Transfer, sendable, transfer_of
+from hyper_parallel.core.communication.collectives import Transfer, sendable, transfer_of
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule
 from hyper_parallel.platform import Platform
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup, ReduceOp
 
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.module import sites_under
 from hyper_parallel.core.fully_shard.states import OptimizerLevel

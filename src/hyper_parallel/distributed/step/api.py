@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.batch import IGNORE, Batch
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.step.loss import StepLoss, counts_of
 from hyper_parallel.distributed.step.schedule import MicroBatches

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.platform import get_platform
 
 Tensors = Mapping[str, Tensor]

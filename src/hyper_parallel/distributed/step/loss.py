@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.core.agreement import on_all_ranks
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.agreement import on_all_ranks
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.errors import ObjectiveError

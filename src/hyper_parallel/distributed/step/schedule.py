@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.core.agreement import on_all_ranks
-from hyper_parallel.core.collectives import groups_of, reduce_over
+from hyper_parallel.core.communication.agreement import on_all_ranks
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens

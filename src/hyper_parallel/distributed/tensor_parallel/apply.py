@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from torch import nn
 from torch.distributed import ReduceOp
 
-from hyper_parallel.core.collectives import reduce_over, summed
+from hyper_parallel.core.communication.collectives import reduce_over, summed
 from hyper_parallel.core.dtensor.split import Share
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.mesh import Meshes

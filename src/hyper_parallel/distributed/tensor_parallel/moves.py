@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core import collectives
+from hyper_parallel.core.communication import collectives
 from hyper_parallel.core.dtensor.layout import replaced
 from hyper_parallel.core.torch_private import group_named, keep_in_order
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import broadcast_over
+from hyper_parallel.core.communication.collectives import broadcast_over
 from hyper_parallel.core.modules import has_dropout
 from hyper_parallel.distributed.plan import Plan, Region
 from hyper_parallel.models.projections import find_projections

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import summed
+from hyper_parallel.core.communication.collectives import summed
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.nested import map_tensors, with_first_tensor
 from hyper_parallel.distributed.tensor_parallel import transfers

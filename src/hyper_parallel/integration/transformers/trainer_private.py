@@ -11,7 +11,7 @@ from torch.utils.data import SequentialSampler
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from hyper_parallel.core.collectives import groups_of
+from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.integration.checkpoints import load_model, load_optimizer_and_scheduler, save_checkpoint
 from hyper_parallel.integration.whole_state import write_on_first_rank

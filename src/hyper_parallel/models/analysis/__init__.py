@@ -17,5 +17,5 @@ from hyper_parallel.models.analysis.proxy import (
     recorded,
     refuse_if_unrunnable,
 )
-from hyper_parallel.models.lora import refuse_shared_adapters, stock_name
+from hyper_parallel.models.building.lora import refuse_shared_adapters, stock_name
 from hyper_parallel.models.structure import configs_of, find_blocks, is_norm, stock_model

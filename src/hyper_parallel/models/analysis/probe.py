@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from hyper_parallel.core.agreement import gather_json
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance

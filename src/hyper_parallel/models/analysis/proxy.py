@@ -24,9 +24,9 @@ from hyper_parallel.core.hub_kernels import without_hub_kernels
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.host import make_room_on_stack
-from hyper_parallel.models.config_checks import unusable
+from hyper_parallel.models.building.config_checks import unusable
+from hyper_parallel.models.building.initial_values import draw_initial_values
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.initial_values import draw_initial_values
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import configs_of, find_blocks, random_tokens, stock_model
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation

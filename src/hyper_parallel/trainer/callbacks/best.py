@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hyper_parallel.config import TrainConfig
-from hyper_parallel.core.agreement import broadcast_json, on_first_rank
+from hyper_parallel.core.communication.agreement import broadcast_json, on_first_rank
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.trainer.callbacks.base import LockstepCallback
 from hyper_parallel.trainer.callbacks.hooks import Hooks

@@ -17,9 +17,9 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.config import RunConfig
 from hyper_parallel.config.classes import instance_named
-from hyper_parallel.core.agreement import gather_json
-from hyper_parallel.core.collectives import reduce_over
-from hyper_parallel.core.side_group import side_group
+from hyper_parallel.core.communication.agreement import gather_json
+from hyper_parallel.core.communication.collectives import reduce_over
+from hyper_parallel.core.communication.side_group import side_group
 from hyper_parallel.errors import ConfigError, HyperParallelError, error_named
 from hyper_parallel.launch.messages import say
 from hyper_parallel.launch.watchdog import unexpected

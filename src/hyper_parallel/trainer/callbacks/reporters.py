@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import Forecast

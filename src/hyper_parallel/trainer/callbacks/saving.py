@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.checkpoint.save import Saver
-from hyper_parallel.core.collectives import all_ranks, reduce_over
-from hyper_parallel.core.patience import outside_timeout
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.disk import sync
 from hyper_parallel.errors import RunStopped
 from hyper_parallel.launch.signals import StopRequest, cause_of

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from hyper_parallel.checkpoint.description import config_fingerprint, weights_fingerprint
 from hyper_parallel.config import RunConfig
 from hyper_parallel.config.on_resume import FixedKey, fixed_keys
-from hyper_parallel.models.build import kernel_choices
+from hyper_parallel.models.building.build import kernel_choices
 
 BATCH = "train.global_batch"
 

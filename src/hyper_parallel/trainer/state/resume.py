@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.agreement import on_first_rank
+from hyper_parallel.core.communication.agreement import on_first_rank
 from hyper_parallel.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from hyper_parallel.trainer.state.folder import RunFolder
 from hyper_parallel.trainer.state.identity import BATCH, Identity

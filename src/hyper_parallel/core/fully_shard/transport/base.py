@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core import collectives
 from hyper_parallel.core.buffers import BufferPool
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication import collectives
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from hyper_parallel.core import collectives
 from hyper_parallel.core.buffers import aligned_offsets
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication import collectives
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.param import ShardedParam
 from hyper_parallel.core.fully_shard.transport.base import Transport

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core import collectives
-from hyper_parallel.core.collectives import Transfer
+from hyper_parallel.core.communication import collectives
+from hyper_parallel.core.communication.collectives import Transfer
 from hyper_parallel.core.fully_shard.bucket import Bucket
 from hyper_parallel.core.fully_shard.transport.base import Transport
 from hyper_parallel.core.fully_shard.transport.packing import BucketPacking

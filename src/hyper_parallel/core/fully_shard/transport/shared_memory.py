@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from hyper_parallel.core.agreement import broadcast_json
-from hyper_parallel.core.collectives import reduce_over
+from hyper_parallel.core.communication.agreement import broadcast_json
+from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.fully_shard.transport.base import TransportUnavailableError
 
 SHARED_MEMORY_DIR = Path("/dev/shm")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.errors import ConfigError
-from hyper_parallel.models.initial_values import given_memory, seed_for
+from hyper_parallel.models.building.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
 from hyper_parallel.models.structure import find_towers, stock_model
 from hyper_parallel.platform import Platform

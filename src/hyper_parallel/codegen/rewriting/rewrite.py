@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import libcst as cst
 from libcst import matchers
 
-from hyper_parallel.codegen.edits import COMMENTS, Argument, Edit
+from hyper_parallel.codegen.rewriting.edits import COMMENTS, Argument, Edit
 
 Statements = list[cst.BaseStatement]
 

@@ -24,8 +24,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.errors import ConfigError, ModelError
-from hyper_parallel.models.config_checks import check_dropout, check_limits, unusable
-from hyper_parallel.models.hub import (
+from hyper_parallel.models.building.config_checks import check_dropout, check_limits, unusable
+from hyper_parallel.models.building.hub import (
     fetch_code,
     model_files,
     model_folder,
@@ -34,7 +34,7 @@ from hyper_parallel.models.hub import (
     refuse_if_only_uncached,
     snapshot_of,
 )
-from hyper_parallel.models.lora import add_adapters
+from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.models.transformers_private import must_stay_fp32
 
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")  # arguments of the model, not config fields

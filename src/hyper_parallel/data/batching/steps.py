@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from hyper_parallel.data.order import Concatenation, Mix
-from hyper_parallel.data.rows import Row, Rows
+from hyper_parallel.data.batching.order import Concatenation, Mix
+from hyper_parallel.data.batching.rows import Row, Rows
 
 Position = dict[str, Any]
 """A little JSON. It counts rows, so it holds for any number of ranks and any global batch."""

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hyper_parallel.config import DataConfig
+from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.documents import LABELLED, TOKENS, DocumentArrays
-from hyper_parallel.data.rows import Rows
 
 WINDOW_ROWS = 512
 """Rows' worth of tokens that are packed together. It bounds memory, and leaves about one loose row in this many."""

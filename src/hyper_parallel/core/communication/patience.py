@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.agreement import broadcast_json, gather_json
-from hyper_parallel.core.collectives import all_ranks, reduce_over
+from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
+from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.errors import HyperParallelError, error_named
 from hyper_parallel.threads import in_background
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
-from hyper_parallel.codegen.callers import Caller, Trace
-from hyper_parallel.codegen.source import ModelingFile, UntransformableError
+from hyper_parallel.codegen.rewriting.callers import Caller, Trace
+from hyper_parallel.codegen.rewriting.source import ModelingFile, UntransformableError
 from hyper_parallel.core.modules import joined
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed import Plan

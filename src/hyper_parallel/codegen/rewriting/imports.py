@@ -6,8 +6,8 @@ from importlib.util import resolve_name
 
 import libcst as cst
 
-from hyper_parallel.codegen.rewrite import source_of
-from hyper_parallel.codegen.source import ModelingFile, UntransformableError
+from hyper_parallel.codegen.rewriting.rewrite import source_of
+from hyper_parallel.codegen.rewriting.source import ModelingFile, UntransformableError
 
 
 def standalone_tree(original: ModelingFile, architecture: str) -> cst.Module:

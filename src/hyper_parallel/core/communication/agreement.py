@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.collectives import broadcast_over, reduce_over, sendable
+from hyper_parallel.core.communication.collectives import broadcast_over, reduce_over, sendable
 from hyper_parallel.errors import HyperParallelError, error_named
 
 Result = TypeVar("Result")
