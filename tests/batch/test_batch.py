@@ -46,9 +46,23 @@ def test_only_real_tokens_get_a_gradient_from_their_document(seed):
 
 @pytest.mark.parametrize(
     ("fields", "message"),
-    [({"weight": torch.ones(2, 3), "reward": [1, 2]}, "weight has shape"), ({"reward": [1]}, "has 2 documents")],
+    [
+        ({"weight": torch.ones(2, 3), "reward": [1, 2]}, "weight has shape"),
+        ({"reward": [1]}, "has 2 documents"),
+        ({"reward": ["good", "bad"]}, "reward must be numbers"),
+        ({"reward": [1, None]}, "reward must be numbers"),
+        ({"weight": [[1, 2, 3, 4], [1]], "reward": [1, 2]}, "weight must be numbers"),
+    ],
 )
 def test_a_field_of_the_wrong_shape_is_refused(fields, message):
     ids = torch.ones(2, 4, dtype=torch.int64)
     with pytest.raises(DataError, match=message):
         Batch.parse({"input_ids": ids, "labels": ids, "weight": ids, **fields}, ["weight"], ["reward"])
+
+
+def test_positions_that_are_a_field_still_mark_the_documents():
+    ids, positions = torch.ones(1, 4, dtype=torch.int64), torch.tensor([[0, 1, 0, 1]])
+    batch = Batch.parse({"input_ids": ids, "labels": ids, "position_ids": positions}, ["position_ids", "labels"])
+    assert batch.document_count == 2
+    assert batch.fields["position_ids"].equal(positions)
+    assert not batch.extras

@@ -17,7 +17,7 @@ from tests.models.test_loss import LargestTensor
 from tests.support.models import VOCABULARY, document, micro_batch, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_gradients
 from tests.support.ranks import on_ranks
-from tests.support.steps import parallel_copy
+from tests.support.steps import assert_step_matches, parallel_copy
 
 LAYOUTS = {
     "dp": {},
@@ -167,6 +167,20 @@ def test_every_way_through_the_head(layout, way):
     assert_weighted_matches(model, stock, uneven_rows(), FromLogits() if way == "logits" else Weighted())
 
 
+@on_ranks(2)
+def test_ranks_that_split_a_row_may_have_their_outputs_in_any_order():
+    """As they do from a set of names, unless all are forked from one process, as here."""
+    stock, objective = tiny_model("llama"), objective_with(needs=Weighted.needs[:: only_on_last_rank(-1, 1)])
+    assert_weighted_matches(parallel_copy(stock, cp=2), stock, uneven_rows(), objective)
+
+
+@on_ranks(1)
+def test_a_head_trains_alone_beside_a_balance_loss():
+    stock = tiny_model("mixtral").requires_grad_(False)
+    stock.lm_head.requires_grad_()
+    assert_step_matches(parallel_copy(stock), stock, uneven_rows())
+
+
 @pytest.mark.parametrize("objective", [Weighted(), Separable()], ids=["together", "separable"])
 @pytest.mark.parametrize("layout", ["dp", "1f1b"])
 @on_ranks(2)
@@ -226,6 +240,8 @@ MISTAKES = {
     "takes the field returns": lambda: objective_with(token_fields=("advantages", "returns")),
     "has no field returns": lambda: objective_with(loss=lambda _, outputs, batch, totals: batch.fields["returns"]),
     r"Write \('logprobs',\)": lambda: objective_with(needs="logprobs"),
+    "and no words": lambda: objective_with(loss=lambda _, outputs, batch, totals: totals["words"]),
+    "do not shift": lambda: objective_with(loss=lambda _, out, batch, __: batch.sum_by_document(out.logprobs[:, 1:])),
     "no value head": lambda: objective_with(needs=("values",)),
     "is no Objective": lambda: Weighted,
 }
@@ -241,6 +257,11 @@ def test_a_wrong_objective_raises_on_every_rank_and_the_model_goes_on(layout):
             forward_backward(model, own_batches(model, rows), objective=objective())
     with pytest.raises(DataError, match="has reward, which LlamaForCausalLM does not read"):
         forward_backward(model, own_batches(model, rows), objective=objective_with(document_fields=()))
+    with pytest.raises(ObjectiveError, match="Write objective="):
+        forward_backward(model, [micro_batch(rows)], Weighted())
+    for function in (forward_backward, token_logprobs):
+        with pytest.raises(DataError, match="Pass a list of dicts"):
+            function(model, micro_batch(rows))
     failing = only_on_last_rank(objective_with(loss=lambda *_: 1 / 0), Weighted())
     with pytest.raises(only_on_last_rank(ZeroDivisionError, RunError), match="division by zero"):
         forward_backward(model, own_batches(model, rows), objective=failing)

@@ -16,6 +16,8 @@ from hyper_parallel.platform import get_platform
 IGNORE = -100
 """The label of a token that is not trained on."""
 
+_TEXT = ("input_ids", "labels", "shift_labels", "attention_mask")
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -44,12 +46,14 @@ class Batch:
         cls, inputs: Mapping[str, Any], token_fields: Sequence[str] = (), document_fields: Sequence[str] = ()
     ) -> Self:
         """From a model's usual inputs, with `labels` that line up with `input_ids`, or `shift_labels`."""
-        extras = {key: value for key, value in inputs.items() if value is not None}
-        by_token, by_document = (_take_fields(extras, names) for names in (token_fields, document_fields))
-        input_ids, labels, targets, mask = (
-            extras.pop(key).cpu() if key in extras else by_token.get(key)
-            for key in ("input_ids", "labels", "shift_labels", "attention_mask")
-        )
+        if not isinstance(inputs, Mapping):
+            raise DataError(
+                f"A micro-batch must be a dict, and one is a {type(inputs).__name__}. Pass a list of dicts."
+            )
+        by_token, by_document = ({name: _field(inputs, name) for name in of} for of in (token_fields, document_fields))
+        only_fields = {*by_token, *by_document} - {*_TEXT, "position_ids"}
+        extras = {key: value for key, value in inputs.items() if value is not None and key not in only_fields}
+        input_ids, labels, targets, mask = (extras.pop(key).cpu() if key in extras else None for key in _TEXT)
         if input_ids is None or input_ids.ndim != 2 or (labels is None and targets is None):
             raise DataError(
                 f"A micro-batch needs input_ids of shape [rows, length], and labels or shift_labels: {list(inputs)}."
@@ -84,7 +88,7 @@ class Batch:
 
     @cached_property
     def labels(self) -> Tensor:
-        """`IGNORE` where a token is not trained on, as a document's first never is."""
+        """`IGNORE` where a token is not trained on, as one that starts a row or follows another document never is."""
         return functional.pad(self.targets[:, :-1], (1, 0), value=IGNORE)
 
     @property
@@ -101,6 +105,11 @@ class Batch:
 
     def sum_by_document(self, by_token: Tensor) -> Tensor:
         """From `[rows, length]` to `[documents]`, leaving out the padding."""
+        if by_token.shape[:2] != self.input_ids.shape:
+            raise ObjectiveError(
+                f"sum_by_document got shape {list(by_token.shape)}, and input_ids has {list(self.input_ids.shape)}. "
+                "The outputs line up with input_ids, so do not shift them."
+            )
         real = self.is_real.flatten().view(-1, *[1] * (by_token.ndim - 2))
         ends = functional.pad(self._first_tokens, (0, 1), value=len(real))
         # Unlike `index_add`, it gives the same bits on each of the ranks that share a row.
@@ -231,12 +240,14 @@ class _Fields(dict[str, Tensor]):
         )
 
 
-def _take_fields(inputs: dict[str, Any], names: Sequence[str]) -> dict[str, Tensor]:
-    for name in (name for name in names if name not in inputs):
-        raise ObjectiveError(
-            f"The objective takes the field {name}, but a micro-batch has only {list(inputs)}. Add it."
-        )
-    return {name: torch.as_tensor(inputs.pop(name), device="cpu").detach() for name in dict.fromkeys(names)}
+def _field(inputs: Mapping[str, Any], name: str) -> Tensor:
+    if inputs.get(name) is None:
+        given = [key for key, value in inputs.items() if value is not None]
+        raise ObjectiveError(f"The objective takes the field {name}, but a micro-batch has only {given}. Add it.")
+    try:
+        return torch.as_tensor(inputs[name], device="cpu").detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"The field {name} must be numbers, in lists of one length or a tensor: {error}.") from None
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:

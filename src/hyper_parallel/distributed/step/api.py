@@ -12,6 +12,7 @@ from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.step.loss import StepLoss, counts_of
 from hyper_parallel.distributed.step.schedule import MicroBatches
+from hyper_parallel.errors import ObjectiveError
 from hyper_parallel.objectives import CrossEntropy, Objective
 from hyper_parallel.objectives.base import check_declarations
 from hyper_parallel.platform import get_platform
@@ -44,6 +45,8 @@ def forward_backward(
         objective: By default the cross-entropy, as a mean over the labelled tokens of all ranks.
         totals: In place of the step's own, for a loss that is the sum of several calls'. See `totals_of`.
     """
+    if isinstance(metrics, Objective):
+        raise ObjectiveError("The third argument of forward_backward receives the metrics. Write objective= before it.")
     objective = CrossEntropy() if objective is None else objective
     parallelism, step = parallelism_of(model), _counted(model, micro_batches, objective)
     if not step.labelled_tokens and torch.is_grad_enabled() and get_platform().get_rank() == 0:
@@ -85,7 +88,8 @@ def _counted(model: nn.Module, micro_batches: Iterable[Inputs], objective: Objec
 
 
 def _with_labels(inputs: Inputs) -> Inputs:
-    if "input_ids" not in inputs or any(inputs.get(key) is not None for key in ("labels", "shift_labels")):
+    is_usable = isinstance(inputs, Mapping) and "input_ids" in inputs
+    if not is_usable or any(inputs.get(key) is not None for key in ("labels", "shift_labels")):
         return inputs
     if (mask := inputs.get("attention_mask")) is None:
         return {**inputs, "labels": inputs["input_ids"]}

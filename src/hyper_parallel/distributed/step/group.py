@@ -38,7 +38,8 @@ class DocumentGroup:
             self._outputs[name].flatten(0, 1).index_copy_(0, self._labelled_in(part), own)
         self.forwards_left -= 1
         if not self.forwards_left:
-            whole = {name: reduce_over(each, self._context_ranks) for name, each in self._outputs.items()}
+            # Sorted, since the order of a set of names differs between processes.
+            whole = {name: reduce_over(self._outputs[name], self._context_ranks) for name in sorted(self._outputs)}
             self._outputs, self._gradients = {}, score(self._batch, whole) or {}
 
     def take_gradients(self, part: Batch, outputs: Tensors) -> list[Tensor]:

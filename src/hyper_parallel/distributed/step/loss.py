@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class StepLoss:
     """The objective runs on detached outputs, so that neither its graph nor its faults reach the model's backward."""
 
     def __init__(self, objective: Objective, totals: Mapping[str, float], meshes: Meshes) -> None:
-        self._objective, self._totals, self._meshes = objective, totals, meshes
+        self._objective, self._totals, self._meshes = objective, _Totals(totals), meshes
         self._name, self._device = f"{type(objective).__name__}.loss", get_platform().device
         self._wants_gradients, self._has_gradient = torch.is_grad_enabled(), False
         self._sums: dict[str, Tensor] = {}
@@ -94,6 +94,11 @@ class StepLoss:
         self._has_gradient = True
         gradients = torch.autograd.grad(share, list(leaves.values()), allow_unused=True)
         return {name: each for name, each in zip(leaves, gradients, strict=True) if each is not None}
+
+
+class _Totals(dict[str, float]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise ObjectiveError(f"The totals have {list(self)}, and no {name}. Return it from the objective's counts.")
 
 
 def _depends_on_others(share: Tensor, leaves: list[Tensor]) -> bool:

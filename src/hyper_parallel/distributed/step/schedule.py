@@ -141,8 +141,10 @@ class MicroBatches:
             return []
         gradients = group.take_gradients(batch, outputs) if group else map(torch.zeros_like, outputs.values())
         roots = list(zip(outputs.values(), gradients, strict=True))
+        if balance is None or not balance.requires_grad:  # all before the last router may be frozen
+            return roots
         weight = self._behaviour.balance_weight / self.tokens if group else 0.0
-        return roots if balance is None else [*roots, (balance, torch.full_like(balance, weight))]
+        return [*roots, (balance, torch.full_like(balance, weight))]
 
 
 def _one_after_another(model: nn.Module, passes: Passes) -> None:
