@@ -77,6 +77,19 @@ def test_the_best_so_far_holds_for_a_longer_run_but_not_in_another_folder(job, t
     assert elsewhere == metrics_of(tmp_path)[3]["eval_loss"]
 
 
+class Rising(Callback):
+    def on_evaluate(self, run, metrics):
+        metrics[run.config.train.best] = metrics["step"]
+
+
+@on_ranks(1)
+def test_the_name_or_the_user_says_which_way_is_better(job, tmp_path):
+    for name, greater, step in (("eval_perplexity", "null", 1), ("errors", "false", 1), ("own_loss", "true", 2)):
+        overrides = "train.steps=2", f"train.best={name}", f"train.greater_is_better={greater}", "output.resume=never"
+        Run(None, [*job, *overrides], callbacks=[Rising()]).fit()
+        assert json.loads((tmp_path / "run/run.json").read_text())["best_step"] == step
+
+
 @on_ranks(1)
 def test_an_unknown_metric_is_refused_before_training(job, tmp_path):
     with pytest.raises(ConfigError, match=r"train\.best=loss is no metric .* Use eval_loss\."):
@@ -91,6 +104,7 @@ def test_an_unknown_metric_is_refused_before_training(job, tmp_path):
     [
         ("train.patience=2", "needs train.best"),
         ("train={patience: 2, best: eval_loss}", "needs train.eval_every"),
+        ("train.greater_is_better=false", "needs train.best"),
         ("train.callbacks=Mine", "package.module:Class"),
         ("output.sample_tokens=5", "no effect without output.samples"),
     ],

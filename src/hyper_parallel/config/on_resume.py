@@ -34,7 +34,7 @@ RULES: dict[str, dict[OnResume, str]] = {
     },
     "memory.": {FREE: "recompute swap offload loss budget_gib"},
     "train.": {
-        FIXED: "steps epochs global_batch clip_norm seed best patience",
+        FIXED: "steps epochs global_batch clip_norm seed best greater_is_better patience",
         FREE: "max_minutes micro_batch precision compile check eval_every callbacks",
     },
     "optimizer.": {

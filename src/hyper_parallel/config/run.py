@@ -65,8 +65,10 @@ class TrainConfig(Section):
     )
     best: str | None = Field(
         default=None,
-        description="A metric of the evaluations, such as `eval_loss`. Its best checkpoint is kept, and exported. "
-        "Lower is better if the name ends in `loss`, and otherwise higher.",
+        description="A metric of the evaluations, such as `eval_loss`. Its best checkpoint is kept, and exported.",
+    )
+    greater_is_better: bool | None = Field(
+        default=None, description="Of `best`. If unset, true unless it ends in `loss`, `perplexity` or `cross_entropy`."
     )
     patience: PositiveInt | None = Field(
         default=None, description="Evaluations in a row without a better `best`, after which the run finishes."
@@ -86,7 +88,9 @@ class TrainConfig(Section):
         return names
 
     @model_validator(mode="after")
-    def _refuse_patience_without_effect(self) -> Self:
+    def _refuse_keys_without_effect(self) -> Self:
+        if self.greater_is_better is not None and self.best is None:
+            raise ConfigError(f"{self.setting('greater_is_better')} needs train.best. Set train.best to a metric.")
         for key, example in (("best", "eval_loss"), ("eval_every", 100)):
             if self.patience and getattr(self, key) is None:
                 raise ConfigError(f"{self.setting('patience')} needs train.{key}. Set train.{key}={example}, say.")

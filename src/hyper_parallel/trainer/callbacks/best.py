@@ -19,6 +19,8 @@ from hyper_parallel.trainer.step import Metrics
 
 logger = logging.getLogger(__name__)
 
+_LOSSES = ("loss", "perplexity", "cross_entropy")
+
 
 class Best(LockstepCallback):
     """It keeps `loop.best`, from which saving, the loop's end and the export follow."""
@@ -26,8 +28,14 @@ class Best(LockstepCallback):
     def __init__(self, loop: TrainingLoop, hooks: Hooks) -> None:
         self._loop, self._train = loop, loop.prepared.config.train
         self._is_named_by_evaluation = not hooks.has_users("on_step")
+        self._is_greater_better = self._train.greater_is_better
+        if self._train.best and self._is_greater_better is None:
+            self._is_greater_better = not self._train.best.partition("/")[0].endswith(_LOSSES)
+            if self._is_greater_better:
+                logger.info("The highest %s is the best. If not, set train.greater_is_better=false.", self._train.best)
         sizes = [(rows.tokens, rows.labelled_tokens) for rows in loop.prepared.data.evaluation.values()]
-        self._measured_on = f"{self._train.best} of {loop.prepared.objective_name} on {sizes}"
+        extreme = "highest" if self._is_greater_better else "lowest"
+        self._measured_on = f"{extreme} {self._train.best} of {loop.prepared.objective_name} on {sizes}"
 
     def on_start(self, run: Any) -> None:
         start, series = self._loop.start, self._loop.prepared.folder.checkpoints
@@ -47,11 +55,11 @@ class Best(LockstepCallback):
             self._value_in(metrics)
 
     def on_step(self, run: Any, metrics: Metrics) -> None:
-        loop, name = self._loop, self._train.best
-        if not (name and loop.is_evaluation_due):
+        loop = self._loop
+        if not (self._train.best and loop.is_evaluation_due):
             return
         value, best = self._value_in(metrics), loop.best
-        sign = -1 if name.partition("/")[0].endswith("loss") else 1  # as in transformers' Trainer
+        sign = 1 if self._is_greater_better else -1
         if value is not None and math.isfinite(value) and (best is None or sign * value > sign * best.value):
             loop.best = BestSoFar(step=loop.step, value=value, measured_on=self._measured_on)
         elif best:
