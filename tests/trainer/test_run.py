@@ -287,6 +287,21 @@ def test_the_objective_counts_on_a_resume_and_keeps_off_the_runs_metrics(job, tm
         assert run.step()["step"] == 2
 
 
+class Scaled(Objective):
+    scale = 1.0
+
+    def loss(self, outputs, batch, totals):
+        return -self.scale * outputs.logprobs.sum() / totals["tokens"]
+
+
+@on_ranks(1)
+def test_an_attribute_of_a_named_objectives_class_counts_on_a_resume(job):
+    job += [f"objective.name={__name__}:Scaled", "train.steps=1"]
+    Run(None, job).fit()
+    with mock.patch.object(Scaled, "scale", 2.0), pytest.raises(ConfigError, match=r"scale=1.0.*is now .*scale=2.0"):
+        Run(None, job)
+
+
 @on_ranks(1)
 def test_the_last_check_of_the_weights_divides_by_a_whole_steps_totals(job, tmp_path):
     first, second = weighted(RECORDS[:2], 4)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from inspect import getmembers_static
 from typing import Any
 
 import torch.distributed as dist
@@ -147,14 +148,15 @@ class Preparation:
 
 def _named_objective(config: RunConfig, given: Objective | None) -> tuple[Objective, str]:
     """The name is what a resume compares."""
-    if given is None:
-        return objective_for(config.objective), config.objective.name
-    if not config.objective.is_default("name"):
+    if given is not None and not config.objective.is_default("name"):
         raise ConfigError(f"The run was given an objective, but has {config.objective.setting('name')} too. Drop one.")
-    check_declarations(given)
-    public = sorted((name, value) for name, value in vars(given).items() if not name.startswith("_"))
-    plain = ", ".join(f"{name}={value!r}" for name, value in public if _is_plain(value))
-    return given, "sft" if type(given) is CrossEntropy else f"{type(given).__qualname__}({plain})"
+    objective = objective_for(config.objective) if given is None else given
+    check_declarations(objective)
+    if type(objective) is CrossEntropy:
+        return objective, "sft"
+    own = [(key, value) for key, value in getmembers_static(objective) if key[0] != "_" and not hasattr(Objective, key)]
+    plain = ", ".join(f"{key}={value!r}" for key, value in own if _is_plain(value))
+    return objective, f"{config.objective.name if given is None else type(given).__qualname__}({plain})"
 
 
 def _is_plain(value: Any) -> bool:
