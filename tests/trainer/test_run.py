@@ -287,6 +287,22 @@ def test_the_objective_counts_on_a_resume_and_keeps_off_the_runs_metrics(job, tm
         assert run.step()["step"] == 2
 
 
+class Returns(Objective):
+    def loss(self, outputs, batch, totals):
+        return self.result
+
+
+@on_ranks(1)
+def test_a_wrong_objective_is_named_also_with_several_held_out_sources(job, tmp_path):
+    job += [f"data.eval={[str(write_records(tmp_path / f'{name}.jsonl', RECORDS[:1])) for name in 'ab']}"]
+    objective = Returns()
+    with Run(None, job, objective) as run:
+        for result in ((torch.ones(2), {}), (1.0, [1]), (1.0, {}, 1)):
+            objective.result = result
+            with pytest.raises(ObjectiveError, match=r"Returns\.loss"):
+                run.evaluate()
+
+
 class Scaled(Objective):
     scale = 1.0
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.data import Rows
@@ -59,7 +59,7 @@ def held_out_metrics(prepared: Preparation, model: nn.Module) -> Metrics:
                 totals[name].update(totals_of(model, micro_batches, objective))
             overall.update(totals[name])
         for name, rows in sets.items():
-            scoring = _AlsoBySource(objective, name, dict(totals[name])) if len(sets) > 1 else objective
+            scoring = _also_by_source(objective, name, dict(totals[name])) if len(sets) > 1 else objective
             for micro_batches in _portions(prepared, model, rows):
                 metrics: Metrics = {}
                 loss = forward_backward(model, micro_batches, metrics, objective=scoring, totals=dict(overall))
@@ -91,16 +91,20 @@ def _portions(prepared: Preparation, model: nn.Module, rows: Rows) -> Iterator[M
         yield prepared.micro_batches([rows[number] for number in own])
 
 
-class _AlsoBySource(Objective):
-    """Adds `loss/SOURCE` and so on, under that source's own totals, so that one forward serves for both."""
+def _also_by_source(objective: Objective, source: str, own_totals: Totals) -> Objective:
+    """It adds `loss/SOURCE` and so on, under that source's own totals, so that one forward serves for both."""
 
-    def __init__(self, objective: Objective, source: str, totals: Totals) -> None:
-        self._objective, self._source, self._totals = objective, source, totals
-        self.needs, self.is_separable = objective.needs, objective.is_separable
-        self.token_fields, self.document_fields = objective.token_fields, objective.document_fields
+    class AlsoBySource(Objective):
+        needs, is_separable = objective.needs, objective.is_separable
+        token_fields, document_fields = objective.token_fields, objective.document_fields
 
-    def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> tuple[Tensor, Metrics]:
-        results = (self._objective.loss(outputs, batch, each) for each in (totals, self._totals))
-        (share, metrics), (own, own_metrics) = (each if isinstance(each, tuple) else (each, {}) for each in results)
-        apart = {f"{name}/{self._source}": value for name, value in {**own_metrics, "loss": own}.items()}
-        return share, {**metrics, **apart}
+        def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> Any:
+            results = [objective.loss(outputs, batch, each) for each in (totals, own_totals)]
+            match [each if isinstance(each, tuple) else (each, {}) for each in results]:
+                case [(share, {**metrics}), (own, {**own_metrics})]:
+                    apart = {f"{name}/{source}": value for name, value in (own_metrics | {"loss": own}).items()}
+                    return share, metrics | apart
+            return results[0]  # which the step refuses
+
+    AlsoBySource.__name__ = type(objective).__name__  # in the step's errors
+    return AlsoBySource()
