@@ -40,9 +40,9 @@ logger = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "bf16-mixed": torch.bfloat16, "fp16": torch.float16}
 
 
-def resolve_auto(config: RunConfig, platform: Platform) -> RunConfig:
-    """`config` with the values that `auto` stands for on these ranks."""
-    parallel = resolve_degrees(config.parallel, platform.get_world_size())
+def resolve_auto(config: RunConfig, platform: Platform, ranks: int | None = None) -> RunConfig:
+    """`config` with the values that `auto` stands for on these ranks, or on that many like them."""
+    parallel = resolve_degrees(config.parallel, ranks or platform.get_world_size())
     chosen = {
         "global_batch": config.train.micro_batch * parallel.dp_replicate * int(parallel.dp_shard),
         "precision": "bf16-mixed" if platform.is_accelerator else "fp32",

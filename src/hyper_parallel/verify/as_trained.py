@@ -3,26 +3,21 @@
 import logging
 from typing import Any
 
-import torch.distributed as dist
-
 from hyper_parallel.auto_parallel.local_run import choose
+from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import RunConfig
-from hyper_parallel.core.communication.agreement import broadcast_json
-from hyper_parallel.data import PreparedData, outside_timeout
-from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
+from hyper_parallel.data import PreparedData
+from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
 
 
 def chosen_by_train(config: RunConfig, data: PreparedData | None) -> dict[str, Any]:
     """Call on every rank. `config` may be for more ranks than there are. Without `data`, nothing pays for compiling."""
-    strategy, ranks = config.parallel, dist.get_world_size()
+    strategy, ranks = config.parallel, get_platform().get_world_size()
     fits_these = strategy.dp_shard == "auto" and ranks % strategy.fewest_ranks == 0
-    strategy = resolve_degrees(strategy, ranks if fits_these else strategy.fewest_ranks)
-    config = config.model_copy(update={"parallel": strategy})
-    if config.train.global_batch == "auto":
-        rows = config.train.micro_batch * strategy.dp_replicate * int(strategy.dp_shard)
-        config = config.with_values({"train.global_batch": rows})
+    config = resolve_auto(config, get_platform(), ranks if fits_these else strategy.fewest_ranks)
 
     def with_compiling() -> dict[str, Any]:
         chosen, forecast = choose(config)
@@ -31,4 +26,4 @@ def chosen_by_train(config: RunConfig, data: PreparedData | None) -> dict[str, A
             chosen["train.compile"] = True
         return chosen
 
-    return broadcast_json(outside_timeout(with_compiling if dist.get_rank() == 0 else dict), dist.group.WORLD)
+    return on_first_rank_outside_timeout(with_compiling)

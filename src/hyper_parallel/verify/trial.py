@@ -21,10 +21,11 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.collectives import reduce_over
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
-from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, outside_timeout, prepare_on_ranks
+from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
@@ -83,7 +84,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     model_config = load_model_config(config.model)
     objective = objective_for(config.objective)
     data = _training_data(config, _vocabulary(model_config), objective)
-    chosen = chosen_by_train(of_run.with_values({"train.precision": config.train.precision}), data)
+    chosen = chosen_by_train(of_run, data)
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
     trial = replace(Trial.of(config, model_config, bundle), tries_compiling="train.compile" in chosen)
@@ -169,7 +170,7 @@ class Trial:
             return
         with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
             save = partial(save_perturbed, self.model_config, self.config.model, Path(scratch), self.config.train.seed)
-            outside_timeout(save if dist.get_rank() == 0 else lambda: None)
+            on_first_rank_outside_timeout(save)
             stored = {"model.path": _seen_by_all(scratch), "model.init": "pretrained"}
             yield replace(self, config=self.config.with_values(stored))
 
@@ -196,7 +197,7 @@ class Trial:
         # oneDNN rounds otherwise than the stock model's products, and some models magnify that a thousandfold.
         with without_onednn() if precision == "fp32" else nullcontext(), _without_tf32():
             judge = partial(self._judge, rows, precision, get_platform().device, *self._parallel_step(rows, precision))
-            return broadcast_json(outside_timeout(judge if dist.get_rank() == 0 else lambda: None), dist.group.WORLD)
+            return on_first_rank_outside_timeout(judge)
 
     def _judge(
         self,
@@ -209,9 +210,8 @@ class Trial:
         strategy: str,
     ) -> StepComparison:
         load = partial(load_stock, self.model_config, self.config.model, DTYPES[precision])
-        exact = self._stock_step(
-            load().to(device).float(), rows, behaviour, choices
-        )  # on the weights as they were rounded
+        # On the weights as they were rounded.
+        exact = self._stock_step(load().to(device).float(), rows, behaviour, choices)
         if precision == "fp32":
             found = compare(step, exact, None, precision, strategy)
             if found["ok"] or not found["has_gradient"] or not self.allows_for_sensitivity:
