@@ -29,6 +29,7 @@ MOVED = {
     "auto_parallel.sapp_nd.specimen": "auto_parallel.sapp_nd.truncated",
     "checkpoint.hub_folder": "checkpoint.huggingface.folder",
     "checkpoint.publish": "disk",
+    "checkpoint.random_state": "checkpoint.snapshot",
     "config.unbuilt": "released",
     "core.activation_memory.wrapper": "core.wrap",
     "distributed.activations.parts": "core.modules",

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
-from hyper_parallel.checkpoint.random_state import random_states, set_random_states
 from hyper_parallel.checkpoint.saved import Checkpoint
-from hyper_parallel.checkpoint.snapshot import named_tensors
+from hyper_parallel.checkpoint.snapshot import named_tensors, random_states
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import CheckpointError
@@ -61,5 +60,5 @@ def restore_random_state(checkpoint: Checkpoint) -> bool:
     shapes = {kind: (platform.get_world_size(), len(state)) for kind, state in random_states().items()}
     if shapes != {kind: rows.shape for kind, rows in saved.items()}:
         return False
-    set_random_states({kind: rows.narrow(0, platform.get_rank(), 1).whole()[0] for kind, rows in saved.items()})
+    platform.set_random_state([saved[kind].narrow(0, platform.get_rank(), 1).whole()[0] for kind in shapes])
     return True

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.manifest import Section
-from hyper_parallel.checkpoint.random_state import random_states
 from hyper_parallel.core.buffers import aligned_offsets
 from hyper_parallel.core.dtensor.layout import Layout, layout_of
 from hyper_parallel.core.torch_private import local_of
@@ -60,6 +59,12 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(tensor, name)
     return {name: tensor for tensor, name in first_names.items()}
+
+
+def random_states() -> dict[str, Tensor]:
+    """Of the generators that dropout draws from on this rank, by type of device."""
+    platform = get_platform()
+    return dict(zip(("cpu", platform.device_type), platform.random_state(), strict=False))
 
 
 def _model_parts(model: nn.Module, optimizer_state: OptimizerState, left_out: Collection[str]) -> Iterator[Part]:
