@@ -1,5 +1,6 @@
 """Reading a checkpoint: any region of any stock tensor, whichever boxes it was saved in."""
 
+import hashlib
 from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
@@ -15,8 +16,6 @@ from hyper_parallel.core.communication.agreement import gather_json, on_first_ra
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import DamagedCheckpointError
 
-_READ_BYTES = 2**22
-
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -31,13 +30,12 @@ class Checkpoint:
         }
 
     def damage_in(self, name: str) -> str | None:
-        path, expected, checksum = self.folder / name, self.manifest.files[name], new_checksum()
+        path, expected = self.folder / name, self.manifest.files[name]
         try:
             if (size := path.stat().st_size) != expected.bytes:
                 return f"{path} has {size:,} bytes, but {expected.bytes:,} were written."
             with path.open("rb") as file:
-                while piece := file.read(_READ_BYTES):
-                    checksum.update(piece)
+                checksum = hashlib.file_digest(file, new_checksum)
         except OSError as error:
             return f"{path} cannot be read: {error.strerror}."
         return None if checksum.hexdigest() == expected.xxh128 else f"{path} does not match its checksum."
