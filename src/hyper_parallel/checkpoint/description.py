@@ -6,12 +6,13 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import nn
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
@@ -26,6 +27,7 @@ from hyper_parallel.checkpoint.huggingface.safetensors_files import (
 )
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
+from hyper_parallel.checkpoint.snapshot import named_tensors
 from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.building.hub import read_json_object
@@ -125,6 +127,21 @@ class Description:
                 ", ".join(changed),
                 BASE_CONFIG_FOLDER,
             )
+
+
+@dataclass(frozen=True)
+class NoDescription:
+    """For a Trainer's checkpoint. The Hugging Face files beside it say what the model is."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    record = ModelRecord(keys={}, export_dtype=None, lora=None, base=None, base_fingerprint=None)
+
+    def left_out(self, model: nn.Module) -> set[str]:
+        """Frozen weights under an adapter, and their quantization state: the script loads them again."""
+        if not isinstance(model, PeftModel):
+            return set()
+        buffers = set(model.buffers())
+        return {name for name, each in named_tensors(model).items() if not (each.requires_grad or each in buffers)}
 
 
 def config_fingerprint(model_path: str) -> str:

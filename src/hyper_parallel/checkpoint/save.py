@@ -11,20 +11,20 @@ import shutil
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.checkpoint.description import Description, NoDescription
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, bytes_of, lay_out
 from hyper_parallel.checkpoint.manifest import (
     CONFIG_FOLDER,
     Manifest,
-    ModelRecord,
     Section,
     StoredBox,
     StoredFile,
@@ -47,22 +47,10 @@ Receipt = dict[str, Any]
 """What a rank wrote, or why it could not."""
 
 
-class Described(Protocol):
-    """What a `Saver` needs of a `Description`."""
-
-    def left_out(self, model: nn.Module) -> Collection[str]: ...
-
-    @property
-    def record(self) -> ModelRecord: ...
-
-    @property
-    def files(self) -> Mapping[str, bytes]: ...
-
-
 class Saver:
     """Make it on every rank, and call it on every rank."""
 
-    def __init__(self, model: nn.Module, description: Described, timeout_s: float = 600.0) -> None:
+    def __init__(self, model: nn.Module, description: Description | NoDescription, timeout_s: float = 600.0) -> None:
         self._model = model
         self._group, self._snapshots = side_group(), Snapshots()
         set_timeout(self._group, backend_seconds(timeout_s))

@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from peft import PeftModel
 from torch import Tensor, nn, optim
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from hyper_parallel.checkpoint.manifest import ModelRecord
+from hyper_parallel.checkpoint.description import NoDescription
 from hyper_parallel.checkpoint.restore import check_fits, restore_weights
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.checkpoint.saved import Checkpoint, open_checkpoint
@@ -35,21 +33,6 @@ _NAME = "_hyper_parallel_name"
 _NOT_RESTORED = ("params", "param_names", "fused", "foreach", "capturable")  # these belong to this run's machines
 
 
-@dataclass(frozen=True)
-class _NoDescription:
-    """The Hugging Face files beside the checkpoint say what the model is."""
-
-    files: dict[str, bytes] = field(default_factory=dict)
-    record = ModelRecord(keys={}, export_dtype=None, lora=None, base=None, base_fingerprint=None)
-
-    def left_out(self, model: nn.Module) -> set[str]:
-        """Frozen weights under an adapter, and their quantization state: the script loads them again."""
-        if not isinstance(model, PeftModel):
-            return set()
-        buffers = set(model.buffers())
-        return {name for name, each in named_tensors(model).items() if not (each.requires_grad or each in buffers)}
-
-
 def name_parameters(model: nn.Module) -> None:
     """An optimizer is loaded without its model, so the parameters must know their names."""
     for name, tensor in named_tensors(without_compile(model)).items():
@@ -61,7 +44,7 @@ def save_checkpoint(model: nn.Module, optimizer: Any, folder: Folder) -> None:
     """Call it on every rank. `optimizer` may be `None`."""
     name_parameters(model)
     tensors, state = ({}, {}) if optimizer is None else _by_name(inner_optimizer(optimizer))
-    saver = Saver(without_compile(model), _NoDescription())
+    saver = Saver(without_compile(model), NoDescription())
     saver.save(Path(folder, FOLDER), 0, tensors, state)
     saver.wait()  # the Trainer deletes older checkpoints next
 
@@ -72,7 +55,7 @@ def load_model(model: nn.Module, folder: Folder) -> bool:
     if not _is_there(Path(folder, FOLDER)):
         return False
     model, checkpoint = without_compile(model), open_checkpoint(Path(folder, FOLDER), dist.group.WORLD, only_model=True)
-    check_fits(checkpoint, model, _NoDescription().left_out(model))
+    check_fits(checkpoint, model, NoDescription().left_out(model))
     restore_weights(checkpoint, model)
     return True
 
