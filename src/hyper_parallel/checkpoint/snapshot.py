@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hyper_parallel.checkpoint.manifest import Section
 from hyper_parallel.core.buffers import aligned_offsets
 from hyper_parallel.core.dtensor.layout import Layout, layout_of
+from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.platform import get_platform
 
@@ -55,10 +56,7 @@ class Snapshots:
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers, each under its first name."""
-    first_names: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(tensor, name)
-    return {name: tensor for tensor, name in first_names.items()}
+    return {names[0]: tensor for tensor, names in names_by_tensor(model.state_dict(keep_vars=True)).items()}
 
 
 def random_states() -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.fully_shard.saving import pipeline_of
+from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.core.torch_private import copy_without_hooks, local_of
 from hyper_parallel.errors import RunError
 from hyper_parallel.platform import get_platform
@@ -33,15 +34,9 @@ class WholeModel:
         self._first_holder: dict[str, int] = {}
         self.tensors: dict[str, nn.Parameter] = {}
         """Of all stages, in their stock shapes and with their ties, on the meta device."""
-        first_name: dict[Tensor, str] = {}
+        names_of = names_by_tensor(self._own)
         own = [
-            (
-                name,
-                first_name.setdefault(each, name),
-                layout_of(each).shape,
-                DTYPE_NAMES[each.dtype],
-                each.requires_grad,
-            )
+            (name, names_of[each][0], layout_of(each).shape, DTYPE_NAMES[each.dtype], each.requires_grad)
             for name, each in self._own.items()
         ]
         for stage, held in enumerate(gather_json(own, self._pipeline)):

@@ -1,9 +1,9 @@
 """A tree of modules, and the dotted names in it."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def joined(prefix: str, name: str) -> str:
@@ -27,6 +27,14 @@ def callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
         else:
             found.append((name, child))
     return found
+
+
+def names_by_tensor(tensors: Mapping[str, Tensor]) -> dict[Tensor, list[str]]:
+    """In their order. A tied tensor has several."""
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(tensor, []).append(name)
+    return names
 
 
 def has_dropout(model: nn.Module, except_in: Iterable[nn.Module] = ()) -> bool:

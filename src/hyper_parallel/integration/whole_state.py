@@ -1,6 +1,5 @@
 """Between a sharded model and its whole tensors on rank 0, one tensor at a time."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from hyper_parallel.core.communication.agreement import broadcast_json, on_first
 from hyper_parallel.core.communication.collectives import all_ranks, broadcast_over
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.dtensor.layout import assemble, layout_of
+from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.core.torch_private import local_of, without_compile
 from hyper_parallel.errors import ModelError, RunError
 from hyper_parallel.integration.optimizers import placed_like
@@ -102,10 +102,7 @@ def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, Tensor]], o
 
 def _names_by_tensor(tensors: Mapping[str, Tensor]) -> dict[Tensor, list[str]]:
     """In the order of their names, which is the same on all ranks however each built its model."""
-    names = defaultdict(list)
-    for name in sorted(tensors):
-        names[tensors[name]].append(name)
-    return names
+    return names_by_tensor({name: tensors[name] for name in sorted(tensors)})
 
 
 def _find_sources(names_of: Mapping[Tensor, list[str]], full_sd: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.core.dtensor.layout import Sliceable, assemble, layout_of
+from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.models.building.initial_values import draw_initial_values
 from hyper_parallel.models.building.lora import draw_adapters, stock_name
@@ -21,13 +22,8 @@ def fill_model(model: nn.Module, source: WeightSource, seed: int, adapted_twin: 
     """
     platform = get_platform()
     model.to_empty(device=platform.device)
-    tensors = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
-    stock_tensors = (
-        *source.stock.named_parameters(remove_duplicate=False),
-        *source.stock.named_buffers(remove_duplicate=False),
-    )
-    first_name: dict[Tensor, str] = {}
-    canonical = {name: first_name.setdefault(tensor, name) for name, tensor in stock_tensors}
+    tensors = _all_tensors(model)
+    canonical = {name: names[0] for names in names_by_tensor(_all_tensors(source.stock)).values() for name in names}
 
     # One stock tensor may be the start of several, when peft trains a copy beside the frozen original.
     copies: defaultdict[str, set[Tensor]] = defaultdict(set)
@@ -43,6 +39,10 @@ def fill_model(model: nn.Module, source: WeightSource, seed: int, adapted_twin: 
     if adapted_twin is not None:
         for name, value in draw_adapters(adapted_twin, tensors, seed, platform, lambda name: assemble(tensors[name])):
             _fill({tensors[name]}, value)
+
+
+def _all_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
 
 
 @torch.no_grad()

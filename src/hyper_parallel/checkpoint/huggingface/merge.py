@@ -1,7 +1,6 @@
 """Adding an adapter to its base model, one layer at a time, with peft's own arithmetic."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.source import KeyGroup, WeightSource
+from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.lora import stock_name
 
@@ -49,9 +49,7 @@ class Merger:
         return layer.state_dict(prefix=f"{name}.")
 
     def _untie(self, source: WeightSource) -> None:
-        names_of = defaultdict(list)
-        for name, param in source.stock.named_parameters(remove_duplicate=False):
-            names_of[param].append(name)
+        names_of = names_by_tensor(dict(source.stock.named_parameters(remove_duplicate=False)))
         tied = [names for names in names_of.values() if len(names) > 1]
         if any(len({self._origin(name) for name in names}) > 1 for names in tied):
             for config in (source.stock.config, source.stock.config.get_text_config(decoder=True)):
