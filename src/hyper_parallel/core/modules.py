@@ -18,14 +18,14 @@ def enclosing(name: str, among: Container[str]) -> str | None:
     return None
 
 
-def callable_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def callable_children(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """Lists and dicts of modules are never called, so their members count in their place."""
     found = []
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            found += [(f"{name}.{inner}", member) for inner, member in callable_children(child)]
+            found += callable_children(child, joined(prefix, name))
         else:
-            found.append((name, child))
+            found.append((joined(prefix, name), child))
     return found
 
 

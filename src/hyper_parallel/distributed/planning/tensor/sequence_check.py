@@ -1,6 +1,6 @@
 """Whether a model's blocks can run on a part of the tokens, apart from the modules that get them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hyper_parallel.core.graph import leaves_among, upstream
-from hyper_parallel.core.modules import enclosing
+from hyper_parallel.core.modules import callable_children, enclosing
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.planning.dry_run import MismatchError, refusing
@@ -30,21 +30,16 @@ class SequenceSplit(NamedTuple):
 def plan_sequence_split(flow: Dataflow, regions: Sequence[tuple[str, Region]]) -> SequenceSplit:
     """Runs the proxy model as one rank would, with what the other ranks would send taken from the traced run."""
     proxy = flow.proxy
-    gathering = [
-        name for prefix, block in proxy.blocks.items() for name in _mixers(block, prefix) if name in flow.calls
-    ]
+    children = (each for name, block in proxy.blocks.items() for each in callable_children(block, name))
+    gathering = [name for name, child in children if name in flow.calls and _has_matrices(child)]
     with refusing("parallel.sp=true", proxy, "parallel.sp=false"):
         _check_blocks(flow, regions, gathering)
         partial_params = _run_on_own_tokens(flow, gathering)
     return SequenceSplit(tuple(gathering), tuple(partial_params))
 
 
-def _mixers(module: nn.Module, prefix: str) -> Iterator[str]:
-    for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _mixers(child, f"{prefix}.{name}")
-        elif any(find_projections(child)) or (not is_norm(child) and any(p.ndim > 1 for p in child.parameters())):
-            yield f"{prefix}.{name}"
+def _has_matrices(module: nn.Module) -> bool:
+    return any(find_projections(module)) or (not is_norm(module) and any(p.ndim > 1 for p in module.parameters()))
 
 
 def _check_blocks(flow: Dataflow, regions: Sequence[tuple[str, Region]], gathering: Sequence[str]) -> None:
