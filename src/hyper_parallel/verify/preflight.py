@@ -1,7 +1,6 @@
 """`train.check`: before a run, one step of a shrunk model with its layout, precision and kernels, on its own ranks."""
 
 import gc
-import hashlib
 import json
 import logging
 import os
@@ -24,6 +23,7 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.agreement import gather_json, on_first_rank
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.kernels.verdicts import leaving_no_verdicts
+from hyper_parallel.data.cache.folders import digest
 from hyper_parallel.distributed import ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.kernels import head_widths
@@ -158,17 +158,13 @@ def _record_of(trial: Trial, model: nn.Module) -> Path:
     own: list[object] = [machine.host_name(), machine.device_name(), machine.versions(), machine.settings()]
     own += [os.environ.get("CUDA_VISIBLE_DEVICES")]
     own += [(verdict.name, verdict.outcome) for verdict in parallelism_of(model).kernels.verdicts]
-    machines = gather_json(_digest(own), dist.group.WORLD, only_to_first=True)
+    machines = gather_json(digest(own), dist.group.WORLD, only_to_first=True)
     plan = config.model_dump(mode="json", include=_PLAN_KEYS)
     del plan["parallel"]["timeout_s"]
     plan["objective"] = [sorted(trial.objective.needs), trial.objective.is_separable]
     code = [path.stat().st_mtime for path in sorted(package.rglob("*.py"))] if machines else None  # of a checkout too
     known = [machines, plan, code, trial.model_config.to_json_string(), trial.bundle and trial.bundle.file_digest]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hyper-parallel/checks" / _digest(known)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hyper-parallel/checks" / digest(known)
 
 
 @contextmanager
