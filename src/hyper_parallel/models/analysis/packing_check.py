@@ -9,7 +9,7 @@ Ranks that share a model wait for each other's passes, so no result here decides
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -178,10 +178,8 @@ def _logits_and_influence(model: nn.Module, watched: slice, **inputs: Tensor) ->
     return logits.detach(), influence.reshape(inputs["input_ids"].numel(), -1)
 
 
-@contextmanager
-def _changing_embeddings(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    with stock_model(model).get_input_embeddings().register_forward_hook(lambda _module, _args, given: change(given)):
-        yield
+def _changing_embeddings(model: nn.Module, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[object]:
+    return stock_model(model).get_input_embeddings().register_forward_hook(lambda _module, _args, given: change(given))
 
 
 @contextmanager
