@@ -1,5 +1,5 @@
 """A micro-batch, and the ways of cutting it. It knows no model and no loss."""
 
-from hyper_parallel.batch.batch import IGNORE, Batch
+from hyper_parallel.batch.batch import IGNORE, Batch, Records
 
-__all__ = ["IGNORE", "Batch"]
+__all__ = ["IGNORE", "Batch", "Records"]

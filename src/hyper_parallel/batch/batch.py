@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from hyper_parallel.platform import get_platform
 
 IGNORE = -100
 """The label of a token that is not trained on."""
+
+Records = Literal["text", "pairs", "judged"]
+"""A pair is two documents in a row. A judged one is a prompt and its answer, with the document field `label`."""
 
 _TEXT = ("input_ids", "labels", "shift_labels", "attention_mask")
 
@@ -117,6 +120,17 @@ class Batch:
             by_token.flatten(0, 1).float().masked_fill(~real, 0), "sum", offsets=_sent(ends, real.device), unsafe=True
         )
         return sums if by_token.is_floating_point() else sums.long()
+
+    def repeat_by_token(self, by_document: Tensor) -> Tensor:
+        """From `[documents]` to `[rows, length]`. Padding gets any document's value."""
+        tokens = torch.arange(self.input_ids.numel(), device="cpu").view(self.input_ids.shape)
+        documents = (torch.searchsorted(self._first_tokens, tokens, right=True) - 1).clamp(min=0)
+        return by_document[_sent(documents, by_document.device)]
+
+    def with_labelled(self, labelled: Tensor) -> Self:
+        """On the host: a batch that trains on these tokens, but for padding and each document's first."""
+        is_target = (labelled & self.is_real).flatten().index_fill(0, self._first_tokens, False).view_as(labelled)
+        return replace(self, targets=self.input_ids.masked_fill(~is_target, IGNORE).roll(-1, 1))
 
     def to(self, device: torch.device) -> Self:
         def send(tensors: Mapping[str, Any]) -> dict[str, Any]:

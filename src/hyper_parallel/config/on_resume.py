@@ -27,7 +27,12 @@ RULES: dict[str, dict[OnResume, str]] = {
         FREE: "cache_dir",
     },
     "data.<source>.": {FIXED: "weight", BY_CONTENT: "path name split revision columns"},
-    "objective.": {FIXED: "name"},
+    "objective.": {
+        FIXED: "name beta reference teacher disable_dropout loss_type loss_weights label_smoothing discopop_tau "
+        "simpo_gamma cpo_alpha desirable_weight undesirable_weight center_rewards_coefficient temperature "
+        "cross_entropy_weight",
+        FREE: "precompute_ref_log_probs",
+    },
     "parallel.": {
         FREE: "dp_replicate dp_shard zero tp sp cp cp_mode ep pp pp_schedule pp_chunks pp_layers pp_regather "
         "transport plan_overrides timeout_s"

@@ -22,6 +22,7 @@ from hyper_parallel.config.values import (
     PositiveInt,
     Ratio,
     RatioBelowOne,
+    as_list,
 )
 from hyper_parallel.errors import ConfigError
 
@@ -78,7 +79,7 @@ class TrainConfig(Section):
     @field_validator("callbacks", mode="before")
     @classmethod
     def _list_callbacks(cls, value: Any) -> Any:
-        return _as_list(value)
+        return as_list(value)
 
     @field_validator("callbacks")
     @classmethod
@@ -173,7 +174,7 @@ class OutputConfig(Section):
     @field_validator("report_to", "samples", mode="before")
     @classmethod
     def _allow_one(cls, value: Any) -> Any:
-        return _as_list(value)
+        return as_list(value)
 
     @model_validator(mode="after")
     def _refuse_length_without_samples(self) -> Self:
@@ -219,6 +220,12 @@ class RunConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _refuse_distilling_without_teacher(self) -> Self:
+        if self.objective.name == "distill" and not self.objective.teacher:
+            raise ConfigError("objective.name=distill needs a teacher. Set objective.teacher to a Hub name or a folder.")
+        return self
+
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with other values for keys such as `train.steps`. They are not checked."""
         config = self
@@ -226,7 +233,3 @@ class RunConfig(Section):
             name, _, field = key.partition(".")
             config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: value})})
         return config
-
-
-def _as_list(value: Any) -> Any:
-    return () if value is None else (value,) if isinstance(value, str) else value

@@ -24,6 +24,10 @@ def _refuse_control_characters(path: str) -> str:
     return path
 
 
+def as_list(value: Any) -> Any:
+    return () if value is None else (value,) if isinstance(value, str | int | float) else value
+
+
 def expand_home(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)

@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, get_args
 
 from torch import Tensor
 
-from hyper_parallel.batch import Batch
-from hyper_parallel.errors import ObjectiveError, one_of
+from hyper_parallel.batch import Batch, Records
+from hyper_parallel.errors import DataError, ObjectiveError, one_of
 
-OUTPUTS = ("logprobs", "entropy", "logits", "cross_entropy")
+OUTPUTS = ("logprobs", "entropy", "logits", "cross_entropy", "values", "reference_logprobs", "divergence")
 
-_NOT_BUILT = {
-    "values": "no value head can be added to a model",
-    "reference_logprobs": "the step runs no frozen model. Compute them with token_logprobs, and pass a token field",
-}
+Totals = Mapping[str, float]
+Share = Tensor | tuple[Tensor, Mapping[str, Tensor | float]]
 
 
 class Outputs:
@@ -28,6 +26,12 @@ class Outputs:
     """`[rows, length, vocabulary]`: those that predict each token."""
     cross_entropy: Tensor
     """`-logprobs.sum()`, for a third less work in the head. It cannot be had beside the others."""
+    values: Tensor
+    """`[rows, length]`: a value head's, on the hidden state of each token itself."""
+    reference_logprobs: Tensor
+    """`[rows, length]`: the reference model's `logprobs`. They have no gradient."""
+    divergence: Tensor
+    """`[rows, length]`: between the teacher's distribution for each token and the model's."""
 
     def __init__(self, **outputs: Tensor) -> None:
         vars(self).update(outputs)
@@ -45,18 +49,34 @@ class Objective(ABC):
     """Kept from records and micro-batches, as `batch.fields[name]` of shape `[rows, length]`."""
     document_fields: Sequence[str] = ()
     """Likewise, of shape `[documents]`."""
+    records: Records = "text"
+    """Of `pairs`, documents alternate: the prompt with its chosen answer, and then with its rejected one."""
     is_separable: bool = False
-    """Whether the loss is a sum of one term for each document. If so, `loss` may get any documents of a micro-batch."""
+    """Whether the loss is a sum of one term for each record. If so, `loss` may get any records of a micro-batch."""
+    scores_mismatched: bool = False
+    """Then `totals["mismatched"]` sums `logprobs - reference_logprobs` of each prompt with another's answer."""
+
+    def relabel(self, batch: Batch) -> Batch:
+        """Before all else, on the host: for a loss on other tokens than the data has labelled."""
+        return batch
 
     def counts(self, batch: Batch) -> Mapping[str, Tensor | float]:
         """On the host, before any forward. Their sums over the whole step and all ranks are the `totals` of `loss`."""
         return {"tokens": batch.labelled.sum()}
 
     @abstractmethod
-    def loss(
-        self, outputs: Outputs, batch: Batch, totals: Mapping[str, float]
-    ) -> Tensor | tuple[Tensor, Mapping[str, Tensor | float]]:
+    def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> Share:
         """This micro-batch's share of the step's loss, perhaps with its shares of some metrics. Shares are summed."""
+
+
+def batch_for(objective: Objective, inputs: Mapping[str, Any]) -> Batch:
+    batch = Batch.parse(inputs, objective.token_fields, objective.document_fields)
+    if objective.records == "pairs" and batch.document_count % 2:
+        raise DataError(
+            f"{type(objective).__name__} takes pairs, and a micro-batch has {batch.document_count} documents. Give "
+            "each prompt with its chosen answer and then with its rejected one, as two rows or packed into one."
+        )
+    return objective.relabel(batch)
 
 
 def check_declarations(objective: Objective) -> None:
@@ -67,11 +87,11 @@ def check_declarations(objective: Objective) -> None:
         if isinstance(names := getattr(objective, key), str):
             raise ObjectiveError(f"{name}.{key} is text, and must be a tuple of names. Write ({names!r},).")
     for output in (each for each in objective.needs if each not in OUTPUTS):
-        if output in _NOT_BUILT:
-            raise ObjectiveError(f"{name} needs {output}, but {_NOT_BUILT[output]}.")
         raise ObjectiveError(f"{name} needs {output}, which is no output of a model. Use {one_of(OUTPUTS)}.")
-    if not objective.needs:
+    if not set(objective.needs) - {"reference_logprobs"}:
         raise ObjectiveError(f"{name} needs nothing of the model, so its loss has no gradient. Use {one_of(OUTPUTS)}.")
+    if objective.records not in get_args(Records):
+        raise ObjectiveError(f"{name}.records is {objective.records!r}. Use {one_of(get_args(Records))}.")
     if "cross_entropy" in objective.needs and len(set(objective.needs)) > 1:
         raise ObjectiveError(f"{name} needs cross_entropy beside other outputs. Use -outputs.logprobs.sum() for it.")
     for field in set(objective.token_fields) & set(objective.document_fields):

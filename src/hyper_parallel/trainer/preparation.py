@@ -152,8 +152,8 @@ def _named_objective(config: RunConfig, given: Objective | None) -> tuple[Object
         raise ConfigError(f"The run was given an objective, but has {config.objective.setting('name')} too. Drop one.")
     objective = objective_for(config.objective) if given is None else given
     check_declarations(objective)
-    if type(objective) is CrossEntropy:
-        return objective, "sft"
+    if type(objective) is CrossEntropy or (given is None and config.objective.is_built_in):
+        return objective, config.objective.name
     own = [(key, value) for key, value in getmembers_static(objective) if key[0] != "_" and not hasattr(Objective, key)]
     plain = ", ".join(f"{key}={value!r}" for key, value in own if _is_plain(value))
     return objective, f"{config.objective.name if given is None else type(given).__qualname__}({plain})"

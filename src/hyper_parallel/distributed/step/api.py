@@ -14,7 +14,7 @@ from hyper_parallel.distributed.step.loss import StepLoss, counts_of
 from hyper_parallel.distributed.step.schedule import MicroBatches
 from hyper_parallel.errors import ObjectiveError
 from hyper_parallel.objectives import CrossEntropy, Objective
-from hyper_parallel.objectives.base import check_declarations
+from hyper_parallel.objectives.base import batch_for, check_declarations
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -83,8 +83,9 @@ def token_logprobs(model: nn.Module, micro_batches: Iterable[Inputs]) -> list[Te
 
 def _counted(model: nn.Module, micro_batches: Iterable[Inputs], objective: Objective) -> MicroBatches:
     check_declarations(objective)
-    batches = (Batch.parse(each, objective.token_fields, objective.document_fields) for each in micro_batches)
-    return MicroBatches(model, batches, objective.needs, objective.is_separable, counts_of(objective))
+    batches = (batch_for(objective, each) for each in micro_batches)
+    is_separable = objective.is_separable and objective.records != "pairs"
+    return MicroBatches(model, batches, objective.needs, is_separable, counts_of(objective))
 
 
 def _with_labels(inputs: Inputs) -> Inputs:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from hyper_parallel.distributed import forward_backward, plan_of
 from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.loss import STEP_METRICS
 from hyper_parallel.objectives import Objective, Outputs
+from hyper_parallel.objectives.base import Totals
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.callbacks.base import LockstepCallback
 from hyper_parallel.trainer.callbacks.hooks import Hooks
@@ -26,8 +27,6 @@ from hyper_parallel.trainer.step import Metrics, refuse_run_metrics
 logger = logging.getLogger(__name__)
 
 _MICRO_BATCHES_AT_ONCE = 16  # on each rank
-
-Totals = Mapping[str, float]
 
 
 class Evaluation(LockstepCallback):
@@ -97,6 +96,10 @@ def _also_by_source(objective: Objective, source: str, own_totals: Totals) -> Ob
     class AlsoBySource(Objective):
         needs, is_separable = objective.needs, objective.is_separable
         token_fields, document_fields = objective.token_fields, objective.document_fields
+        records, scores_mismatched = objective.records, objective.scores_mismatched
+
+        def relabel(self, batch: Batch) -> Batch:
+            return objective.relabel(batch)
 
         def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> Any:
             results = [objective.loss(outputs, batch, each) for each in (totals, own_totals)]
