@@ -32,7 +32,7 @@ from hyper_parallel.models.building.build import (
     read_model_config,
 )
 from hyper_parallel.models.building.lora import add_adapters
-from hyper_parallel.objectives import objective_for
+from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.platform import Platform
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,13 @@ class Blueprint:
     generated: Generated | None = None
 
     @classmethod
-    def of(cls, config: RunConfig, model_config: Any = None, bundle: Bundle | None = None) -> Self:
+    def of(
+        cls,
+        config: RunConfig,
+        model_config: Any = None,
+        bundle: Bundle | None = None,
+        objective: Objective | None = None,
+    ) -> Self:
         """`model_config` replaces the one that `config.model` describes. It then stands in for that of the `bundle`."""
         settings = config.model
         is_stand_in, bundle = bundle is not None, bundle or (Bundle(config) if settings.generated else None)

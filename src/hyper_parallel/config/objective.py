@@ -126,7 +126,9 @@ class ObjectiveConfig(Section):
         if not (known := _LOSS_TYPES.get(self.name)):
             return self
         for name in (name for name in self.loss_type if name not in known):
-            why = "depends on which pairs share a micro-batch" if name.startswith("aot") else f"is none of {self.name}'s"
+            why = (
+                "depends on which pairs share a micro-batch" if name.startswith("aot") else f"is none of {self.name}'s"
+            )
             raise ConfigError(f"objective.loss_type={name} {why}. Use {one_of(known)}.")
         if self.name == "kto" and len(self.loss_type) > 1:
             raise ConfigError(f"{self.setting('loss_type')} is several losses, and kto takes one. Leave one.")

@@ -223,7 +223,9 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _refuse_distilling_without_teacher(self) -> Self:
         if self.objective.name == "distill" and not self.objective.teacher:
-            raise ConfigError("objective.name=distill needs a teacher. Set objective.teacher to a Hub name or a folder.")
+            raise ConfigError(
+                "objective.name=distill needs a teacher. Set objective.teacher to a Hub name or a folder."
+            )
         return self
 
     def with_values(self, values: Mapping[str, Any]) -> Self:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
 from hyper_parallel.config.data import RecordField
 from hyper_parallel.data.batching.order import Concatenation, Mix
@@ -79,6 +80,8 @@ def prepare_data(
     opened: Mapping[int, OpenSource] | None = None,
     token_fields: Sequence[str] = (),
     document_fields: Sequence[str] = (),
+    records: Records = "text",
+    needs_endings: bool = False,
     dataset: Any = None,
 ) -> PreparedData:
     """Open the rows that `data` describes, building them first if no other process has. It needs no process group.
@@ -86,6 +89,8 @@ def prepare_data(
     Args:
         opened: What `open_hub_sources` gave, if the ranks have asked the Hub together.
         token_fields: An objective's, which the rows then carry. Likewise `document_fields`.
+        records: The kind that the objective takes.
+        needs_endings: Whether it scores a document's last token, so that one must not be cut short.
         dataset: A `datasets` Dataset or DatasetDict, in place of `data.train`.
     """
     if not data.train and dataset is None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.patience import outside_timeout
@@ -32,6 +33,8 @@ def prepare_on_ranks(
     seed: int,
     token_fields: Sequence[str] = (),
     document_fields: Sequence[str] = (),
+    records: Records = "text",
+    needs_endings: bool = False,
     dataset: Any = None,
 ) -> PreparedData:
     """`prepare_data` on every rank of a world. Hosts may share a cache, or each build their own."""
@@ -45,6 +48,8 @@ def prepare_on_ranks(
             opened=opened,
             token_fields=token_fields,
             document_fields=document_fields,
+            records=records,
+            needs_endings=needs_endings,
             dataset=dataset,
         )
     )

@@ -79,6 +79,12 @@ def batch_for(objective: Objective, inputs: Mapping[str, Any]) -> Batch:
     return objective.relabel(batch)
 
 
+def data_needs(objective: Objective) -> dict[str, Any]:
+    """As arguments of `prepare_data`."""
+    declared = {key: getattr(objective, key) for key in ("token_fields", "document_fields", "records")}
+    return declared | {"needs_endings": "values" in objective.needs}
+
+
 def check_declarations(objective: Objective) -> None:
     if not isinstance(objective, Objective):
         raise ObjectiveError(f"{objective!r} is no Objective. Subclass hyper_parallel.Objective, and pass an instance.")

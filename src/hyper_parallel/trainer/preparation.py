@@ -23,7 +23,7 @@ from hyper_parallel.errors import ConfigError
 from hyper_parallel.launch.hangs import name_ranks
 from hyper_parallel.launch.rendezvous import launch_time
 from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
-from hyper_parallel.objectives.base import check_declarations
+from hyper_parallel.objectives.base import check_declarations, data_needs
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
 from hyper_parallel.trainer.out_of_memory import Expectation
@@ -52,16 +52,15 @@ class Preparation:
         expectation.config, expectation.peaks_gib = config, self.forecast.peaks_gib
         fetch_on_ranks(config)
         self.blueprint, self.tokenizer = outside_timeout(
-            lambda: (Blueprint.of(config), load_tokenizer(config.model, config.data))
+            lambda: (Blueprint.of(config, objective=self.objective), load_tokenizer(config.model, config.data))
         )
         self.data = prepare_on_ranks(
             config.data,
             self.tokenizer,
             vocab_size=self.blueprint.text_config.vocab_size,
             seed=config.train.seed,
-            token_fields=self.objective.token_fields,
-            document_fields=self.objective.document_fields,
             dataset=dataset,
+            **data_needs(self.objective),
         )
         self.blueprint.check_length(self.data.longest_row)
         if warning := frozen_end_token_warning(self.blueprint.model, self.tokenizer, self.data.end_token_ids):
@@ -104,7 +103,7 @@ class Preparation:
     def micro_batches(self, rows: Sequence[Row]) -> MicroBatches:
         size = self.config.train.micro_batch
         batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
-        for batch in () if self.config.data.packing else batches:
+        for batch in () if self.config.data.packing or self.objective.records == "pairs" else batches:
             del batch["position_ids"]  # without them, rows are known to be whole, and take the plain causal kernel
         return list(batches)
 

@@ -84,8 +84,9 @@ def token_logprobs(model: nn.Module, micro_batches: Iterable[Inputs]) -> list[Te
 def _counted(model: nn.Module, micro_batches: Iterable[Inputs], objective: Objective) -> MicroBatches:
     check_declarations(objective)
     batches = (batch_for(objective, each) for each in micro_batches)
-    is_separable = objective.is_separable and objective.records != "pairs"
-    return MicroBatches(model, batches, objective.needs, is_separable, counts_of(objective))
+    return MicroBatches(
+        model, batches, objective.needs, objective.is_separable, counts_of(objective), objective.records
+    )
 
 
 def _with_labels(inputs: Inputs) -> Inputs:

@@ -2,34 +2,24 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.batch import Batch
+from hyper_parallel.batch import Batch, Records
 from hyper_parallel.core.communication.agreement import on_all_ranks
 from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.apply import parallelism_of
-from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.expert_parallel.apply import imbalances, no_loads
 from hyper_parallel.distributed.pipeline.executor import Passes, Roots
-from hyper_parallel.distributed.step.group import DocumentGroup, Score
+from hyper_parallel.distributed.step.group import Score
+from hyper_parallel.distributed.step.parts import Cutter, OwnPart
 from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
-from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import Forward
 from hyper_parallel.platform import get_platform
-
-
-class _Part(NamedTuple):
-    """What this rank runs in one forward. A filler has no group."""
-
-    batch: Batch
-    context: ForwardContext
-    group: DocumentGroup | None = None
 
 
 class MicroBatches:
@@ -42,6 +32,7 @@ class MicroBatches:
         needs: Collection[str],
         is_separable: bool = False,
         count: Callable[[Batch], Mapping[str, float]] = lambda _: {},
+        records: Records = "text",
     ) -> None:
         self._model, self._parallelism, self._needs = model, parallelism_of(model), needs
         self._behaviour = self._parallelism.language_model.probe()
@@ -49,12 +40,13 @@ class MicroBatches:
         if self._strategy.cp > 1 and self._behaviour.has_own_balance_loss:
             raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
         self._expert_loads = no_loads(self._parallelism.experts)
-        self._parts: list[_Part] = []
+        cutter = Cutter(model, needs, records, is_separable, self._expert_loads)
+        self._parts: list[OwnPart] = []
         self.given: list[Batch] = []
 
         def prepare() -> dict[str, Any]:
             self.given += batches
-            self._parts += [each for batch in self.given for each in self._parts_of(batch, is_separable)]
+            self._parts += [each for batch in self.given for each in cutter.parts_of(batch)]
             return {
                 "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),
                 "counts": _summed([count(batch) for batch in self.given]),
@@ -71,7 +63,7 @@ class MicroBatches:
         if not self.labelled_tokens:
             self._parts = []
         elif missing := max(each["forwards"] for each in ranks) - len(self._parts):
-            self._parts += [_Part(*self._own_part(Batch.filler()))] * missing
+            self._parts += [cutter.filler()] * missing
 
     def run(self, score: Score) -> dict[str, Any]:
         """Returns the step's own metrics."""
@@ -94,32 +86,6 @@ class MicroBatches:
                 own, groups_of(self._meshes.sharding) + groups_of(self._meshes.named["pp"])
             )
         return metrics
-
-    def _parts_of(self, batch: Batch, is_separable: bool) -> Iterator[_Part]:
-        language_model = self._parallelism.language_model
-        language_model.check_inputs(batch)
-        language_model.check_targets(batch)
-        for name, extra in batch.extras.items() if self._strategy.pp > 1 else ():
-            if isinstance(extra, Tensor) and extra.is_floating_point():
-                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
-        if "cross_entropy" not in self._needs and not batch.labels_are_in_documents:
-            raise DataError(
-                "A micro-batch has a label on padding, or one in shift_labels at the end of a document, so the outputs "
-                "cannot line up with input_ids. Set it to -100."
-            )
-        pieces = [batch] if self._strategy.cp > 1 else language_model.packing.pieces(batch)
-        context_ranks = groups_of(self._meshes.named["cp"])
-        whole = DocumentGroup(batch, len(pieces), context_ranks)
-        for piece in pieces:
-            part, context = self._own_part(piece)
-            context = replace(context, expert_loads=self._expert_loads or None)
-            yield _Part(part, context, DocumentGroup(piece, 1, context_ranks) if is_separable else whole)
-
-    def _own_part(self, piece: Batch) -> tuple[Batch, ForwardContext]:
-        if self._strategy.cp == 1:
-            return piece, self._parallelism.language_model.packing.context_for(piece)
-        group = self._meshes.named["cp"].get_group()
-        return own_tokens(self._model, piece, group, self._strategy.cp_mode, each_alone=True)
 
     def _run_passes(self, finish: Callable[[int, Forward], Roots]) -> None:
         batches = [(each.batch, each.context) for each in self._parts]

@@ -1,0 +1,67 @@
+"""From a micro-batch to the forwards that this rank runs for it."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from hyper_parallel.batch import Batch, Records
+from hyper_parallel.core.communication.collectives import groups_of
+from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.context_parallel.apply import own_tokens
+from hyper_parallel.distributed.step.group import DocumentGroup
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.context import ForwardContext
+
+
+class OwnPart(NamedTuple):
+    """What this rank runs in one forward. A filler has no group."""
+
+    batch: Batch
+    context: ForwardContext
+    group: DocumentGroup | None = None
+
+
+@dataclass(frozen=True)
+class Cutter:
+    model: nn.Module
+    needs: Collection[str]
+    records: Records
+    is_separable: bool
+    expert_loads: dict[nn.Module, list[Tensor]]
+
+    def parts_of(self, batch: Batch) -> Iterator[OwnPart]:
+        self._check(batch)
+        parallelism = parallelism_of(self.model)
+        pieces = [batch] if parallelism.plan.strategy.cp > 1 else parallelism.language_model.packing.pieces(batch)
+        context_ranks = groups_of(parallelism.meshes.named["cp"])
+        whole = DocumentGroup(batch, len(pieces), context_ranks)
+        is_separable = self.is_separable and self.records != "pairs"
+        for piece in pieces:
+            part, context = self._own_part(piece)
+            context = replace(context, expert_loads=self.expert_loads or None)
+            yield OwnPart(part, context, DocumentGroup(piece, 1, context_ranks) if is_separable else whole)
+
+    def filler(self) -> OwnPart:
+        return OwnPart(*self._own_part(Batch.filler()))
+
+    def _check(self, batch: Batch) -> None:
+        parallelism = parallelism_of(self.model)
+        parallelism.language_model.check_inputs(batch)
+        parallelism.language_model.check_targets(batch)
+        for name, extra in batch.extras.items() if parallelism.plan.strategy.pp > 1 else ():
+            if isinstance(extra, Tensor) and extra.is_floating_point():
+                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
+        if "cross_entropy" not in self.needs and not batch.labels_are_in_documents:
+            raise DataError(
+                "A micro-batch has a label on padding, or one in shift_labels at the end of a document, so the outputs "
+                "cannot line up with input_ids. Set it to -100."
+            )
+
+    def _own_part(self, piece: Batch) -> tuple[Batch, ForwardContext]:
+        parallelism = parallelism_of(self.model)
+        if parallelism.plan.strategy.cp == 1:
+            return piece, parallelism.language_model.packing.context_for(piece)
+        group = parallelism.meshes.named["cp"].get_group()
+        return own_tokens(self.model, piece, group, parallelism.plan.strategy.cp_mode, each_alone=True)
