@@ -31,8 +31,10 @@ from hyper_parallel.models.building.build import (
     load_model_config,
     read_model_config,
 )
+from hyper_parallel.models.building.dropout import disable_dropout
 from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.objectives import Objective, objective_for
+from hyper_parallel.objectives.built_in import BuiltIn
 from hyper_parallel.platform import Platform
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,12 @@ def plan_for(config: RunConfig, world_size: int) -> Plan:
     model = build_described(config.model, DTYPES.get(config.train.precision, torch.bfloat16))
     _check(config, model)
     return planner.plan(model)
+
+
+def is_without_dropout(config: RunConfig, objective: Objective | None = None) -> bool:
+    """`objective` is one that the run was given in place of the config's."""
+    is_auto = config.objective.disable_dropout == "auto"
+    return config.objective.is_without_dropout or (is_auto and isinstance(objective, BuiltIn))
 
 
 def _check(config: RunConfig, model: nn.Module) -> None:
@@ -97,6 +105,8 @@ class Blueprint:
             source.stored_config = config_to_build(read_model_config(settings.path, settings.trust_remote_code))
         generated = bundle.load(config, stock, is_stand_in) if bundle else None
         model = copy.deepcopy(generated.model if generated else stock)
+        if is_without_dropout(config, objective):
+            disable_dropout(model)
         if settings.lora:
             model = add_adapters(model, settings.lora)
         if is_described:  # a shrunk model may lack the layers that are named

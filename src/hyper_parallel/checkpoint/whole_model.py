@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from hyper_parallel.checkpoint.huggingface.folder import Fetch
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, DTYPES
@@ -20,6 +21,7 @@ from hyper_parallel.core.fully_shard.saving import pipeline_of
 from hyper_parallel.core.modules import names_by_tensor
 from hyper_parallel.core.torch_private import copy_without_hooks, local_of
 from hyper_parallel.errors import RunError
+from hyper_parallel.models.building.dropout import config_with_dropout
 from hyper_parallel.platform import get_platform
 from hyper_parallel.threads import in_background
 
@@ -54,6 +56,8 @@ class WholeModel:
         stock = copy_without_hooks(self._model)
         for module in stock.modules():
             vars(module).pop("save_pretrained", None)
+            if isinstance(module, PreTrainedModel):
+                module.config = config_with_dropout(module)
         for name in self.names_in_parts():
             (owner, _, attribute), like = name.rpartition("."), self.tensors[name]
             setattr(stock.get_submodule(owner), attribute, (values or {}).get(like, like))

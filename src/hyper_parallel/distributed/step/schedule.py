@@ -18,6 +18,7 @@ from hyper_parallel.distributed.pipeline.executor import Passes, Roots
 from hyper_parallel.distributed.step.group import Score
 from hyper_parallel.distributed.step.parts import Cutter, OwnPart
 from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
+from hyper_parallel.models.heads.divergence import Divergence
 from hyper_parallel.models.language_model import Forward
 from hyper_parallel.platform import get_platform
 
@@ -33,6 +34,8 @@ class MicroBatches:
         is_separable: bool = False,
         count: Callable[[Batch], Mapping[str, float]] = lambda _: {},
         records: Records = "text",
+        teacher: nn.Module | None = None,
+        divergence: Divergence | None = None,
     ) -> None:
         self._model, self._parallelism, self._needs = model, parallelism_of(model), needs
         self._behaviour = self._parallelism.language_model.probe()

@@ -20,7 +20,7 @@ _LIMITS = (
     ),
     (re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts"), MOST_EXPERTS, "experts in a layer"),
 )
-_DROPOUT = re.compile(r"(.*[._])?(dropout(_prob|_rate|_p)?|pdrop)")
+DROPOUT = re.compile(r"(.*[._])?(dropout(_prob|_rate|_p)?|pdrop)")
 _SIZE = re.compile(r"(hidden|intermediate|vocab)_size|head_dim|num_(attention|key_value)_heads|n_(embd|head|inner)")
 
 
@@ -35,7 +35,7 @@ def check_limits(fields: Mapping[str, Any], where: str) -> None:
 def check_dropout(config: Any, where: str) -> None:
     """Attention reads its dropout only in the first training step."""
     for name, value in _flat(config.to_dict()):
-        if _DROPOUT.fullmatch(str(name)) and isinstance(value, int | float) and not 0 <= value <= 1:
+        if DROPOUT.fullmatch(str(name)) and isinstance(value, int | float) and not 0 <= value <= 1:
             raise ModelError(
                 f"{where} has {name}={value}, which is not a probability from 0 to 1. "
                 "Correct its config.json, or model.overrides."
