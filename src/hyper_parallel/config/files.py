@@ -11,7 +11,8 @@ from hyper_parallel.config.yaml_text import format_yaml, parse_yaml, read_yaml, 
 from hyper_parallel.errors import ConfigError
 
 _NAME_KEY = re.compile(
-    r"model\.(path|generated)|output\.(dir|resume)|data\.(train|eval|cache_dir|chat_template)"
+    r"model\.(path|generated)|objective\.(reference|teacher)|output\.(dir|resume)"
+    r"|data\.(train|eval|cache_dir|chat_template)"
     r"|data\.(train|eval)\.(path|name|split|revision|columns\..+)"
 )
 _MAX_KEY_PARTS = 32

@@ -16,6 +16,7 @@ from hyper_parallel.errors import ObjectiveError
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.platform import get_platform
 
+REFERENCE_LOGPROBS = "reference_logprobs"
 _LOSS = "loss"
 STEP_METRICS = (_LOSS, "tokens", "labelled_tokens", "aux_loss", "expert_imbalance", "ep_imbalance", "swapped_gib")
 
@@ -71,8 +72,9 @@ class StepLoss:
         return loss, dict(zip(names[1:], metrics, strict=True))
 
     def _apply(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        leaves = {name: each.requires_grad_(self._wants_gradients) for name, each in outputs.items()}
-        result = self._objective.loss(Outputs(**leaves), batch.to(self._device), self._totals)
+        trained = outputs.keys() - {REFERENCE_LOGPROBS}
+        leaves = {name: outputs[name].requires_grad_(self._wants_gradients) for name in trained}
+        result = self._objective.loss(Outputs(**outputs), batch.to(self._device), self._totals)
         share, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not _is_scalar(share):
             raise ObjectiveError(

@@ -1,0 +1,83 @@
+"""Each prompt of a step with another record's answer, from which KTO estimates its baseline."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hyper_parallel.batch import IGNORE, Batch
+from hyper_parallel.core.communication.agreement import on_all_ranks
+from hyper_parallel.core.communication.collectives import groups_of, reduce_over
+from hyper_parallel.distributed.apply import parallelism_of, plan_of
+from hyper_parallel.distributed.step.frozen import as_reference, logprobs_at_head, scoring
+from hyper_parallel.platform import get_platform
+
+Labelled = tuple[list[int], list[int]]
+"""A document's `input_ids` and `labels`. Its answer starts at the first label."""
+
+
+def mismatched(documents: Sequence[Labelled], positions: float = math.inf) -> list[Labelled]:
+    """Each prompt with the answer of the document before it, in an order that only their content decides.
+
+    It is the order of a hash, since sorting would bring the answers to one prompt together. An answer is cut where
+    it passes both the model's `positions` and the longest of the `documents`.
+    """
+    order = sorted(range(len(documents)), key=lambda at: hashlib.sha256(json.dumps(documents[at]).encode()).digest())
+    before = dict(zip(order, order[-1:] + order[:-1], strict=True))
+    starts = [next((at for at, label in enumerate(labels) if label != IGNORE), len(ids)) for ids, labels in documents]
+    end = None if positions == math.inf else max([int(positions), *(len(ids) for ids, _ in documents)])
+
+    def joined(own: int, other: int) -> Labelled:
+        ids, labels = (documents[own][part][: starts[own]] + documents[other][part][starts[other] :] for part in (0, 1))
+        return ids[:end], labels[:end]
+
+    return [joined(own, before[own]) for own in range(len(documents))]
+
+
+def positions_of(*models: nn.Module) -> float:
+    """The most that all of these transformers models know."""
+    configs = (model.config.get_text_config(decoder=True) for model in models)  # type: ignore[operator, union-attr]
+    limits = (getattr(config, "max_position_embeddings", None) or 0 for config in configs)
+    return min((limit for limit in limits if limit > 0), default=math.inf)
+
+
+def mismatched_total(model: nn.Module, reference: nn.Module | None, batches: Sequence[Batch]) -> float:
+    """All ranks call it. The sum of the model's log-probabilities less the reference's, over the whole step."""
+    meshes, data_rank = parallelism_of(model).meshes, plan_of(model).data_rank(get_platform().get_rank())
+    data_ranks = groups_of(meshes.named["dp_replicate", "dp_shard"])
+    rows_by_batch = list(map(_rows_of, batches))
+    own = [document for rows in rows_by_batch for row in rows for document in row]
+    shares = dict(on_all_ranks(lambda: (data_rank, own), data_ranks))
+    others = [document for rank, share in shares.items() if rank != data_rank for document in share]
+    swapped = iter(mismatched(own + others, positions_of(model, model if reference is None else reference)))
+    batches = [_packed([[next(swapped) for _ in row] for row in rows]) for rows in rows_by_batch if rows]
+
+    with as_reference(model, reference) as scorer:
+        theirs = logprobs_at_head(scorer, batches)
+    with scoring(model):
+        ours = logprobs_at_head(model, batches)
+    zero = torch.zeros((), device=get_platform().device)
+    total = sum(((mine - other).sum() for mine, other in zip(ours, theirs, strict=True)), zero)
+    return reduce_over(total, data_ranks + groups_of(meshes.named["pp"])).item()
+
+
+def _rows_of(batch: Batch) -> list[list[Labelled]]:
+    ids, labels = batch.input_ids.flatten(), batch.labels.flatten()
+    by_row = groupby(batch.places_by_document(), lambda places: int(places[0]) // batch.input_ids.size(1))
+    return [[(ids[places].tolist(), labels[places].tolist()) for places in row] for _, row in by_row]
+
+
+def _packed(rows: Sequence[Sequence[Labelled]]) -> Batch:
+    columns = [[(ids, labels, list(range(len(ids))), [1] * len(ids)) for ids, labels in row] for row in rows]
+
+    def column(part: int, padding: int = 0) -> Tensor:
+        lines = [torch.tensor([value for each in row for value in each[part]], device="cpu") for row in columns]
+        return pad_sequence(lines, batch_first=True, padding_value=padding)
+
+    inputs = {"input_ids": column(0), "labels": column(1, IGNORE), "attention_mask": column(3)}
+    return Batch.parse(inputs | ({"position_ids": column(2)} if max(map(len, rows)) > 1 else {}))

@@ -1,0 +1,60 @@
+"""Building a run's reference and its teacher."""
+
+from typing import Any
+
+from hyper_parallel.blueprint import Blueprint
+from hyper_parallel.config import DataConfig, ModelConfig, RunConfig
+from hyper_parallel.data import load_tokenizer
+from hyper_parallel.distributed.step.frozen import MOST_PADDING
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.frozen_settings import (
+    STARTING_MODEL,
+    FrozenNeeds,
+    frozen_config,
+    frozen_model_settings,
+    frozen_needs,
+    frozen_setting,
+    named_in_errors,
+)
+from hyper_parallel.models.building.build import adapter_in_folder, load_model_config
+
+__all__ = ["FrozenNeeds", "frozen_blueprint", "frozen_needs"]
+
+
+def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None) -> Blueprint:
+    """Nothing of it is trained, and its weights have the type that the policy computes in.
+
+    Args:
+        config: The run's, with what `auto` stands for.
+        path: A model's, or `auto` for the one that the policy starts as.
+        model_config: In place of the one that `path` has. Its vocabulary is then not compared with the policy's.
+    """
+    settings = frozen_model_settings(config, path)
+    with named_in_errors(config, path):
+        if path != STARTING_MODEL and (objection := adapter_in_folder(settings)):
+            raise objection
+        own_config = model_config or load_model_config(settings)
+        if model_config is None and path != STARTING_MODEL:
+            _check_vocabulary(config, settings, own_config)
+        blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config)
+    blueprint.model.requires_grad_(False).eval()
+    return blueprint
+
+
+def _check_vocabulary(config: RunConfig, frozen: ModelConfig, frozen_model_config: Any) -> None:
+    """Heads may differ by entries that no token has, but only two tokenizers can show that."""
+    configs = load_model_config(config.model), frozen_model_config
+    own_size, size = (each.get_text_config(decoder=True).vocab_size for each in configs)
+    tokenizers = [load_tokenizer(each, DataConfig()) for each in (config.model, frozen)]
+    ours, theirs = (None if each is None else each.get_vocab() for each in tokenizers)
+    problem = f"{frozen_setting(config, frozen.path)} has another vocabulary than {config.model.path}"
+    way_out = "Use a model with the same tokenizer."
+    if ours and theirs and ours != theirs:
+        token, _ = min(ours.items() ^ theirs.items(), key=lambda item: item[::-1])
+        raise ConfigError(
+            f"{problem}: of {len(theirs):,} and {len(ours):,} tokens, {token!r} is number "
+            f"{theirs.get(token, 'none')} there, and {ours.get(token, 'none')} here. {way_out}"
+        )
+    is_padded = ours and theirs and max(ours.values()) < min(own_size, size) and abs(size - own_size) <= MOST_PADDING
+    if size != own_size and not is_padded:
+        raise ConfigError(f"{problem}: its head has {size:,} tokens, and the model's {own_size:,}. {way_out}")
