@@ -95,9 +95,10 @@ def test_tiles_in_bf16_where_a_token_sees_only_itself(seed):
     assert_rounded_alike(zip(ours, theirs, strict=True))
 
 
-def like_flash(operands, bounds, longest, window, scale, dropout, random_state=None):
+def like_flash(operands, bounds, key_bounds, longest, window, scale, dropout, random_state=None):
     """The CUDA kernel's contract, forward or backward, from the CPU's kernel on each document."""
     is_forward, parts = random_state is None, []
+    assert bounds.equal(key_bounds)
     for start, stop in pairwise(bounds.tolist()):
         assert 0 < stop - start <= longest
         own = [each[start:stop].transpose(0, 1)[None] for each in operands[:5]]
@@ -126,7 +127,7 @@ def test_the_path_of_the_variable_length_kernel_with_a_stand_in(seed):
 
 def test_the_variable_length_kernel_takes_our_arguments():
     query, key = (torch.empty(40, heads, 16, dtype=torch.bfloat16, device="meta") for heads in (6, 2))
-    options = torch.empty(3, dtype=torch.int32, device="meta"), 30, 5, 0.3, 0.1
+    options = *torch.empty(2, 3, dtype=torch.int32, device="meta"), 30, 5, 0.3, 0.1
     output, log_sum, state = torch_private.varlen_attention((query, key, key), *options)
     assert (output.shape, log_sum.shape, state.shape, state.dtype) == (query.shape, (6, 40), (2,), torch.uint64)
     gradients = torch_private.varlen_attention_backward((output, query, key, key, output, log_sum), *options, state)

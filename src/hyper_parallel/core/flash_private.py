@@ -17,17 +17,29 @@ _LARGEST_BLOCK = 256
 
 
 def flash_3(
-    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, _dropout: float
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    _dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    options = _options(bounds, longest, -1 if window is None else window - 1, scale)
+    options = _options(bounds, key_bounds, longest, -1 if window is None else window - 1, scale)
     output, log_sum, *_ = import_module(FLASH_3)._flash_attn_forward(*operands, causal=True, **options)
     return output, log_sum, _no_random_state(output)
 
 
 def flash_3_backward(
-    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, *_: Any
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    *_: Any,
 ) -> Sequence[Tensor]:
-    options = _options(bounds, longest, -1 if window is None else window - 1, scale)
+    options = _options(bounds, key_bounds, longest, -1 if window is None else window - 1, scale)
     d_query, d_key, d_value = (each.new_empty(each.shape) for each in operands[1:4])
     import_module(FLASH_3)._flash_attn_backward(
         *operands,
@@ -42,17 +54,29 @@ def flash_3_backward(
 
 
 def flash_4(
-    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, _dropout: float
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    _dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    options = _options_of_4(bounds, longest, window, scale)
+    options = _options_of_4(bounds, key_bounds, longest, window, scale)
     output, log_sum, *_ = import_module(FLASH_4)._flash_attn_fwd(*operands, causal=True, return_lse=True, **options)
     return output, log_sum, _no_random_state(output)
 
 
 def flash_4_backward(
-    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, *_: Any
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    *_: Any,
 ) -> Sequence[Tensor]:
-    options = _options_of_4(bounds, longest, window, scale)
+    options = _options_of_4(bounds, key_bounds, longest, window, scale)
     d_output, query, key, value, output, log_sum = operands
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     return import_module(FLASH_4)._flash_attn_bwd(
@@ -60,15 +84,17 @@ def flash_4_backward(
     )
 
 
-def _options_of_4(bounds: Tensor, longest: int, window: int | None, scale: float) -> dict[str, Any]:
+def _options_of_4(bounds: Tensor, key_bounds: Tensor, longest: int, window: int | None, scale: float) -> dict[str, Any]:
     """It compiles other kernels where all documents fit into one block. `longest` need only be a bound."""
-    return _options(bounds, max(longest, _LARGEST_BLOCK + 1), None if window is None else window - 1, scale)
+    return _options(bounds, key_bounds, max(longest, _LARGEST_BLOCK + 1), None if window is None else window - 1, scale)
 
 
-def _options(bounds: Tensor, longest: int, earlier_keys: int | None, scale: float) -> dict[str, Any]:
+def _options(
+    bounds: Tensor, key_bounds: Tensor, longest: int, earlier_keys: int | None, scale: float
+) -> dict[str, Any]:
     return {
         "cu_seqlens_q": bounds,
-        "cu_seqlens_k": bounds,
+        "cu_seqlens_k": key_bounds,
         "max_seqlen_q": longest,
         "max_seqlen_k": longest,
         "softmax_scale": scale,

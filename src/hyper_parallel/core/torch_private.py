@@ -139,24 +139,31 @@ def fused_attention_backward(
 
 
 def varlen_attention(
-    operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float, dropout: float
+    operands: Sequence[Tensor],
+    bounds: Tensor,
+    key_bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+    dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel behind `varlen_attn`, which has no dropout. Gives the output, log-sum-exp and random state."""
     return torch.ops.aten._flash_attention_forward(
-        *operands, bounds, bounds, longest, longest, dropout, True, False, scale=scale, **_flash_window(window)
+        *operands, bounds, key_bounds, longest, longest, dropout, True, False, scale=scale, **_flash_window(window)
     )[:3]
 
 
 def varlen_attention_backward(
     operands: Sequence[Tensor],
     bounds: Tensor,
+    key_bounds: Tensor,
     longest: int,
     window: int | None,
     scale: float,
     dropout: float,
     random_state: Tensor,
 ) -> Sequence[Tensor]:
-    lengths, unused = (bounds, bounds, longest, longest), random_state.new_empty(0)
+    lengths, unused = (bounds, key_bounds, longest, longest), random_state.new_empty(0)
     return torch.ops.aten._flash_attention_backward(
         *operands, *lengths, dropout, True, random_state, unused, scale=scale, **_flash_window(window)
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.batch import Batch
+from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.analysis.packing_check import NO_DOCUMENT_KERNEL
@@ -24,8 +24,26 @@ class Packing:
     device: torch.device
     warn: Callable[[str], None]
 
-    def pieces(self, batch: Batch) -> list[Batch]:
-        """`batch`, or pieces of it where one forward would mix what must stay apart."""
+    def folded(self, pairs: Batch) -> Batch | None:
+        """One row that has each pair's prompt once, if the model and the batch allow that."""
+        if not pairs.document_count:
+            return None
+        if cause := why_prompts_repeat(self.behaviour) or self._why_not_folded(pairs):
+            self.warn(f"computes a pair's prompt twice, once for each answer. The cause: {cause}.")
+            return None
+        longest = self.behaviour.longest_shared
+        if longest is not None and int((pairs.positions * pairs.is_real).max()) >= longest:
+            self.warn(
+                f"repeats the prompt in a pair with a side of over {longest} tokens, where rotary tables may differ."
+            )
+        return pairs.folded(longest)
+
+    def pieces(self, batch: Batch, together: int = 1) -> list[Batch]:
+        """`batch`, or pieces of it where one forward would mix what must stay apart.
+
+        Args:
+            together: So many documents in a row, such as a pair's, share a piece where the model allows it.
+        """
         behaviour = self.behaviour
         if behaviour.feels_length:
             return self._each_alone(batch)
@@ -44,10 +62,10 @@ class Packing:
         cause = self._why_not_packed(batch, is_left_to_model)
         self.warn(f"cannot keep packed documents apart, so each runs as a row of its own. The cause: {cause}.")
         documents = batch.places_by_document()
-        stacks = (
-            _by_row(documents, batch) if behaviour.has_balance_loss else _within(documents, batch.input_ids.numel())
-        )
-        return [batch.select(stack) for stack in stacks]
+        if behaviour.has_balance_loss:
+            return [batch.select(stack) for stack in _by_row(documents, batch)]
+        records = [documents[first : first + together] for first in range(0, len(documents), together)]
+        return [batch.select(stack) for stack in _within(records, batch.input_ids.numel())]
 
     def context_for(self, piece: Batch) -> ForwardContext:
         return ForwardContext(documents=piece if self._attends_by_document(piece) else None, spans=Spans.of(piece))
@@ -68,6 +86,17 @@ class Packing:
         is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
         return is_replaceable and has_document_kernels(self.device)  # a pipeline's behaviour comes from the CPU
 
+    def _why_not_folded(self, pairs: Batch) -> str | None:
+        if pairs.extras:
+            return f"a micro-batch has {', '.join(pairs.extras)}"
+        if (pairs.targets[~pairs.is_real] != IGNORE).any():
+            return "a row has padding that must predict a label"
+        if not pairs.counts_from_zero:
+            return "a document's positions do not count its tokens from 0. Pad on the right, or give position_ids"
+        if not uses_dense_masks(self.stock):  # a pipeline's behaviour comes from the proxy model, on the CPU
+            return "it has an attention kernel of its own"
+        return None if has_document_kernels(self.device) else NO_DOCUMENT_KERNEL
+
     def _why_not_packed(self, batch: Batch, is_left_to_model: bool) -> str:
         if not batch.padding_is_harmless:
             return "a row has padding that is labelled, or comes before a token"
@@ -75,6 +104,19 @@ class Packing:
             return NO_DOCUMENT_KERNEL
         found = self.behaviour.why_not_separated if is_left_to_model else self.behaviour.why_not_by_document
         return found or "a pipeline cannot try out its attention"
+
+
+def why_prompts_repeat(behaviour: Behaviour) -> str | None:
+    """`None` if the model computes a pair's prompt once. That is then so on every layout."""
+    if not behaviour.attends_by_document:
+        return behaviour.why_not_by_document or "a pipeline cannot try out its attention"
+    if behaviour.feels_length:
+        return "it computes otherwise in a longer row"
+    if behaviour.selects_keys:
+        return "its attention keeps only its best keys"
+    if behaviour.has_own_balance_loss:
+        return "its routers' balance loss needs whole rows"
+    return behaviour.why_not_shared
 
 
 def _apart(batch: Batch, rows: Sequence[Tensor]) -> list[Batch]:
@@ -89,11 +131,15 @@ def _by_row(documents: Sequence[Tensor], batch: Batch) -> list[list[Tensor]]:
     return list(stacks.values())
 
 
-def _within(documents: Sequence[Tensor], budget: int) -> list[list[Tensor]]:
-    """Stacks of at most `budget` positions with their padding, so that memory stays as planned."""
+def _within(records: Sequence[list[Tensor]], budget: int) -> list[list[Tensor]]:
+    """Stacks of one record, or of at most `budget` positions with their padding, so that memory stays as planned."""
     stacks: list[list[Tensor]] = []
-    for document in sorted(documents, key=len, reverse=True):
-        if not stacks or (len(stacks[-1]) + 1) * len(stacks[-1][0]) > budget:
+    for documents in sorted(records, key=_longest, reverse=True):
+        if not stacks or (len(stacks[-1]) + len(documents)) * _longest(stacks[-1]) > budget:
             stacks.append([])
-        stacks[-1].append(document)
+        stacks[-1] += documents
     return stacks
+
+
+def _longest(documents: Sequence[Tensor]) -> int:
+    return max(map(len, documents))

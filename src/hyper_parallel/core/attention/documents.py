@@ -1,5 +1,6 @@
 """Causal attention within each document of a sequence. To the compiler it is one operator, for any documents."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import count
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hyper_parallel.core.attention.masks import MaskFunction, first_keys
 from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
 from hyper_parallel.core.attention.tiles import Kernel, Tile, find_tiles, suits_flash
+from hyper_parallel.core.attention.varlen import Launch
 from hyper_parallel.core.kernels.attention import AttentionCase, VarlenKernel, fastest_varlen
 from hyper_parallel.errors import ModelError
 from hyper_parallel.platform import get_platform
@@ -20,19 +23,47 @@ class Documents(NamedTuple):
     """On the host, `[rows, length]`: for each token, the index of its document's first, with the rows end to end."""
     window: int | None = None
     """The most keys that a token sees."""
+    prefixes: Tensor | None = None
+    """`[rows, length, 2]`: the start and the end of the earlier tokens that each one's document goes on from. It sees
+    them as if they lay right before it. Where there are none, both are its own start."""
 
     @classmethod
-    def seeing(cls, first_keys: Tensor, window: int | None) -> "Documents | None":
-        """Those in which the tokens, `[rows, length]`, see from these keys on. A mask in chunks makes each one."""
-        own = torch.arange(first_keys.numel(), device="cpu").view_as(first_keys)
-        documents = cls((own * (first_keys == own)).flatten().cummax(0).values.view_as(own), window)
-        return documents if documents.first_keys().equal(first_keys.flatten()) else None
+    def sharing(cls, starts: Tensor, lengths: Tensor | None) -> "Documents":
+        """Each goes on from that many of the first tokens of the document before it."""
+        if lengths is None:
+            return cls(starts)
+        firsts = torch.where(lengths > 0, starts.flatten()[starts - 1], starts)
+        return cls(starts, prefixes=torch.stack([firsts, firsts + lengths], -1))
 
-    def first_keys(self) -> Tensor:
-        starts = self.starts.flatten()
-        if self.window is None:
-            return starts
-        return starts.maximum(torch.arange(len(starts), device="cpu") - (self.window - 1))
+    def first_keys(self, mask: MaskFunction | None = None) -> Tensor:
+        """For each token, the index of the first key that it sees, if `mask` also applies to each document alone."""
+        starts, (prefix_starts, prefix_ends) = self.starts.flatten(), self._prefix_bounds
+        gaps = starts - prefix_ends
+        firsts = prefix_starts + gaps if mask is None else first_keys(mask, prefix_starts + gaps)
+        if self.window is not None:
+            firsts = firsts.maximum(torch.arange(len(starts), device="cpu") - (self.window - 1))
+        return firsts - gaps * (firsts < starts)
+
+    def most_keys(self, firsts: Tensor) -> int:
+        """That a token sees, given the first of each."""
+        starts, (_, prefix_ends) = self.starts.flatten(), self._prefix_bounds
+        earlier = torch.arange(len(starts), device="cpu") - firsts - (starts - prefix_ends) * (firsts < starts)
+        return int(earlier.max()) + 1
+
+    def seeing(self, firsts: Tensor, window: int | None) -> "Documents | None":
+        """The same tokens, if a window lets them see from these keys on. A mask in chunks makes each a document."""
+        own = torch.arange(len(firsts), device="cpu")
+        starts = (own * ((firsts == own) | (self.starts.flatten() == own))).cummax(0).values.view_as(self.starts)
+        prefixes = None
+        if self.prefixes is not None:
+            ends = torch.where(firsts[starts] < starts, self.prefixes[..., 1], starts)
+            prefixes = torch.stack([firsts[starts], ends], -1)
+        documents = Documents(starts, window, prefixes)
+        return documents if documents.first_keys().equal(firsts) else None
+
+    @property
+    def _prefix_bounds(self) -> Sequence[Tensor]:
+        return [self.starts.flatten()] * 2 if self.prefixes is None else self.prefixes.flatten(0, 1).unbind(1)
 
 
 def has_document_kernels(device: torch.device) -> bool:
@@ -62,14 +93,15 @@ def _attend(
     sinks: Tensor | None,
     starts: Tensor,
     window: int | None,
+    prefixes: Tensor | None,
     scale: float,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp as `[heads, tokens]`, and what lets backward draw the same dropout."""
-    documents, kernel = Documents(starts, window), Kernel(scale, softcap, dropout)
+    documents, kernel = Documents(starts, window, prefixes), Kernel(scale, softcap, dropout)
     if varlen := _varlen_kernel(query, value, kernel):
-        output, log_sum, drawn = varlen.forward((query, key, value), *_bounds(starts, query), window, scale, dropout)
+        output, log_sum, drawn = Launch(varlen, *documents, query.device).forward(query, key, value, scale, dropout)
         if sinks is not None:
             among_keys, log_sum = log_sum, torch.logaddexp(log_sum, sinks[:, None].float())
             output *= (among_keys - log_sum).exp().T[..., None]
@@ -87,7 +119,7 @@ def _attend(
 
 @_attend.register_fake
 def _(query: Tensor, _key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, _), softcap = query.shape, others[4]
+    (tokens, heads, _), softcap = query.shape, others[5]
     return (
         query.new_empty(tokens, heads, value.size(-1)),
         query.new_empty(heads, tokens, dtype=torch.float32),
@@ -101,18 +133,19 @@ def _attend_backward(
     drawn: Tensor,
     starts: Tensor,
     window: int | None,
+    prefixes: Tensor | None,
     scale: float,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`operands` are the output's gradient, the query, key, value, output and log-sum-exp."""
     _, query, key, value, _, log_sum = operands
-    kernel = Kernel(scale, softcap, dropout)
+    documents, kernel = Documents(starts, window, prefixes), Kernel(scale, softcap, dropout)
     if varlen := _varlen_kernel(query, value, kernel):
-        bounds = _bounds(starts, query)
-        gradients = varlen.backward(operands, *bounds, window, scale, dropout, drawn.view(torch.uint64))
+        launch = Launch(varlen, *documents, query.device)
+        gradients = launch.backward(operands, scale, dropout, drawn.view(torch.uint64))
     else:
-        tiles = _tiles(Documents(starts, window), kernel, query, value)
+        tiles = _tiles(documents, kernel, query, value)
         gradients = [each.new_zeros(each.shape, dtype=torch.float32) for each in (query, key, value)]
         by_head, seeds = [*map(_by_head, operands[:-1]), log_sum[None]], zip(count(int(drawn[0]) if dropout else 0))
         with _without_autocast(query):
@@ -127,16 +160,17 @@ def _(operands: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
+    *tensors, ctx.window, prefixes = inputs[:7]
+    ctx.save_for_backward(*tensors, prefixes, *output)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.options = inputs[5:]
+    ctx.options = inputs[7:]
 
 
 def _backward(ctx: Any, d_output: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    query, key, value, sinks, starts, output, log_sum, drawn = ctx.saved_tensors
+    query, key, value, sinks, starts, prefixes, output, log_sum, drawn = ctx.saved_tensors
     operands = [d_output.contiguous(), query, key, value, output, log_sum]
     d_sinks = None if sinks is None else gradient_of_sinks(sinks, _by_head(d_output), _by_head(output), log_sum[None])
-    return *_attend_backward(operands, drawn, starts, *ctx.options), d_sinks, None, None, None, None, None
+    return *_attend_backward(operands, drawn, starts, ctx.window, prefixes, *ctx.options), d_sinks, *[None] * 6
 
 
 _attend.register_autograd(_backward, setup_context=_save)
@@ -153,16 +187,9 @@ def _suits_varlen(query: Tensor, value: Tensor, softcap: float | None) -> bool:
     return softcap is None and query.size(-1) == value.size(-1) and suits_flash(value)
 
 
-def _bounds(starts: Tensor, query: Tensor) -> tuple[Tensor, int]:
-    """On the query's device, where each document begins and the last one ends; and the longest's length."""
-    bounds = functional.pad(starts.unique_consecutive(), (0, 1), value=len(query)).int()
-    longest = max(2, int(bounds.diff().max()))  # at 1 the kernel turns to a form for generation
-    return get_platform(query.device.type).send(bounds), longest
-
-
 def _tiles(documents: Documents, kernel: Kernel, query: Tensor, value: Tensor) -> list[Tile]:
     whole, can_fuse = [range(len(query))], kernel.can_fuse(query.size(-1), value)
-    return find_tiles(whole, whole, documents.starts.flatten(), documents.first_keys(), can_fuse)
+    return find_tiles(whole, whole, documents.starts.flatten(), documents.first_keys(), can_fuse, documents.prefixes)
 
 
 def _by_head(tensor: Tensor) -> Tensor:

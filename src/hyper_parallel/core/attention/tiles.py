@@ -27,17 +27,20 @@ class Tile(NamedTuple):
 
 
 def find_tiles(
-    query_chunks: Sequence[range], key_chunks: Sequence[range], documents: Tensor, first_keys: Tensor, can_fuse: bool
+    query_chunks: Sequence[range],
+    key_chunks: Sequence[range],
+    documents: Tensor,
+    first_keys: Tensor,
+    can_fuse: bool,
+    prefixes: Tensor | None = None,
 ) -> list[Tile]:
-    """Chunks are runs of the sequence, and any two are the same or disjoint. `documents` holds each token's start."""
+    """Chunks are runs of the sequence, and any two are the same or disjoint. The tensors are as in `Documents`."""
     tiles = []
     for (queries, query_shift), (keys, key_shift) in product(_placed(query_chunks), _placed(key_chunks)):
         if keys.start > queries.start:
             continue
-        starts = documents[queries.start : queries.stop].unique().tolist()
-        for start, stop in pairwise([*starts, queries.stop]):
-            asking, asked = range(max(start, queries.start), stop), range(max(start, keys.start), min(stop, keys.stop))
-            if not asked:
+        for asking, visible in _runs(queries, documents, prefixes):
+            if not (asked := range(max(visible.start, keys.start), min(visible.stop, keys.stop))):
                 continue
             if can_fuse and first_keys[asking[-1]] <= asked.start:
                 tiles.append(Tile(_shifted(asking, query_shift), _shifted(asked, key_shift), asking == asked))
@@ -47,6 +50,16 @@ def find_tiles(
                 seen = (first_keys[own] - columns.start, own - columns.start)
                 tiles.append(Tile(_shifted(rows, query_shift), _shifted(columns, key_shift), seen=seen))
     return tiles
+
+
+def _runs(queries: range, documents: Tensor, prefixes: Tensor | None) -> Iterator[tuple[range, range]]:
+    """The queries of each document, with its own keys, and again with those of its prefix."""
+    starts = documents[queries.start : queries.stop].unique().tolist()
+    for start, stop in pairwise([*starts, queries.stop]):
+        asking = range(max(start, queries.start), stop)
+        yield asking, range(start, stop)
+        if prefixes is not None:
+            yield asking, range(*prefixes.flatten(0, 1)[start].tolist())
 
 
 def _placed(chunks: Sequence[range]) -> list[tuple[range, int]]:

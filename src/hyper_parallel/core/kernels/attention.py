@@ -19,6 +19,7 @@ from hyper_parallel.core.kernels.verdicts import FastKernel, disabled_names
 from hyper_parallel.platform import get_platform
 
 _DOCUMENTS = (1, 37, 270, 2, 129)  # shorter and longer than the kernels' blocks, and no multiple of them
+_PREFIXES = (0, 0, 0, 150, 61)  # keys before a document's own, as a pair's second answer has
 _WINDOW, _KEY_HEADS = 19, 2
 _QUERIES, _KEYS = 141, 270
 _OF_A_MEAN = 0.05  # over 5 of its standard errors
@@ -46,7 +47,7 @@ class AttentionCase(NamedTuple):
 
 @dataclass(frozen=True)
 class VarlenKernel(FastKernel):
-    """Causal attention within all documents of a sequence, in one launch."""
+    """Causal attention within all documents of a sequence, in one launch. Queries and keys have their own bounds."""
 
     forward: _Forward
     backward: _Backward
@@ -65,18 +66,25 @@ def outruns_sdpa(device: torch.device, dtype: torch.dtype) -> bool:
 def _compare_varlen(
     forward: _Forward, backward: _Backward, device: torch.device, heads: AttentionCase
 ) -> Iterator[Comparison]:
-    tokens = sum(_DOCUMENTS)
-    d_output, *operands = _operands(device, heads, tokens, tokens)
-    bounds = torch.tensor(list(accumulate(_DOCUMENTS, initial=0)), dtype=torch.int32, device=device)
-    documents = torch.repeat_interleave(torch.tensor(_DOCUMENTS, device="cpu")).to(device)
+    keys = [own + prefix for own, prefix in zip(_DOCUMENTS, _PREFIXES, strict=True)]
+    d_output, *operands = _operands(device, heads, sum(_DOCUMENTS), sum(keys))
+    bounds = [
+        torch.tensor(list(accumulate(each, initial=0)), dtype=torch.int32, device=device) for each in (_DOCUMENTS, keys)
+    ]
     for window in (None, _WINDOW):
-        options = bounds, max(_DOCUMENTS), window, _scale(heads), 0.0
+        options = *bounds, max(keys), window, _scale(heads), 0.0
         output, log_sum, random_state = forward(operands, *options)
         gradients = backward([d_output, *operands, output, log_sum], *options, random_state)
-        is_seen = (documents[:, None] == documents).tril().triu(1 - (window or tokens))
+        blocks = (
+            torch.ones(own, own + prefix, dtype=torch.bool, device="cpu")
+            .tril(prefix)
+            .triu(prefix + 1 - (window or sum(keys)))
+            for own, prefix in zip(_DOCUMENTS, _PREFIXES, strict=True)
+        )
+        is_seen = torch.block_diag(*blocks).to(device)
         yield from _against_dense([output, *gradients], log_sum, d_output, operands, is_seen, heads)
     if heads.has_dropout:
-        options = bounds, max(_DOCUMENTS), None, _scale(heads), 0.25
+        options = *bounds, max(keys), None, _scale(heads), 0.25
         with get_platform(device.type).seeded(0):
             output, log_sum, random_state = forward(operands, *options)
             of_ones, *_ = forward([*operands[:2], torch.ones_like(operands[2])], *options)

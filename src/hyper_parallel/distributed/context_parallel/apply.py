@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within, has_document_kernels
-from hyper_parallel.core.attention.tiles import Tile, find_tiles, suits_flash
+from hyper_parallel.core.attention.tiles import Tile, suits_flash
 from hyper_parallel.core.nested import with_first_tensor
 from hyper_parallel.distributed.context_parallel.ring import balanced_chunks, ring_attention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
@@ -128,8 +128,5 @@ class SplitAttention:
             owners = [[range(len(sequence))]]
             if ring is not None:
                 owners = [self.chunks_of((ring.rank() - step) % ring.size()) for step in range(ring.size())]
-            first_keys = sequence.first_keys(call.mask)
-            self._tiles[call.mask, can_fuse] = [
-                find_tiles(owners[0], keys, sequence.document_starts, first_keys, can_fuse) for keys in owners
-            ]
+            self._tiles[call.mask, can_fuse] = [sequence.tiles(owners[0], keys, call.mask, can_fuse) for keys in owners]
         return self._tiles[call.mask, can_fuse]

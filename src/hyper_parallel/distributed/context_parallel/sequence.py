@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents
-from hyper_parallel.core.attention.masks import MaskFunction, first_keys
+from hyper_parallel.core.attention.masks import MaskFunction
+from hyper_parallel.core.attention.tiles import Tile, find_tiles
 from hyper_parallel.errors import DataError
 
 
@@ -23,6 +25,9 @@ class Sequence:
         lengths = torch.tensor([len(each) for each in documents], device="cpu")
         self.document_starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
         """For each token, the index of its document's first."""
+        if (shared := batch.shared_lengths) is not None:
+            shared = functional.pad(shared, (0, len(self.document_starts) - batch.tokens))
+        self._whole = Documents.sharing(self.document_starts[None], shared)
         self._batch, self._places = batch, torch.cat(documents)
         self._first_keys: dict[MaskFunction | None, Tensor] = {}
         self._documents: dict[MaskFunction | None, Documents | None] = {}
@@ -38,14 +43,15 @@ class Sequence:
     def first_keys(self, mask: MaskFunction | None) -> Tensor:
         """For each token, the index of the first key that it sees."""
         if mask not in self._first_keys:
-            starts = self.document_starts
-            self._first_keys[mask] = starts if mask is None else first_keys(mask, starts)
+            self._first_keys[mask] = self._whole.first_keys(mask)
         return self._first_keys[mask]
+
+    def tiles(self, queries: list[range], keys: list[range], mask: MaskFunction | None, can_fuse: bool) -> list[Tile]:
+        return find_tiles(queries, keys, self.document_starts, self.first_keys(mask), can_fuse, self._whole.prefixes)
 
     def documents(self, mask: MaskFunction | None) -> Documents | None:
         """If the mask is causal, a window or chunks."""
         if mask not in self._documents:
-            firsts = self.first_keys(mask)[None]
-            window = int((torch.arange(len(self), device="cpu") - firsts).max()) + 1
-            self._documents[mask] = Documents.seeing(firsts, None) or Documents.seeing(firsts, window)
+            whole, firsts = self._whole, self.first_keys(mask)
+            self._documents[mask] = whole.seeing(firsts, None) or whole.seeing(firsts, whole.most_keys(firsts))
         return self._documents[mask]

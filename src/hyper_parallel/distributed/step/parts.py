@@ -34,10 +34,14 @@ class Cutter:
     def parts_of(self, batch: Batch) -> Iterator[OwnPart]:
         self._check(batch)
         parallelism = parallelism_of(self.model)
-        pieces = [batch] if parallelism.plan.strategy.cp > 1 else parallelism.language_model.packing.pieces(batch)
+        packing, is_pairs = parallelism.language_model.packing, self.records == "pairs"
+        if is_pairs and (folded := packing.folded(batch)):
+            pieces = [folded]
+        else:
+            pieces = [batch] if parallelism.plan.strategy.cp > 1 else packing.pieces(batch, 2 if is_pairs else 1)
         context_ranks = groups_of(parallelism.meshes.named["cp"])
         whole = DocumentGroup(batch, len(pieces), context_ranks)
-        is_separable = self.is_separable and self.records != "pairs"
+        is_separable = self.is_separable and (not is_pairs or _keep_pairs(pieces, batch))
         for piece in pieces:
             part, context = self._own_part(piece)
             context = replace(context, expert_loads=self.expert_loads or None)
@@ -64,4 +68,11 @@ class Cutter:
         if parallelism.plan.strategy.cp == 1:
             return piece, parallelism.language_model.packing.context_for(piece)
         group = parallelism.meshes.named["cp"].get_group()
-        return own_tokens(self.model, piece, group, parallelism.plan.strategy.cp_mode, each_alone=True)
+        part, context = own_tokens(self.model, piece, group, parallelism.plan.strategy.cp_mode, each_alone=True)
+        return part if piece.twins is None else piece.traced_back(part), context
+
+
+def _keep_pairs(pieces: list[Batch], batch: Batch) -> bool:
+    """Whether there are several, and each has both documents of its pairs."""
+    counts = [piece.document_count for piece in pieces]
+    return len(pieces) > 1 and sum(counts) == batch.document_count and not any(count % 2 for count in counts)

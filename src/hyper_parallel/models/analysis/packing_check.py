@@ -1,4 +1,4 @@
-"""Whether a model keeps packed documents apart.
+"""Whether a model keeps packed documents apart, and lets a pair share its prompt.
 
 A leak is told by tests that rounding cannot fail: what does not depend on a token has a gradient of exactly zero from
 it, and keeps its bits when the token changes. Only the comparison with the document alone needs a tolerance.
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from hyper_parallel.batch import Batch
+from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
@@ -28,7 +28,7 @@ from hyper_parallel.models.transformers_private import attention_implementation
 NO_DOCUMENT_KERNEL = "this device has no attention kernel for documents"
 
 _RAISES = "attending by document raises"
-_FIRST_DOCUMENT = 5
+_FIRST_DOCUMENT, _PROMPT = 5, 3
 _SECOND = slice(_FIRST_DOCUMENT, None)
 _LONG_ROW = 64
 _TIMES_OWN_ROUNDING = 3
@@ -57,18 +57,41 @@ class PackingCheck:
 
     def why_not_by_document(self) -> str | None:
         """Attention is given the documents' bounds."""
-        stock, ids = stock_model(self._model), self._ids
-        if not has_document_kernels(ids.device):
+        ids = self._ids
+        batch = Batch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
+        return self._by_bounds(batch, lambda: self._difference(ids, attention_mask=torch.ones_like(ids)))
+
+    def why_not_shared(self) -> str | None:
+        """The document is a pair's second, and the first one's answer lies between its prompt and its own."""
+        other, document = self._ids[0, :_FIRST_DOCUMENT].cpu(), self._ids[0, _SECOND].cpu()
+        ids = torch.cat([document[:_PROMPT], other, document])[None]
+        positions = _packed_positions(ids, _PROMPT + _FIRST_DOCUMENT)
+        labels = ids.masked_fill(positions <= _PROMPT, IGNORE)
+        row = Batch.parse({"input_ids": ids, "labels": labels, "position_ids": positions}).folded()
+        inputs = {"input_ids": row.input_ids, "position_ids": row.positions, "attention_mask": row.is_real.long()}
+        inputs = {name: each.to(self._ids.device) for name, each in inputs.items()}
+        answer = slice(_PROMPT + _FIRST_DOCUMENT, None)
+
+        def difference() -> str | None:
+            logits, influence = _logits_and_influence(self._model, answer, **inputs)
+            if influence[_PROMPT : answer.start].any():
+                return "changing one answer changes the other"
+            return self._deviation("the second answer's", torch.cat([logits[:_PROMPT], logits[answer]]))
+
+        return self._by_bounds(row, difference)
+
+    def _by_bounds(self, batch: Batch, find_difference: Callable[[], str | None]) -> str | None:
+        stock = stock_model(self._model)
+        if not has_document_kernels(self._ids.device):
             return NO_DOCUMENT_KERNEL
         if not uses_dense_masks(stock):
             return "it has an attention kernel of its own"
         if obstacle := _obstacle_in(stock):
             return obstacle
-        batch = Batch.parse({"input_ids": ids, "labels": ids, "position_ids": _packed_positions(ids)})
         errors: list[Exception] = []
         try:
             with ForwardContext(documents=batch).entered(self._model), _noting_errors_of_attention(stock, errors):
-                difference = self._difference(ids, attention_mask=torch.ones_like(ids))
+                difference = find_difference()
         except Exception as error:  # the model has a use of its own for the mask, and so on every rank
             errors.append(error)
         if errors:
@@ -107,10 +130,13 @@ class PackingCheck:
         # An expert multiplies the tokens of all documents at once, and may round otherwise for another number of them.
         if influence[:_FIRST_DOCUMENT].any() or not (self._has_experts or packed.equal(behind_another)):
             return "changing one document changes the next"
-        error, allowed = max(self._error(packed), self._error(behind_another)), self._allowed_error
+        return self._deviation("a packed document's", packed, behind_another)
+
+    def _deviation(self, whose: str, *logits: Tensor) -> str | None:
+        error, allowed = max(map(self._error, logits)), self._allowed_error
         if error <= allowed:
             return None
-        return f"a packed document's logits are off by {error:.2g} from its own, where rounding explains {allowed:.2g}"
+        return f"{whose} logits are off by {error:.2g} from its own, where rounding explains {allowed:.2g}"
 
     def _error(self, logits: Tensor) -> float:
         alone = self._alone.float()
@@ -151,8 +177,8 @@ def _obstacle_in(stock: Any) -> str | None:
     return None
 
 
-def _packed_positions(ids: Tensor) -> Tensor:
-    positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(ids.size(1) - _FIRST_DOCUMENT)])
+def _packed_positions(ids: Tensor, first: int = _FIRST_DOCUMENT) -> Tensor:
+    positions = torch.cat([torch.arange(first), torch.arange(ids.size(1) - first)])
     return positions.to(ids.device).expand_as(ids)
 
 

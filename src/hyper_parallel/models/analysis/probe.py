@@ -18,6 +18,7 @@ from hyper_parallel.models.analysis.routers import find_routers
 from hyper_parallel.models.balance import Routers
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.chunks import LogitTransform
+from hyper_parallel.models.mixers.position_tables import longest_with_short_tables
 from hyper_parallel.models.structure import random_tokens, stock_model
 from hyper_parallel.platform import Platform
 
@@ -54,6 +55,10 @@ class Behaviour:
     why_not_by_document: str | None = None
     feels_length: bool = False
     """Whether a token's result depends on the length of its row, even inside `tables_by_document`."""
+    why_not_shared: str | None = "its plan is older than that check"
+    """Why a pair's second answer, when it attends to the first one's prompt, does not behave as it does alone."""
+    longest_shared: int | None = None
+    """Up to this many tokens, documents have the same rotary tables, as a shared prompt needs."""
 
     @property
     def has_own_balance_loss(self) -> bool:
@@ -77,16 +82,17 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
             packing, transform = PackingCheck(model, ids), _fit_transform(model, ids)
             found = gather_json([packing.is_causal, is_cross_entropy, transform is not None], group)
             is_causal, is_cross_entropy, has_transform = map(all, zip(*found, strict=True))
-            causes: list[str | None] = ["its tokens see later ones"] * 3
+            causes: list[str | None] = ["its tokens see later ones"] * 4
             feels_length = False
             if is_causal:
                 causes = [packing.why_not_by_own_mask(), packing.why_not_by_own_mask(2), packing.why_not_by_document()]
+                causes.append(packing.why_not_shared())
                 feels_length = any(gather_json(packing.feels_length(), group))
     for module in model.modules():  # a forward without its backward leaves gathered copies in `parameters()`
         if isinstance(module, HSDPModule):
             module.reshard()
     by_question = zip(*gather_json(causes, group), strict=True)
-    why_not_separated, why_not_in_rows, why_not_by_document = map(root_cause, by_question)
+    why_not_separated, why_not_in_rows, why_not_by_document, why_not_shared = map(root_cause, by_question)
     return Behaviour(
         vocabulary_size=output.logits.size(-1),
         transform=transform if has_transform else None,
@@ -103,6 +109,8 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
         why_not_separated=why_not_separated,
         why_not_by_document=why_not_by_document,
         feels_length=feels_length,
+        why_not_shared=why_not_shared,
+        longest_shared=longest_with_short_tables(model),
     )
 
 

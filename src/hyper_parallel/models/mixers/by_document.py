@@ -9,7 +9,7 @@ from transformers.masking_utils import causal_mask_function
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents, attend_within
-from hyper_parallel.core.attention.masks import MaskFunction, first_keys
+from hyper_parallel.core.attention.masks import MaskFunction
 from hyper_parallel.core.kernels.attention import outruns_sdpa
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.mixers.attention import kernel_for, unknown_operand
@@ -25,11 +25,10 @@ def make_mask(
     **_: Any,
 ) -> Documents | MaskFunction | None:
     """A mask that is not causal, a window or chunks stays as it is. Some models make masks that no layer uses."""
-    starts = batch.document_starts
+    documents = Documents.sharing(batch.document_starts, batch.shared_lengths)
     if mask_function is causal_mask_function:
-        return Documents(starts) if batch.may_be_packed or outruns_sdpa(get_platform().device, dtype) else None
-    firsts = first_keys(mask_function, starts.flatten())
-    return Documents.seeing(firsts.view_as(starts), local_size) or mask_function
+        return documents if batch.may_be_packed or outruns_sdpa(get_platform().device, dtype) else None
+    return documents.seeing(documents.first_keys(mask_function), local_size) or mask_function
 
 
 def attend(

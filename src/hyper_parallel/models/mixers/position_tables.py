@@ -84,23 +84,32 @@ def tables_by_document(model: nn.Module, spans: Spans) -> Iterator[None]:
         yield
 
 
+def longest_with_short_tables(model: nn.Module) -> int | None:
+    """The most tokens that a document is known to have with the tables of the shortest. `None` without any tables."""
+    known = (each.above for table in vars(model).get(_ATTRIBUTE, ()) for each in table.thresholds.values())
+    return min((last + 1 for last in known), default=None)
+
+
 @dataclass
 class _Threshold:
-    """What is known of the last position from which a document's tables differ from those of the shortest."""
+    """What is known of the last position from which a document's tables differ from those of the shortest.
 
-    above: float = 1
+    Once some differ, it is found by bisection.
+    """
+
+    above: int = 1
     at_most: float = math.inf
 
     def is_reached(self, last: int, tables_of: Tables, like: Tensor) -> bool:
-        if self.above < last < self.at_most:
+        while self.above < (tried := last if self.at_most == math.inf else int(self.above + self.at_most) // 2):
             short, long = (
                 tensors_in(_afresh(tables_of, like.new_tensor([0, 1, end]).repeat(*like.shape[:-1], 1)))
-                for end in (1, last)
+                for end in (1, tried)
             )
             if all(one[..., :2, :].equal(other[..., :2, :]) for one, other in zip(short, long, strict=True)):
-                self.above = last
+                self.above = tried
             else:
-                self.at_most = last
+                self.at_most = tried
         return last >= self.at_most
 
 
