@@ -20,11 +20,12 @@ def prepare(tmp_path, tokenizer):
     """Prepares a source, or a list of records. Packing is off unless it is asked for."""
     numbers = itertools.count()
 
-    def prepare(records=None, *, tokenizer=tokenizer, vocab_size=50_000, seed=0, workers=1, **settings):
+    def prepare(records=None, *, kind="text", tokenizer=tokenizer, vocab_size=50_000, seed=0, workers=1, **settings):
         if records is not None:
             settings["train"] = tmp_path / f"records-{next(numbers)}.jsonl"
             settings["train"].write_text("".join(json.dumps(record) + "\n" for record in records))
-        given = {key: settings.pop(key) for key in ("token_fields", "document_fields", "dataset") if key in settings}
+        arguments = ("token_fields", "document_fields", "dataset", "needs_endings")
+        given = {key: settings.pop(key) for key in arguments if key in settings} | {"records": kind}
         data = DataConfig(**{"packing": False, "cache_dir": tmp_path / ".cache", **settings})
         return prepare_data(data, tokenizer, vocab_size=vocab_size, seed=seed, workers=workers, **given)
 

@@ -29,12 +29,15 @@ def run(arguments: argparse.Namespace) -> int:
         with without_collector():
             from hyper_parallel.data import load_tokenizer, prepare_data
             from hyper_parallel.data.cache.folders import cache_root
+            from hyper_parallel.data.prepare import COUNTED_AS
             from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
             from hyper_parallel.models.building.build import load_model_config
             from hyper_parallel.objectives import objective_for
+            from hyper_parallel.objectives.base import check_declarations, data_needs
 
         show_messages(rank=0)
         objective = objective_for(config.objective)
+        check_declarations(objective)
         vocab_size = load_model_config(config.model).get_text_config(decoder=True).vocab_size
         tokenizer = load_tokenizer(config.model, config.data)
         data = prepare_data(
@@ -43,21 +46,22 @@ def run(arguments: argparse.Namespace) -> int:
             vocab_size=vocab_size,
             seed=config.train.seed,
             workers=arguments.workers,
-            token_fields=objective.token_fields,
-            document_fields=objective.document_fields,
+            **data_needs(objective),
         )
-        shown = [marked_text(row, tokenizer) for row in first_rows(data, arguments.show or 0)]
+        shown = [marked_text(row, tokenizer, objective.records) for row in first_rows(data, arguments.show or 0)]
 
+    noun = COUNTED_AS.get(objective.records)
     sources, evaluation = (
         {
             name: {"rows": len(rows), "tokens": rows.tokens, "labelled_tokens": rows.labelled_tokens}
+            | ({noun: rows.records} if noun else {})
             for name, rows in sets.items()
         }
         for sets in (data.training, data.evaluation)
     )
     cache = cache_root(config.data.cache_dir)
     if arguments.json:
-        keys = ("rows", "tokens", "labelled_tokens")
+        keys = ("rows", "tokens", "labelled_tokens", *filter(None, [noun]))
         totals = {key: sum(source[key] for source in sources.values()) if sources else None for key in keys}
         details = {"sources": sources, "evaluation": evaluation, "notes": data.notes, "shown": shown}
         print_json(totals | details | {"cache_dir": str(cache)})
@@ -67,7 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     lines += [f"\n--- row {number} ---\n{text}\n" for number, text in enumerate(shown, start=1)]
     lines += [f"Data: {data.summary}", *data.notes]
     lines += [
-        f"Evaluation on {name}: {each['tokens']:,} tokens in {each['rows']:,} rows."
+        f"Evaluation on {name}: {f'{each[noun]:,} {noun}, ' if noun else ''}{each['tokens']:,} tokens in "
+        f"{each['rows']:,} rows."
         for name, each in evaluation.items()
     ]
     lines += [f"The cache is in {cache}."] if sources else []

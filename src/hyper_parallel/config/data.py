@@ -14,6 +14,7 @@ RecordField = Literal[
     "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "system",
     "tools", "input_ids", "labels",
 ]  # fmt: skip
+PreferenceField = Literal["chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids"]
 _MOST_WEIGHT_RATIO = 1e7
 
 

@@ -15,7 +15,9 @@ def frozen_end_token_warning(model: Any, tokenizer: Tokenizer | None, end_token_
     A model that was trained to write an end token lists it as an EOS token. A base model does not.
     """
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if tokenizer is None or not end_token_ids or any(param.requires_grad for param in head.parameters()):
+    if tokenizer is None or head is None or not end_token_ids:  # a reward model has no head that writes
+        return None
+    if any(param.requires_grad for param in head.parameters()):
         return None
     if end_token_ids[0] in (_eos_token_ids(model.config) or {tokenizer.eos_token_id}):
         return None

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
-from hyper_parallel.config.data import RecordField
+from hyper_parallel.config.data import PreferenceField, RecordField
 from hyper_parallel.data.batching.order import Concatenation, Mix
 from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.batching.steps import CachedSteps, Position, Steps
@@ -25,6 +25,7 @@ from hyper_parallel.data.labelling.labeller import (
     check_something_is_labelled,
     notes_on,
 )
+from hyper_parallel.data.preferences.labeller import PreferenceLabeller
 from hyper_parallel.data.reading.chunks import Cursor
 from hyper_parallel.data.reading.sources import (
     LocalFiles,
@@ -42,6 +43,7 @@ from hyper_parallel.errors import ConfigError, DataError, one_of
 
 _DECIDES_DOCUMENTS = {"seq_len", "overlong", "train_on", "chat_template_kwargs"}
 _MOST_LISTED_FILES = 20
+COUNTED_AS = {"pairs": "pairs", "judged": "answers"}
 
 StartSteps = Callable[[int, slice, Position | None], Steps]
 
@@ -57,17 +59,29 @@ class PreparedData:
     description: dict[str, Any]
     """Flat JSON. While it stays the same, so do the training rows and what a position means."""
     longest_row: int
+    """No position is as high. With pairs it is of a document, and a row may be twice as long."""
     end_token_ids: list[int]
     """What the chat template ends answers and calls with, if the data has chats."""
     start_steps: StartSteps = field(repr=False)
     has_chats: bool = False
     evaluation_checksums: dict[str, str] = field(default_factory=dict)
     """Of the sources that are only evaluated on. They may change on a resume, but not between ranks."""
+    order: Concatenation | Mix | None = field(default=None, repr=False)
+    """Of the training rows. A stream has none."""
 
     def steps(
         self, global_batch: int, data_rank: int = 0, data_ranks: int = 1, position: Position | None = None
     ) -> Steps:
         return self.start_steps(global_batch, slice(data_rank, None, data_ranks), position)
+
+    def with_rows(self, change: Callable[[Rows], Rows]) -> Self:
+        """Of cached data: the same steps, with what `change` makes of each source's rows."""
+        assert self.order is not None
+        training, evaluation = (
+            {name: change(rows) for name, rows in sets.items()} for sets in (self.training, self.evaluation)
+        )
+        start_steps = partial(CachedSteps, training, self.order)
+        return replace(self, training=training, evaluation=evaluation, start_steps=start_steps)
 
 
 def prepare_data(
@@ -95,8 +109,11 @@ def prepare_data(
     """
     if not data.train and dataset is None:
         raise ConfigError("data.train is required. Set it to a file, a folder, a glob or a Hub data set.")
-    schema = FieldSchema.of(token_fields, document_fields)
+    schema = FieldSchema.of(token_fields, document_fields, records, needs_endings)
     _check_field_names(data, schema)
+    _check_keys(data, records)
+    if needs_endings and data.overlong == "auto":
+        data = data.model_copy(update={"overlong": "drop"})
     given_train, given_evaluation, given_notes = ([], [], []) if dataset is None else open_given(dataset, data)
     rest = without_splits(data, dataset)
     opened = opened or open_hub_sources(rest, resolve_hub_sources(rest))
@@ -123,6 +140,7 @@ def prepare_data(
         end_token_ids=end_token_ids,
         start_steps=start_steps,
         has_chats=work.has_chats,
+        order=work.order,
         evaluation_checksums={f"data.eval[{number}]": each.checksum for number, each in enumerate(evaluated.values())},
     )
 
@@ -162,6 +180,7 @@ class _Preparation:
         self.counts = Counter[str]()
         self.has_seen_all = True
         self.has_chats = False
+        self.order: Concatenation | Mix | None = None
         self._share = data.eval if isinstance(data.eval, float) else 0.0
         self.description: dict[str, Any] = {
             **{f"data.{key}": getattr(data, key) for key in ("seq_len", "packing", "streaming")},
@@ -171,7 +190,7 @@ class _Preparation:
         }
 
     def tokens(self, title: str, source: OpenSource) -> CachedTokens:
-        labeller = Labeller(self._data, self._encoder, source.source.columns, self._schema)
+        labeller = self._labeller(source)
         tokens = cached_tokens(cache_root(self._data.cache_dir), self._recipe, source, labeller, self._workers)
         self.counts += tokens.counts
         check_something_is_labelled(title, tokens.counts, self._data.seq_len)
@@ -199,19 +218,25 @@ class _Preparation:
         self._check_held_out_share()
         all_rows = self.training.values()
         rows, tokens_in_all = sum(map(len, all_rows)), sum(each.tokens for each in all_rows)
-        fill = f", {tokens_in_all / (rows * self._data.seq_len):.1%} full" if self._data.packing else ""
+        together = self._schema.documents_together
+        fill = f", {tokens_in_all / (rows * together * self._data.seq_len):.1%} full" if self._data.packing else ""
         labelled = sum(each.labelled_tokens for each in all_rows)
         summary = f"{tokens_in_all:,} tokens in {rows:,} rows{fill}, {labelled:,} labelled."
-        return summary, partial(CachedSteps, self.training, self._order())
+        if noun := COUNTED_AS.get(self._schema.records):
+            summary = f"{sum(each.records for each in all_rows):,} {noun}, {summary}"
+        self._note_verdicts("data.train", sum((tokens.counts for tokens in cached.values()), Counter[str]()))
+        self.order = self._order()
+        return summary, partial(CachedSteps, self.training, self.order)
 
     def stream(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
-        data, streams = self._data, []
+        data, streams, first_counts = self._data, [], Counter[str]()
         for number, (name, source) in enumerate(sources.items()):
-            labeller = Labeller(data, self._encoder, source.source.columns, self._schema)
+            labeller = self._labeller(source)
             streams.append(StreamedSource(name, source, labeller, data, f"seed {self._seed} source {number}"))
             # A first look finds most mistakes before the model loads.
             _, counts, end = next(streams[-1].chunks(0, Cursor()))
             self.counts += counts
+            first_counts += counts
             self.has_seen_all &= end is None
             self.has_chats |= counts["chat"] > 0
             self.notes += notes_on(f"At the start of {name}", counts, data.seq_len)
@@ -220,6 +245,7 @@ class _Preparation:
                 checksum = content_checksum(source.local_files, cache_root(data.cache_dir))
                 self.description[f"data.train[{number}].content"] = checksum
             self.description[f"data.train[{number}].columns"] = dict(source.source.columns)
+        self._note_verdicts("The start of data.train", first_counts)
         for stream in streams:
             stream.labeller.schema = self._schema.typed(self.counts)
         self.description |= {f"data.{key}": getattr(data, key) for key in sorted(_DECIDES_DOCUMENTS)}
@@ -245,6 +271,17 @@ class _Preparation:
                 "tokenizer. When you generate, give it as a stop string."
             )
         return template.end_token_ids
+
+    def _labeller(self, source: OpenSource) -> Labeller:
+        kind = Labeller if self._schema.records == "text" else PreferenceLabeller
+        return kind(self._data, self._encoder, source.source.columns, self._schema)
+
+    def _note_verdicts(self, title: str, counts: Counter[str]) -> None:
+        if self._schema.records == "judged":
+            note = f"{title} has {counts['good']:,} good and {counts['bad']:,} bad answers."
+            if not (counts["good"] and counts["bad"]):
+                note += " With one kind alone, the model is only pushed one way. Check the labels, or mix in the other."
+            self.notes.append(note)
 
     def _order(self) -> Concatenation | Mix:
         counts = [len(rows) for rows in self.training.values()]
@@ -274,16 +311,31 @@ class _Preparation:
 
 
 def _check_field_names(data: DataConfig, schema: FieldSchema) -> None:
-    known = (*get_args(RecordField), *schema.names)
+    of_preferences = get_args(PreferenceField)
+    known = (*get_args(RecordField), *(() if schema.records == "text" else of_preferences), *schema.names)
     for source, _ in sources_of(data):
         if unknown := [name for name in source.columns if name not in known]:
             raise ConfigError(
                 f"The `columns` of {source.path} have the key {unknown[0]!r}, which is no field of a record or of the "
                 f"objective. Use {one_of(known)}, with the column's name as its value."
+                + " For pairs set objective.name=dpo, and for judged answers objective.name=kto."
+                * (unknown[0] in (*of_preferences, "label"))
             )
     for name in data.ignore_fields:
         if name.strip().lower() in map(str.lower, schema.names):
             raise ConfigError(f"data.ignore_fields names {name!r}, which the objective takes. Remove it there.")
+
+
+def _check_keys(data: DataConfig, records: Records) -> None:
+    if records != "text" and data.overlong == "split":
+        raise ConfigError(
+            "data.overlong=split would part an answer from its prompt, and the objective scores whole answers. "
+            "Use truncate, drop or error."
+        )
+    if records != "text" and data.train_on == "all":
+        raise ConfigError(
+            "data.train_on=all would label the prompt, and the objective scores only answers. Use assistant or last."
+        )
 
 
 def _files_of(source: OpenSource) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The fields that an objective takes from the records, and how their values are stored."""
+"""The records that an objective takes, their fields, and how the values of those are stored."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hyper_parallel.batch import Records
 from hyper_parallel.errors import ObjectiveError
 
 FieldValues = Mapping[str, NDArray[Any]]
@@ -28,12 +29,17 @@ class FieldSchema:
     token: tuple[str, ...] = ()
     document: tuple[str, ...] = ()
     types: Mapping[str, type] = field(default_factory=dict)
+    records: Records = "text"
+    needs_endings: bool = False
 
     @classmethod
-    def of(cls, token: Iterable[str], document: Iterable[str]) -> Self:
+    def of(
+        cls, token: Iterable[str], document: Iterable[str], records: Records = "text", needs_endings: bool = False
+    ) -> Self:
         if isinstance(token, str) or isinstance(document, str):
             raise ObjectiveError("token_fields and document_fields are tuples of names, such as ('reward',).")
-        schema = cls(tuple(sorted(set(token))), tuple(sorted(set(document))))
+        document = {*document, "label"} if records == "judged" else set(document)
+        schema = cls(tuple(sorted(set(token))), tuple(sorted(document)), {}, records, needs_endings)
         for name in schema.names:
             if name.lower() in _MODEL_INPUTS:
                 raise ObjectiveError(f"{name} is an input of the model, so it cannot be an objective's field.")
@@ -46,10 +52,17 @@ class FieldSchema:
         return self.document + self.token
 
     @property
-    def description(self) -> dict[str, list[str]]:
-        """Empty without fields, as saved runs have it."""
+    def documents_together(self) -> int:
+        """How many that follow each other must share a row."""
+        return 2 if self.records == "pairs" else 1
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Empty for text without fields, as saved runs have it."""
         kinds = {"the objective's token_fields": self.token, "the objective's document_fields": self.document}
-        return {key: list(names) for key, names in kinds.items() if names}
+        records: dict[str, str] = {} if self.records == "text" else {"the objective's records": self.records}
+        records |= {"the objective's scores": "of endings"} if records and self.needs_endings else {}
+        return {key: list(names) for key, names in kinds.items() if names} | records
 
     def typed(self, counts: Counter[str]) -> Self:
         """With the widest type that each field had, as `type_event` was counted."""

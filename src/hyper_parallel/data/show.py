@@ -2,12 +2,14 @@
 
 import itertools
 
+from hyper_parallel.batch import Records
 from hyper_parallel.data.batching.rows import IGNORE, Row
 from hyper_parallel.data.prepare import PreparedData
 from hyper_parallel.data.tokenizer import Tokenizer
 
 OPEN, CLOSE = "⟦", "⟧"
 _NEXT_DOCUMENT = "\n--- next document ---\n"
+_SIDES = ("chosen", "rejected")
 _MOST_VALUES = 16
 
 
@@ -16,15 +18,18 @@ def first_rows(data: PreparedData, count: int) -> list[Row]:
     return next(data.steps(count)).rows if count else []
 
 
-def marked_text(row: Row, tokenizer: Tokenizer | None) -> str:
+def marked_text(row: Row, tokenizer: Tokenizer | None, records: Records = "text") -> str:
     """The row's documents, with the tokens that are predicted in brackets. Without a tokenizer they are numbers."""
     is_labelled = [False, *(row.shift_labels[:-1] != IGNORE).tolist()]
     starts = [index for index, position in enumerate(row.position_ids.tolist()) if position == 0]
     ids = row.input_ids.tolist()
-    return _NEXT_DOCUMENT.join(
+    documents = [
         _marked_document(ids[start:end], is_labelled[start:end], tokenizer) + _fields(row, number, slice(start, end))
         for number, (start, end) in enumerate(itertools.pairwise([*starts, len(row)]))
-    )
+    ]
+    if records == "pairs":
+        return "\n".join(f"--- {side} ---\n{text}" for side, text in zip(itertools.cycle(_SIDES), documents))
+    return _NEXT_DOCUMENT.join(documents)
 
 
 def _fields(row: Row, document: int, tokens: slice) -> str:

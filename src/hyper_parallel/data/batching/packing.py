@@ -19,25 +19,28 @@ _MOST_CANDIDATES = 256
 
 def windows(documents: DocumentArrays, seq_len: int) -> Iterator[range]:
     """The runs of documents that are packed together."""
-    totals, start = documents.totals[:, TOKENS], 0
-    while start < len(documents):
-        end = bisect.bisect_left(totals, totals[start] + WINDOW_ROWS * seq_len, start, len(documents))
-        yield range(start, end)
+    together = documents.schema.documents_together
+    totals, start = documents.totals[::together, TOKENS], 0
+    while start < len(totals) - 1:
+        end = bisect.bisect_left(totals, totals[start] + WINDOW_ROWS * together * seq_len, start, len(totals) - 1)
+        yield range(together * start, together * end)
         start = end
 
 
 def rows_of(documents: DocumentArrays, chosen: NDArray[np.int64], data: DataConfig) -> Rows:
-    """The rows that the documents with the indices `chosen` make."""
+    """The rows that the documents with the indices `chosen` make. Whole pairs fill twice `data.seq_len`."""
+    together = documents.schema.documents_together
     sizes = documents.totals[chosen + 1] - documents.totals[chosen]
-    lengths = sizes[:, TOKENS].tolist()
-    rows = pack(lengths, data.seq_len) if data.packing else [[index] for index in range(len(lengths))]
+    lengths = sizes[:, TOKENS].reshape(-1, together).sum(axis=1).tolist()
+    rows = pack(lengths, together * data.seq_len) if data.packing else [[index] for index in range(len(lengths))]
+    spans = sizes[:, TOKENS].tolist() if together > 1 else [sum(lengths[index] for index in row) for row in rows]
     return Rows(
         documents,
-        members=chosen[[index for row in rows for index in row]],
-        ends=np.array(list(accumulate(map(len, rows))), dtype=np.int64),
+        members=chosen.reshape(-1, together)[[index for row in rows for index in row]].reshape(-1),
+        ends=together * np.array(list(accumulate(map(len, rows))), dtype=np.int64),
         tokens=sum(lengths),
         labelled_tokens=int(sizes[:, LABELLED].sum()),
-        longest=max((sum(lengths[index] for index in row) for row in rows), default=0),
+        longest=max(spans, default=0),
     )
 
 

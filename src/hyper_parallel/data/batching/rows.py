@@ -1,4 +1,4 @@
-"""A row is one or more documents, and at most `seq_len` tokens."""
+"""A row is one or more documents, and at most `seq_len` tokens. One of pairs may have twice that."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from hyper_parallel.batch import IGNORE
-from hyper_parallel.data.documents import DocumentArrays
+from hyper_parallel.data.documents import TOKENS, DocumentArrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,7 @@ class Rows:
     tokens: int
     labelled_tokens: int
     longest: int
+    """The tokens of the longest row, or with pairs of the longest document."""
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -50,17 +51,28 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         documents = [self.documents[member] for member in self._members_of(index).tolist()]
         labels = [(each.tokens if each.labels is None else each.labels)[1:] for each in documents]
+        by_token = [name for name, values in documents[0].fields.items() if values.ndim]
         schema = self.documents.schema
         return Row(
             input_ids=np.concatenate([each.tokens for each in documents], dtype=np.int64),
             shift_labels=np.concatenate([part for each in labels for part in (each, [IGNORE])], dtype=np.int64),
             position_ids=np.concatenate([np.arange(len(each.tokens), dtype=np.int64) for each in documents]),
-            token_fields={name: np.concatenate([each.fields[name] for each in documents]) for name in schema.token},
+            token_fields={name: np.concatenate([each.fields[name] for each in documents]) for name in by_token},
             document_fields={name: np.stack([each.fields[name] for each in documents]) for name in schema.document},
         )
 
+    @property
+    def records(self) -> int:
+        """Its pairs, or else its documents."""
+        return len(self.members) // self.documents.schema.documents_together
+
     def length_of(self, index: int) -> int:
         return sum(len(self.documents[member].tokens) for member in self._members_of(index).tolist())
+
+    def places_of(self, index: int) -> NDArray[np.int64]:
+        """Where a row's tokens are among those of all the documents."""
+        totals = self.documents.totals[:, TOKENS]
+        return np.concatenate([np.arange(*totals[member : member + 2]) for member in self._members_of(index).tolist()])
 
     def _members_of(self, index: int) -> NDArray[np.int64]:
         index = range(len(self))[index]

@@ -5,8 +5,9 @@ import logging
 import time
 import zlib
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,14 +57,21 @@ class Progress(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class CachedDocuments(DocumentArrays):
     files: dict[str, Mapped]
+    folder: Path
+    stored: Mapping[str, Mapped] = field(default_factory=dict)
+    """Token fields that were computed later."""
 
     def __getitem__(self, index: int) -> Document:
         self.files["totals"].check(4 * index, 4 * (index + 2))
-        self.files["tokens"].check(*self.totals[index : index + 2, TOKENS].tolist())
+        tokens = self.totals[index : index + 2, TOKENS].tolist()
+        for file in (self.files["tokens"], *self.stored.values()):
+            file.check(*tokens)
         self.files["labels"].check(*self.totals[index : index + 2, LABELS].tolist())
         if "fields" in self.files:
             self.files["fields"].check(*self._field_range(index))
-        return super().__getitem__(index)
+        document = super().__getitem__(index)
+        stored = {name: file.array[slice(*tokens)] for name, file in self.stored.items()}
+        return document._replace(fields={**document.fields, **stored}) if stored else document
 
 
 class CachedTokens(NamedTuple):
@@ -93,7 +101,7 @@ def open_tokens(folder: Path, schema: FieldSchema = NO_FIELDS) -> CachedTokens:
     totals = Mapped(folder / "totals", np.int64, 4 * (done.documents + 1))
     totals.check(4 * done.documents, len(totals.array))
     files = {"tokens": tokens, "labels": labels, "totals": totals}
-    documents = CachedDocuments(tokens.array, labels.array, totals.array.reshape(-1, 4), files)
+    documents = CachedDocuments(tokens.array, labels.array, totals.array.reshape(-1, 4), files, folder)
     if schema.names:
         files["fields"] = Mapped(folder / "fields", np.int64, schema.size(done.documents, done.totals[TOKENS]))
         documents = replace(documents, fields=files["fields"].array, schema=schema)

@@ -115,6 +115,16 @@ class Fields:
                 self.leave(spelling)
         return value
 
+    def is_taken(self, name: str) -> bool:
+        return name not in self._untaken
+
+    def remove(self, *names: str) -> Any:
+        """Like `take`, and they then mean nothing else."""
+        value = self.take(*names)
+        for name in names:
+            self._values.pop(name, None)
+        return value
+
     def take_text(self, *names: str) -> str:
         return "" if (value := self.take(*names)) is None else self.as_text(value, names[0])
 

@@ -1,29 +1,41 @@
 """From a chunk of records to documents that fit in a row, with a count of what happened to them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document, DocumentArrays
-from hyper_parallel.data.labelling.encoder import Encoder
+from hyper_parallel.data.labelling.encoder import Draft, Encoder
 from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record, wanted_fields
 from hyper_parallel.data.labelling.fields import IGNORED, INNER, NUMBER, UNREAD, Reading
 from hyper_parallel.data.labelling.numbers import field_values, lined_up
 from hyper_parallel.data.reading.chunks import Chunk, Cursor
 from hyper_parallel.data.reading.files import ReadingHints
-from hyper_parallel.data.schema import NO_FIELDS, FieldSchema
+from hyper_parallel.data.reading.records import Record
+from hyper_parallel.data.schema import NO_FIELDS, FieldSchema, FieldValues
 from hyper_parallel.errors import ConfigError, DataError
 
 _MOST_FIELDS_LISTED, _MOST_READERS_NOTES = 20, 5
 _READERS_NOTE = "note "
-_LEFT_OUT = ("no answer", "null", "marked")
+_TOO_LONG = ("drop", "long prompt", "equal when cut")
+_LEFT_OUT = ("no answer", "empty answer", "unlabelled answer", "equal", "null", "marked", *_TOO_LONG)
 _PASSAGE_CHARACTERS_PER_TOKEN = 32  # A text file's passages are then about eight rows long.
 
 _NOTES = {
     "split": "split, being longer than data.seq_len={seq_len}",
     "truncate": "truncated to data.seq_len={seq_len}",
     "drop": "dropped, being longer than data.seq_len={seq_len}",
+    "long prompt": "dropped, having a prompt that leaves no room for an answer in data.seq_len={seq_len}",
+    "equal when cut": "dropped, having answers that do not differ within data.seq_len={seq_len}",
+    "equal": "dropped, having equal answers",
+    "empty answer": "dropped, having an answer that is empty or null",
+    "unlabelled answer": "dropped, having an answer with no token to train on",
+    "two prompts": "trained on with chats that differ in more than the assistant's messages",
+    "prompt twice": (
+        "trained on with a `prompt` that the answers repeat, so that it is there twice. If they are whole texts, set "
+        "data.ignore_fields=[prompt]"
+    ),
     "empty": "dropped, being empty",
     "no answer": "dropped, having an empty `completion` or `output`",
     "null": "dropped, having null or NaN as their `text`, `prompt` or the like",
@@ -46,6 +58,15 @@ class Labelled(NamedTuple):
     end: Cursor | None
 
 
+class Drafted(NamedTuple):
+    """A record that waits for the tokenizer."""
+
+    drafts: Sequence[Draft | Tokens]
+    values: list[FieldValues]
+    """The objective's fields, for each document to come."""
+    is_plain_text: bool = False
+
+
 class Labeller:
     """For one source."""
 
@@ -56,7 +77,7 @@ class Labeller:
         self._ignored = {name.strip().lower() for name in data.ignore_fields}
         self.hints = ReadingHints(
             lambda names: names_a_record(names, columns),
-            wanted_fields(columns),
+            wanted_fields(columns, schema.records),
             _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len,
         )
 
@@ -64,32 +85,43 @@ class Labeller:
         records = [record for piece in chunk.pieces for record in piece.records]
         counts = Counter({"records": len(records), "title lines": sum(piece.title_lines for piece in chunk.pieces)})
         counts.update(_READERS_NOTE + note for piece in chunk.pieces for note in piece.notes)
-        has_template = self._encoder.template is not None
-        schema, names = self.schema, self.schema.names
-        kept, drafts, fitted = [], [], []
+        kept, fitted = [], []
         unread: Counter[str] = Counter()
         try:
             for record in records:
-                reading = Reading(self._ignored, set(), keeps_all, dict.fromkeys(names))
-                if (example := example_of(record, self._columns, reading, has_template)) is not None:
-                    drafts.append(self._encoder.draft(example, reading.events))
-                    values = field_values(reading.for_objective, schema, reading.events) if names else None
-                    kept.append((record, isinstance(example, Text), values))
+                reading = Reading(self._ignored, set(), keeps_all, dict.fromkeys(self.schema.names))
+                if drafted := self._draft(record, reading):
+                    kept.append((record, drafted))
                 for event in reading.events:
                     (unread if event.startswith(UNREAD) else counts)[event] += 1
-            encodings = self._encoder.tokenize(drafts)
-            for (record, is_plain_text, values), draft, encoding in zip(kept, drafts, encodings, strict=True):  # noqa: B007
-                document = self._encoder.document(draft, encoding)
-                if values:
-                    mask = (draft.attention_mask or [1] * len(draft.input_ids)) if isinstance(draft, Tokens) else None
-                    document = document._replace(fields=lined_up(values, schema, len(document.tokens), mask))
-                fitted.append(self._fit(document, is_plain_text, counts))
+            encodings = iter(self._encoder.tokenize([draft for _, drafted in kept for draft in drafted.drafts]))
+            for record, drafted in kept:  # noqa: B007
+                whole = [self._encoder.document(draft, next(encodings)) for draft in drafted.drafts]
+                fitted.append(self._finish(drafted, whole, counts))
         except DataError as error:
             raise DataError(f"{record.where}: {error}") from error.__cause__
         counts.update(dict(_commonest(unread)))
-        documents = DocumentArrays.of(fitted, schema)
+        documents = DocumentArrays.of(fitted, self.schema)
         counts["labelled"] = documents.labelled_tokens
         return Labelled(documents, counts, chunk.end)
+
+    def _draft(self, record: Record, reading: Reading) -> Drafted | None:
+        if (example := example_of(record, self._columns, reading, self._encoder.template is not None)) is None:
+            return None
+        draft = self._encoder.draft(example, reading.events)
+        values = field_values(reading.for_objective, self.schema, reading.events)
+        return Drafted([draft], [values], isinstance(example, Text))
+
+    def _finish(self, drafted: Drafted, documents: list[Document], counts: Counter[str]) -> list[Document]:
+        """From a document for each draft to those that are trained on."""
+        document = self._with_fields(documents[0], drafted.drafts[0], drafted.values[0])
+        return self._fit(document, drafted.is_plain_text, counts)
+
+    def _with_fields(self, document: Document, draft: Draft | Tokens, values: FieldValues) -> Document:
+        if not values:
+            return document
+        mask = (draft.attention_mask or [1] * len(draft.input_ids)) if isinstance(draft, Tokens) else None
+        return document._replace(fields=lined_up(values, self.schema, len(document.tokens), mask))
 
     def _fit(self, document: Document, is_plain_text: bool, counts: Counter[str]) -> list[Document]:
         seq_len, action, length = self._data.seq_len, self._data.overlong, len(document.tokens)
@@ -165,7 +197,8 @@ def check_something_is_labelled(name: str, counts: Counter[str], seq_len: int) -
         fate = f"{dropped:,} were dropped" if dropped else f"{truncated:,} were truncated before the answer"
         reason = f"of {records:,} records, {fate} to fit data.seq_len={seq_len}. Raise data.seq_len."
     elif left_out := [f"{counts[each]:,} were {_NOTES[each]}" for each in _LEFT_OUT if counts[each]]:
-        reason = f"of {records:,} records, {' and '.join(left_out)}."
+        reason = f"of {records:,} records, {' and '.join(left_out).format(seq_len=seq_len)}."
+        reason += " Raise data.seq_len." * any(counts[each] for each in _TOO_LONG)
     else:
         reason = (
             f"none of {records:,} records has an assistant message, a label other than -100, "

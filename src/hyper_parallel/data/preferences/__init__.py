@@ -1,0 +1,1 @@
+"""Pairs and judged answers: the forms that people write them in, and their documents."""
