@@ -85,7 +85,7 @@ def test_a_killed_build_leaves_no_workers_and_is_finished_by_the_next(tmp_path, 
     def append_then_hang(files, chunk, done):
         after = append(files, chunk, done)
         if after.documents > 70:
-            tokens.sync(files)  # more is on disk than the journal knows of
+            tokens.flush(files)  # more is on disk than the journal knows of
             is_half_done.set()
             time.sleep(60)
         return after
