@@ -10,23 +10,28 @@ from torch import Tensor, nn
 
 from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.core.wrap import Order, wrap
-from hyper_parallel.errors import DataError
+from hyper_parallel.errors import DataError, ObjectiveError
 from hyper_parallel.models.analysis.inputs import ReadInputs, refuse_unread
 from hyper_parallel.models.analysis.probe import Behaviour, probe
 from hyper_parallel.models.balance import balance_loss_state
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.chunks import VocabularyRange
-from hyper_parallel.models.heads.head import Head, HeadOutputs, outputs_of_logits
+from hyper_parallel.models.heads.divergence import Teacher
+from hyper_parallel.models.heads.head import Head, HeadOutputs, is_one_product, outputs_of_logits
+from hyper_parallel.models.heads.values import pooled_before
 from hyper_parallel.models.mixers.attention import attention_kernel
 from hyper_parallel.models.packing import Packing
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import stock_model, value_head
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
 
 STOCK_LOGITS = "stock_logits"
 """A need of the integrations, whose callers read the logits of all positions."""
+
+HEAD_INPUT = "head_input"
+"""A teacher's need. Where the hidden states and the head are not all that make its logits, it gives `logits`."""
 
 _DECIDED_BY_THE_STEP = ("num_items_in_batch", "logits_to_keep")
 _FOR_FLASH_ATTENTION = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -57,6 +62,7 @@ class LanguageModel:
         self._stock, self._platform = stock_model(model), get_platform()
         self._name = type(self._stock).__name__
         self._said: set[str] = set()
+        self.has_value_head = value_head(model) is not None
 
     def probe(self) -> Behaviour:
         """The first call runs the model on a few tokens, so all ranks make it together, once there are weights."""
@@ -64,6 +70,7 @@ class LanguageModel:
             return self.behaviour
         found = self.behaviour = self._known or probe(self._model, self._platform, dist.group.WORLD)
         self.packing = Packing(self._stock, found, self._platform.device, self._warn_once)
+        self._head = None if self.has_value_head else self._head
         if self._head and not found.loss_is_cross_entropy:
             self._warn_once("adds terms of its own to the cross-entropy, so its own loss is used, with full logits.")
         elif self._head and found.transform is None:
@@ -78,6 +85,23 @@ class LanguageModel:
         if self._platform.get_rank() == 0 and (state := balance_loss_state(self._model, found.balance_weight)):
             logger.info("The routers' balance loss is %s.", state)
         return found
+
+    def check_needs(self, needs: Collection[str]) -> None:
+        if "values" in needs and not self.has_value_head:
+            raise ObjectiveError(
+                f"The objective needs values, and {self._name} has no value head. "
+                "Load the model with AutoModelForSequenceClassification and num_labels=1."
+            )
+        for need in (need for need in needs if need != "values" and self.has_value_head):
+            raise ObjectiveError(
+                f"{self._name} has only a value head, and so no {need}. "
+                "Train it with Reward, or load the model with AutoModelForCausalLM."
+            )
+
+    def pooled(self, batch: Batch) -> Batch:
+        """A document's only label moves from its padding tokens, which may be EOS, to where the stock model pools."""
+        pad = getattr(self._stock.config.get_text_config(), "pad_token_id", None)
+        return pooled_before(pad, batch) if self.has_value_head and pad is not None else batch
 
     def check_inputs(self, batch: Batch) -> None:
         refuse_unread(self._model, batch.extras, batch.positions)
@@ -103,22 +127,27 @@ class LanguageModel:
         needs: Collection[str],
         earlier_sums: Tensor | None = None,
         within: nn.Module | None = None,
+        teacher: Teacher | None = None,
     ) -> Forward:
         """`earlier_sums` are of earlier stages' routers. The context covers the module `within`, or the whole model."""
         inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
         has_own_loss = "cross_entropy" in needs and not self._loss_is_cross_entropy(batch)
         with context.entered(within or self._model):
-            if (
+            if self.has_value_head:
+                outputs, own_balance = {"values": run_model(self._model, **inputs).logits[..., -1].float()}, None
+            elif HEAD_INPUT in needs:
+                outputs, own_balance = self._until_head(batch, inputs)
+            elif (
                 self._head
                 and not has_own_loss
                 and not {"logits", STOCK_LOGITS} & {*needs}
                 and self._is_as_probed(batch)
             ):
-                outputs, own_balance = self._through_head(self._head, batch, inputs, needs)
+                outputs, own_balance = self._through_head(self._head, batch, inputs, needs, teacher)
             elif list(needs) == ["cross_entropy"] and self._can_use_own_loss(batch, has_own_loss):
                 outputs, own_balance = self._through_own_loss(batch, inputs)
             else:
-                outputs, own_balance = self._through_logits(batch, inputs, needs)
+                outputs, own_balance = self._through_logits(batch, inputs, needs, teacher)
         if self.behaviour.routers and (sums := self._router_sums(batch, context, earlier_sums)) is not None:
             return Forward(outputs, self.behaviour.routers.loss(sums, self._sum_over_parts))
         return Forward(outputs, None if own_balance is None else own_balance * int(batch.row_members.sum()))
@@ -145,19 +174,33 @@ class LanguageModel:
             inputs["output_router_logits"] = False
         return {key: self._platform.send(each) if isinstance(each, Tensor) else each for key, each in inputs.items()}
 
-    def _through_head(self, head: Head, batch: Batch, inputs: dict[str, Any], needs: Collection[str]) -> Forward:
+    def _through_head(
+        self, head: Head, batch: Batch, inputs: dict[str, Any], needs: Collection[str], teacher: Teacher | None
+    ) -> Forward:
+        layer = self._stock.get_output_embeddings()
+        is_linear = head.vocabulary != VocabularyRange() or is_one_product(layer)
+
+        def outputs_of(hidden: Tensor, targets: Tensor, own_forward: Callable[[Tensor], Tensor]) -> HeadOutputs:
+            if is_linear:
+                return head.linear(hidden, layer.weight, layer.bias, targets, needs, teacher)
+            return head.recomputed(hidden, own_forward, targets, needs, teacher)
+
+        return self._in_place_of_head(outputs_of, batch, inputs)
+
+    def _until_head(self, batch: Batch, inputs: dict[str, Any]) -> Forward:
+        if self.behaviour.transform and self._is_as_probed(batch):
+            return self._in_place_of_head(lambda hidden, *_: {HEAD_INPUT: hidden}, batch, inputs)
+        return self._through_logits(batch, inputs, ("logits",), None)
+
+    def _in_place_of_head(
+        self, outputs_of: Callable[..., HeadOutputs], batch: Batch, inputs: dict[str, Any]
+    ) -> Forward:
+        """`outputs_of` gets the labelled tokens' hidden states, their targets, and the head's own forward."""
         layer, found = self._stock.get_output_embeddings(), list[HeadOutputs]()
-        is_linear = (
-            head.vocabulary != VocabularyRange() or getattr(layer.forward, "__func__", None) is nn.Linear.forward
-        )
         predicting, targets = self._labelled(batch)
 
         def take_over(own_forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-            chosen = hidden.flatten(0, 1).index_select(0, predicting)
-            if is_linear:
-                found.append(head.linear(chosen, layer.weight, layer.bias, targets, needs))
-            else:
-                found.append(head.recomputed(chosen, own_forward, targets, needs))
+            found.append(outputs_of(hidden.flatten(0, 1).index_select(0, predicting), targets, own_forward))
             return hidden.new_zeros(1, 1, self.behaviour.vocabulary_size)
 
         def as_output(_module: nn.Module, _args: Any, output: Any) -> Forward:
@@ -167,9 +210,13 @@ class LanguageModel:
         with wrap(layer, take_over, Order.STEP), self._model.register_forward_hook(as_output, prepend=True):
             return run_model(self._model, **inputs)
 
-    def _through_logits(self, batch: Batch, inputs: dict[str, Any], needs: Collection[str]) -> Forward:
+    def _through_logits(
+        self, batch: Batch, inputs: dict[str, Any], needs: Collection[str], teacher: Teacher | None
+    ) -> Forward:
         output, (predicting, targets) = run_model(self._model, **inputs), self._labelled(batch)
-        outputs = outputs_of_logits(output.logits.flatten(0, 1)[predicting], targets, {*needs} - {STOCK_LOGITS})
+        outputs = outputs_of_logits(
+            output.logits.flatten(0, 1)[predicting], targets, {*needs} - {STOCK_LOGITS}, teacher
+        )
         if STOCK_LOGITS in needs:
             outputs[STOCK_LOGITS] = output.logits
         return Forward(outputs, self._own_balance(output))

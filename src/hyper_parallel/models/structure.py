@@ -57,6 +57,17 @@ def find_towers(model: nn.Module) -> dict[str, nn.Module]:
     return towers
 
 
+def value_head(model: nn.Module) -> nn.Module | None:
+    """A reward model's `score`: the only layer on top of the language model, if that gives one number."""
+    stock = stock_model(model)
+    if stock.get_output_embeddings() is not None or stock.base_model is stock:
+        return None
+    others = (child for child in stock.children() if child is not stock.base_model)
+    sizes = {child: {each.out_features for each in child.modules() if isinstance(each, nn.Linear)} for child in others}
+    heads = [child for child in sizes if sizes[child]]
+    return heads[0] if len(heads) == 1 and 1 in sizes[heads[0]] else None
+
+
 def configs_of(model: nn.Module) -> list[Any]:
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())

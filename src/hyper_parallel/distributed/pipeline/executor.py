@@ -16,6 +16,7 @@ from hyper_parallel.distributed.pipeline.schedule import Action, Kind
 from hyper_parallel.distributed.pipeline.stage import only_stage
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.heads.divergence import Teacher
 from hyper_parallel.models.language_model import Forward, LanguageModel
 
 Roots = list[tuple[Tensor, Tensor]]
@@ -31,6 +32,11 @@ class Passes:
     needs: Collection[str]
     finish: Callable[[int, Forward], Roots]
     """Takes each batch's number and its result, in order, on the ranks that have the head."""
+    teacher_of: Callable[[int], Teacher | None] = lambda _: None
+
+    def through_head(self, number: int, context: ForwardContext, router_sums: Tensor | None = None) -> Roots:
+        batch, teacher = self.batches[number][0], self.teacher_of(number)
+        return self.finish(number, self.language_model.forward(batch, context, self.needs, router_sums, None, teacher))
 
 
 @dataclass
@@ -86,8 +92,7 @@ class Executor:
             context, stage=partial(only_stage, self._cuts, action.stage, self._model, self._blocks, received)
         )
         if action.stage == self._last_stage:
-            forward = asked.language_model.forward(batch, context, asked.needs, router_sums)
-            roots = asked.finish(action.micro_batch, forward)
+            roots = asked.through_head(action.micro_batch, context, router_sums)
             state.outputs, state.output_gradients = [root for root, _ in roots], [gradient for _, gradient in roots]
         else:
             state.outputs = asked.language_model.forward_stage(batch, context, router_sums)

@@ -1,6 +1,7 @@
 """Between a head, which has the labelled tokens of one forward on one rank, and a formula on whole documents."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class DocumentGroup:
     """
 
     def __init__(self, batch: Batch, forwards: int, context_ranks: Sequence[ProcessGroup]) -> None:
-        self._batch, self._context_ranks = batch, context_ranks
+        self.batch, self._context_ranks = batch, context_ranks
         self.forwards_left = self._backwards_left = forwards
         self._outputs: dict[str, Tensor] = {}
         self._gradients: Tensors = {}
@@ -33,14 +34,19 @@ class DocumentGroup:
             if not own.ndim:
                 self._outputs[name] = own + self._outputs.get(name, 0)
                 continue
+            if name == "values":
+                among_own, places = self._own_labelled(part)
+                own = own.flatten()[among_own]
+            else:
+                places = self.labelled_in(part)
             if name not in self._outputs:
-                self._outputs[name] = own.new_zeros(*self._batch.input_ids.shape, *own.shape[1:])
-            self._outputs[name].flatten(0, 1).index_copy_(0, self._labelled_in(part), own)
+                self._outputs[name] = own.new_zeros(*self.batch.input_ids.shape, *own.shape[1:])
+            self._outputs[name].flatten(0, 1).index_copy_(0, places, own)
         self.forwards_left -= 1
         if not self.forwards_left:
             # Sorted, since the order of a set of names differs between processes.
             whole = {name: reduce_over(self._outputs[name], self._context_ranks) for name in sorted(self._outputs)}
-            self._outputs, self._gradients = {}, score(self._batch, whole) or {}
+            self._outputs, self._gradients = {}, score(self.batch, whole) or {}
 
     def take_gradients(self, part: Batch, outputs: Tensors) -> list[Tensor]:
         """Zeros for what the formula has not used, since other ranks wait for this backward's collectives."""
@@ -48,7 +54,10 @@ class DocumentGroup:
         def gradient_of(name: str) -> Tensor:
             if (whole := self._gradients.get(name)) is None:
                 return torch.zeros_like(outputs[name])
-            return whole.flatten(0, 1)[self._labelled_in(part)] if whole.ndim else whole
+            if name == "values":
+                among_own, places = self._own_labelled(part)
+                return torch.zeros_like(outputs[name]).put_(among_own, whole.flatten()[places])
+            return whole.flatten(0, 1)[self.labelled_in(part)] if whole.ndim else whole
 
         gradients = list(map(gradient_of, outputs))
         self._backwards_left -= 1
@@ -56,7 +65,15 @@ class DocumentGroup:
             self._gradients = {}
         return gradients
 
-    def _labelled_in(self, part: Batch) -> Tensor:
-        """Each follows the position that predicts it."""
-        places = None if part is self._batch else part.places
+    def labelled_in(self, part: Batch) -> Tensor:
+        """The places in the group's batch of the tokens that `part` predicts."""
+        places = None if part is self.batch else part.places
         return get_platform().send((part.predicting if places is None else places.flatten()[part.predicting]) + 1)
+
+    def _own_labelled(self, part: Batch) -> tuple[Tensor, Tensor]:
+        """The labelled tokens that `part` itself holds: their indices in it, and their places in the group's batch."""
+        labelled = self.batch.labelled.flatten()
+        is_whole = part is self.batch or part.places is None
+        places = torch.arange(len(labelled), device="cpu") if is_whole else cast(Tensor, part.places).flatten()
+        among_own = (labelled[places] & (places >= 0)).nonzero()[:, 0]
+        return get_platform().send(among_own), get_platform().send(places[among_own])

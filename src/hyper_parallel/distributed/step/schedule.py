@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -15,11 +16,12 @@ from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.expert_parallel.apply import imbalances, no_loads
 from hyper_parallel.distributed.pipeline.executor import Passes, Roots
-from hyper_parallel.distributed.step.group import Score
+from hyper_parallel.distributed.step.group import DocumentGroup, Score
 from hyper_parallel.distributed.step.parts import Cutter, OwnPart
+from hyper_parallel.distributed.step.teacher import TeacherOutputs
 from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
 from hyper_parallel.models.heads.divergence import Divergence
-from hyper_parallel.models.language_model import Forward
+from hyper_parallel.models.language_model import HEAD_INPUT, Forward
 from hyper_parallel.platform import get_platform
 
 
@@ -38,17 +40,20 @@ class MicroBatches:
         divergence: Divergence | None = None,
     ) -> None:
         self._model, self._parallelism, self._needs = model, parallelism_of(model), needs
-        self._behaviour = self._parallelism.language_model.probe()
+        language_model = self._parallelism.language_model
+        self._behaviour = language_model.probe()
         self._strategy, self._meshes = self._parallelism.plan.strategy, self._parallelism.meshes
         if self._strategy.cp > 1 and self._behaviour.has_own_balance_loss:
             raise ConfigError("The routers' balance loss of this model needs whole rows. Use parallel.cp=1.")
         self._expert_loads = no_loads(self._parallelism.experts)
         cutter = Cutter(model, needs, records, is_separable, self._expert_loads)
+        self._teacher = TeacherOutputs(teacher, model, divergence) if teacher is not None and divergence else None
         self._parts: list[OwnPart] = []
         self.given: list[Batch] = []
 
         def prepare() -> dict[str, Any]:
-            self.given += batches
+            language_model.check_needs(needs)
+            self.given += map(language_model.pooled, batches)
             self._parts += [each for batch in self.given for each in cutter.parts_of(batch)]
             return {
                 "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),
@@ -70,6 +75,30 @@ class MicroBatches:
 
     def run(self, score: Score) -> dict[str, Any]:
         """Returns the step's own metrics."""
+        if self._teacher is None and "divergence" in self._needs:
+            raise ObjectiveError("The objective needs divergence, and there is no teacher. Pass one as teacher=.")
+        if self._teacher is None:
+            return self._run(score)
+        self._run_teacher(self._teacher)
+        with self._teacher.head_gathered():
+            return self._run(score)
+
+    def _run_teacher(self, teacher: TeacherOutputs) -> None:
+        """On the documents of each group, which it cuts into forwards in its own way."""
+        parts_of: dict[DocumentGroup, dict[int, OwnPart]] = {}
+        for number, part in enumerate(self._parts):
+            if part.group:
+                parts_of.setdefault(part.group, {})[number] = part
+        parts = {replace(group.batch, places=None, twins=None): own for group, own in parts_of.items()}
+
+        def keep(batch: Batch, outputs: Mapping[str, Tensor]) -> None:
+            for number, part in parts[batch].items():
+                teacher.keep(number, part, outputs)
+
+        with torch.no_grad():
+            MicroBatches(teacher.model, map(teacher.checked, parts), (HEAD_INPUT,)).run(keep)
+
+    def _run(self, score: Score) -> dict[str, Any]:
         platform, balances = get_platform(), list[Tensor]()
         if self._scores_ahead and torch.is_grad_enabled():
             # A group that takes several forwards is scored first, without a graph (gradient caching: Gao et al., 2021).
@@ -93,6 +122,7 @@ class MicroBatches:
     def _run_passes(self, finish: Callable[[int, Forward], Roots]) -> None:
         batches = [(each.batch, each.context) for each in self._parts]
         passes = Passes(self._parallelism.language_model, batches, self._needs, finish)
+        passes = replace(passes, teacher_of=self._teacher.for_forward) if self._teacher else passes
         scheduler = scheduler_of(cast(HSDPModule, self._model))
         with scheduler.multiplying_gradients(self._meshes.sharding.size()):  # the ranks' shares add up
             if self._parallelism.pipeline:
@@ -117,9 +147,9 @@ class MicroBatches:
 
 
 def _one_after_another(model: nn.Module, passes: Passes) -> None:
-    for number, (batch, context) in enumerate(passes.batches):
+    for number, (_, context) in enumerate(passes.batches):
         with _accumulating(cast(HSDPModule, model), is_last=number == len(passes.batches) - 1):
-            roots = passes.finish(number, passes.language_model.forward(batch, context, passes.needs))
+            roots = passes.through_head(number, context)
             if torch.is_grad_enabled():
                 with context.entered(model):
                     torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])

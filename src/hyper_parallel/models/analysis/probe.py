@@ -13,13 +13,14 @@ from torch.nn import functional
 from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
 from hyper_parallel.core.wrap import Order, wrap
+from hyper_parallel.errors import ModelError
 from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance
 from hyper_parallel.models.analysis.routers import find_routers
 from hyper_parallel.models.balance import Routers
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.heads.chunks import LogitTransform
 from hyper_parallel.models.mixers.position_tables import longest_with_short_tables
-from hyper_parallel.models.structure import random_tokens, stock_model
+from hyper_parallel.models.structure import random_tokens, stock_model, value_head
 from hyper_parallel.platform import Platform
 
 _LENGTH = 12
@@ -69,15 +70,17 @@ class Behaviour:
 def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = None) -> Behaviour:
     """All ranks of `group` call this, and get the same answer. Weights, gradients and random state stay as they are."""
     stock = stock_model(model)
-    text_config = stock.config.get_text_config(decoder=True)
+    text_config, has_values = stock.config.get_text_config(decoder=True), value_head(model) is not None
     with torch.inference_mode(False), platform.seeded(0):
         ids = random_tokens(stock, _LENGTH).to(platform.device)
         with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
-            output = run_model(model, input_ids=ids, labels=ids)
+            output = run_model(model, input_ids=ids, **{} if has_values else {"labels": ids})
+            if output.logits.ndim != 3:
+                raise ModelError(f"{type(stock).__name__} has no output for each token. Use a causal language model.")
             has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
             routers = find_routers(model, ids) if has_balance_loss else None
         balance_weight = _balance_weight(stock) if has_balance_loss else 0.0
-        is_cross_entropy, shifts_labels = _explain_loss(output, ids, balance_weight)
+        is_cross_entropy, shifts_labels = (True, True) if has_values else _explain_loss(output, ids, balance_weight)
         with _in_mode(model, training=False), torch.enable_grad():
             packing, transform = PackingCheck(model, ids), _fit_transform(model, ids)
             found = gather_json([packing.is_causal, is_cross_entropy, transform is not None], group)
@@ -94,7 +97,7 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
     by_question = zip(*gather_json(causes, group), strict=True)
     why_not_separated, why_not_in_rows, why_not_by_document, why_not_shared = map(root_cause, by_question)
     return Behaviour(
-        vocabulary_size=output.logits.size(-1),
+        vocabulary_size=text_config.vocab_size if has_values else output.logits.size(-1),
         transform=transform if has_transform else None,
         loss_is_cross_entropy=is_cross_entropy,
         shifts_labels=shifts_labels,
