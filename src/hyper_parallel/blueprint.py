@@ -18,6 +18,7 @@ from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.codegen.running import Bundle, Generated
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.data import load_tokenizer
 from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
 from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, connect_with_hooks
@@ -55,9 +56,9 @@ def resolve_auto(config: RunConfig, platform: Platform, ranks: int | None = None
 
 def plan_for(config: RunConfig, world_size: int) -> Plan:
     """The plan that a run on accelerators would have, from the model's config alone."""
-    objective_for(config.objective)  # it has no say in the plan, but must exist
+    needs = objective_for(config.objective).needs
     planner = ShardingPlanner(config.parallel, world_size, config.memory)
-    model = build_described(config.model, DTYPES.get(config.train.precision, torch.bfloat16))
+    model = build_described(config.model, DTYPES.get(config.train.precision, torch.bfloat16), needs)
     _check(config, model)
     return planner.plan(model)
 
@@ -66,6 +67,16 @@ def is_without_dropout(config: RunConfig, objective: Objective | None = None) ->
     """`objective` is one that the run was given in place of the config's."""
     is_auto = config.objective.disable_dropout == "auto"
     return config.objective.is_without_dropout or (is_auto and isinstance(objective, BuiltIn))
+
+
+def pad_token_for(config: RunConfig, model_config: Any) -> int | None:
+    """A reward model's, by which it finds the end of a text. As in TRL, it is the tokenizer's, or else EOS."""
+    own, tokenizer = model_config.get_text_config(), load_tokenizer(config.model, config.data)
+    is_chosen = "pad_token_id" in config.model.overrides.get("text_config", config.model.overrides)
+    holders = [own] if tokenizer is None or is_chosen else [tokenizer, own]
+    found = (getattr(holder, name, None) for holder in holders for name in ("pad_token_id", "eos_token_id"))
+    ids = (each[0] if isinstance(each, list) and each else each for each in found)
+    return next((each for each in ids if isinstance(each, int) and 0 <= each < own.vocab_size), None)
 
 
 def _check(config: RunConfig, model: nn.Module) -> None:
@@ -96,7 +107,8 @@ class Blueprint:
         is_stand_in, bundle = bundle is not None, bundle or (Bundle(config) if settings.generated else None)
         is_described, model_config = model_config is None, model_config or load_model_config(settings)
         stored_dtype = model_config.dtype or torch.float32
-        stock = build_on_meta(model_config, settings, DTYPES[config.train.precision])
+        needs = (objective or objective_for(config.objective)).needs
+        stock = build_on_meta(model_config, settings, DTYPES[config.train.precision], needs)
         if settings.init == "pretrained":
             source = WeightSource.pretrained(stock, settings.path)
         else:
@@ -105,6 +117,9 @@ class Blueprint:
             source.stored_config = config_to_build(read_model_config(settings.path, settings.trust_remote_code))
         generated = bundle.load(config, stock, is_stand_in) if bundle else None
         model = copy.deepcopy(generated.model if generated else stock)
+        if "values" in needs:  # only now, or the embedding would take it for a row that is not trained
+            pad = pad_token_for(config, stock.config)
+            stock.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id = pad
         if is_without_dropout(config, objective):
             disable_dropout(model)
         if settings.lora:

@@ -242,7 +242,7 @@ MISTAKES = {
     r"Write \('logprobs',\)": lambda: objective_with(needs="logprobs"),
     "and no words": lambda: objective_with(loss=lambda _, outputs, batch, totals: totals["words"]),
     "do not shift": lambda: objective_with(loss=lambda _, out, batch, __: batch.sum_by_document(out.logprobs[:, 1:])),
-    "no value head": lambda: objective_with(needs=("values",)),
+    "LlamaForCausalLM has no value head": lambda: objective_with(needs=("values",)),
     "is no Objective": lambda: Weighted,
 }
 

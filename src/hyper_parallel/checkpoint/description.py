@@ -1,5 +1,6 @@
 """What a checkpoint says of its model, so that it can be exported without the run's config."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -32,7 +33,7 @@ from hyper_parallel.config import LoraSettings
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.building.hub import read_json_object
 from hyper_parallel.models.building.lora import stock_name
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import stock_model, value_head
 
 logger = logging.getLogger(__name__)
 
@@ -95,8 +96,14 @@ class Description:
             if fields := self._generation_fields():
                 stock_model(model).generation_config = GenerationConfig.from_dict(fields)
 
+    @property
+    def _is_reward_model(self) -> bool:
+        return value_head(self.source.stock) is not None
+
     def _generation_fields(self) -> dict[str, Any] | None:
         config = self.source.stock.config
+        if self._is_reward_model:
+            return None
         original = find_model_file(config.name_or_path, GENERATION_CONFIG_NAME)
         stored = read_json_object(Path(original)) if original else None
         if not self.end_token_ids:
@@ -118,8 +125,10 @@ class Description:
         if (fields := self._generation_fields()) is not None:
             (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(fields, indent=2) + "\n")
         if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        if self.lora and source.tensors and (changed := lasting_overrides(source)):
+            self._tokenizer_to_save().save_pretrained(folder)
+        if self.lora and source.tensors and self._is_reward_model:  # the base's has no num_labels or pad_token_id
+            save_config(source, source.dtype, folder / BASE_CONFIG_FOLDER)
+        elif self.lora and source.tensors and (changed := lasting_overrides(source)):
             save_config(source, source.dtype, folder / BASE_CONFIG_FOLDER)
             logger.warning(
                 "model.overrides changes %s, which an adapter cannot record. Load its base with the config in the "
@@ -127,6 +136,15 @@ class Description:
                 ", ".join(changed),
                 BASE_CONFIG_FOLDER,
             )
+
+    def _tokenizer_to_save(self) -> Any:
+        """A reward model's must pad with the token that its config has."""
+        pad = getattr(self.source.stock.config.get_text_config(), "pad_token_id", None)
+        if not self._is_reward_model or pad in (None, self.tokenizer.pad_token_id):
+            return self.tokenizer
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+        return tokenizer
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.checkpoint.snapshot import named_tensors
 from hyper_parallel.config import LoraSettings, ModelConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, ModelError
-from hyper_parallel.models.building.build import build_on_meta, is_text_part, load_model_config
+from hyper_parallel.models.building.build import build_on_meta, is_classifier, is_text_part, load_model_config
 from hyper_parallel.models.building.lora import adapter_keys, add_adapters, stock_name
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,8 @@ def export_checkpoint(
     base = base or record.base
 
     settings = ModelConfig(path=str(checkpoint.folder / CONFIG_FOLDER), trust_remote_code=trust_remote_code)
-    stock = build_on_meta(_model_config(settings), settings, torch.float32)
+    config = _model_config(settings)
+    stock = build_on_meta(config, settings, torch.float32, ("values",) if is_classifier(config) else ())
     if is_text_part(stock):
         logger.warning(
             "The export is of a %s, the language model alone. If the run's model.path has a vision or audio tower, "

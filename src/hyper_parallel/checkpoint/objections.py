@@ -21,7 +21,7 @@ from hyper_parallel.errors import CheckpointError, ConfigError, InputError
 from hyper_parallel.models.building.build import adapter_in_folder, is_text_part
 from hyper_parallel.models.building.hub import model_folder, read_json_object
 from hyper_parallel.models.building.lora import adapted_towers, unmatched_names
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.structure import stock_model, value_head
 
 
 def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
@@ -35,6 +35,8 @@ def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
                 objections.append(ConfigError(f"With {settings.lora.setting('target_modules')}, {towers}"))
             else:
                 warnings.append(towers)
+    if config.output.samples and value_head(model) is not None:
+        raise ConfigError("output.samples has prompts to complete, and a reward model writes no text. Remove them.")
     if partial_export := _partial_export(settings.path, stock_model(model)):
         if config.output.export:
             way_out = (

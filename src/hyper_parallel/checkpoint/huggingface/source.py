@@ -16,7 +16,9 @@ from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors, weight_files
 from hyper_parallel.core.dtensor.layout import Region
 from hyper_parallel.errors import ModelError
+from hyper_parallel.models.building.build import is_classifier
 from hyper_parallel.models.building.hub import model_files
+from hyper_parallel.models.structure import value_head
 from hyper_parallel.models.transformers_private import (
     Conversion,
     find_conversions,
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _COMPARED_ROWS = 4096
 _WEIGHT_FILE = re.compile(r".*\.safetensors|(adapter_model|value_head)\.bin")
+_CAUSAL_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)$")  # it goes without saying that this is left out
 _ONCE_SAVED_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.masked_bias|\.(attn|attention)\.bias)$")
 
 
@@ -58,6 +61,12 @@ class WeightSource:
             self.groups.append(KeyGroup(tuple(converted), stored[first_key].dtype, only_key))
             self.tensors |= converted
             self.unused_keys -= conversion.patterns_by_key.keys()
+        head = set(own.parameters()) if stored and (own := value_head(stock)) is not None else set()
+        self._new = [name for name, param in stock.named_parameters() if param in head and name not in self.tensors]
+        """A reward model's head, where the files are of a causal model. It is drawn from the seed."""
+        if self._new:
+            self.groups += [KeyGroup((name,), self.dtype if self.groups else torch.float32, name) for name in self._new]
+            self.unused_keys = {key for key in self.unused_keys if not _CAUSAL_HEAD.search(key)}
 
     @classmethod
     def pretrained(cls, stock: Any, model_path: str) -> Self:
@@ -117,7 +126,9 @@ class WeightSource:
 
     def _check_complete(self, model_path: str) -> None:
         way_out = "Check model.overrides, or set model.init=random to train from scratch."
-        names = [name for name, _ in self.stock.named_parameters()]
+        if is_classifier(self.stock.config) and value_head(self.stock) is None:
+            way_out = "It is a reward model, without a head over the vocabulary. Set objective.name=reward."
+        names = [name for name, _ in self.stock.named_parameters() if name not in self._new]
         if missing := [name for name in names if name not in self.tensors and not may_be_missing(self.stock, name)]:
             raise ModelError(f"model.path={model_path} lacks {len(missing)} weights, such as {missing[0]}. {way_out}")
         for name, tensor in self.stock.state_dict().items():

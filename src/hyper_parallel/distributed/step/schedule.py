@@ -89,7 +89,7 @@ class MicroBatches:
         for number, part in enumerate(self._parts):
             if part.group:
                 parts_of.setdefault(part.group, {})[number] = part
-        parts = {replace(group.batch, places=None, twins=None): own for group, own in parts_of.items()}
+        parts = {replace(group.batch, places=None): own for group, own in parts_of.items()}
 
         def keep(batch: Batch, outputs: Mapping[str, Tensor]) -> None:
             for number, part in parts[batch].items():

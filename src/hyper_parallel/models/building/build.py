@@ -4,7 +4,7 @@ import copy
 import difflib
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -35,6 +37,7 @@ from hyper_parallel.models.building.hub import (
     snapshot_of,
 )
 from hyper_parallel.models.building.lora import add_adapters
+from hyper_parallel.models.structure import value_head
 from hyper_parallel.models.transformers_private import must_stay_fp32
 
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")  # arguments of the model, not config fields
@@ -95,25 +98,31 @@ def load_model_config(settings: ModelConfig) -> PreTrainedConfig:
         raise ConfigError(f"{settings.setting('overrides')} does not suit {type(config).__name__}: {error}") from None
 
 
-def build_on_meta(config: PreTrainedConfig, settings: ModelConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """The model with the types that `from_pretrained(dtype=dtype)` gives it."""
+def build_on_meta(
+    config: PreTrainedConfig, settings: ModelConfig, dtype: torch.dtype, needs: Collection[str] = ()
+) -> PreTrainedModel:
+    """The model that gives what an objective `needs`, with the types that `from_pretrained(dtype=dtype)` gives it."""
     check_dropout(config, settings.setting("path"))
+    auto_class, to_build = class_and_config(config, settings, needs)
+    failure = (
+        f"{settings.setting('path')} cannot be built as a {'reward' if 'values' in needs else 'causal language'} model"
+    )
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config_to_build(config)),
+            model = auto_class.from_config(
+                to_build,
                 dtype=dtype,
                 trust_remote_code=settings.trust_remote_code,
                 **kernel_choices(settings),
-                **_code_revision(config, settings),
+                **_code_revision(config, settings, auto_class),
             )
     except ImportError as error:
         reason = str(error).strip().splitlines()[0]
-        raise ModelError(f"{settings.setting('path')} cannot be built as a causal language model: {reason}") from None
+        raise ModelError(f"{failure}: {reason}") from None
     except Exception as error:  # the model's own code, on fields that its config class has let through
-        raise unusable(
-            config, f"{settings.setting('path')} cannot be built as a causal language model", error
-        ) from None
+        raise unusable(config, failure, error) from None
+    if "values" in needs and value_head(model) is None:
+        raise ModelError(f"{failure}: {type(model).__name__} has no linear layer that scores each token. Use another.")
     model.name_or_path = model.config.name_or_path = settings.path  # lost if only the text part was built
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and must_stay_fp32(model, name):
@@ -121,9 +130,35 @@ def build_on_meta(config: PreTrainedConfig, settings: ModelConfig, dtype: torch.
     return model.train()
 
 
-def build_described(settings: ModelConfig, dtype: torch.dtype) -> nn.Module:
+def class_and_config(config: PreTrainedConfig, settings: ModelConfig, needs: Collection[str]) -> tuple[Any, Any]:
+    """The auto class of the model that gives what an objective `needs`, and a config of its own to build it from."""
+    to_build = copy.deepcopy(config_to_build(config))
+    if "values" not in needs:
+        return AutoModelForCausalLM, to_build
+    auto_class = AutoModelForSequenceClassification
+    has_own_code = settings.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", {})
+    if not has_own_code and type(to_build) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise ModelError(
+            f"{settings.setting('path')} is a {config.model_type} model, for which transformers has no "
+            "...ForSequenceClassification, so no reward model of it could be loaded. Use another model."
+        )
+    if is_classifier(config) and config.num_labels != 1:
+        raise ModelError(
+            f"{settings.setting('path')} is a classifier with {config.num_labels} labels, and a reward model has one. "
+            "Start from the causal model."
+        )
+    to_build.num_labels = 1
+    return auto_class, to_build
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    """Whether its files are of a `...ForSequenceClassification`."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def build_described(settings: ModelConfig, dtype: torch.dtype, needs: Collection[str] = ()) -> nn.Module:
     """The model that `settings` describe, on the meta device and with its adapters."""
-    model = build_on_meta(load_model_config(settings), settings, dtype)
+    model = build_on_meta(load_model_config(settings), settings, dtype, needs)
     return add_adapters(model, settings.lora) if settings.lora else model
 
 
@@ -138,9 +173,9 @@ def give_fp32_masters(model: nn.Module) -> None:
             param.data = param.data.float()
 
 
-def _code_revision(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, str]:
+def _code_revision(config: PreTrainedConfig, settings: ModelConfig, auto_class: Any) -> dict[str, str]:
     """For a model with code of its own, which transformers would otherwise look up on the Hub."""
-    reference = getattr(config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
+    reference = getattr(config, "auto_map", {}).get(auto_class.__name__)
     if not (reference and settings.trust_remote_code):
         return {}
     snapshot = snapshot_of(reference.rpartition("--")[0] or config.name_or_path)

@@ -21,7 +21,7 @@ from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kern
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
-from hyper_parallel.models.structure import find_towers, stock_model
+from hyper_parallel.models.structure import find_towers, stock_model, value_head
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -53,7 +53,8 @@ _WRAPPER_NAMES = re.compile(rf"^base_model\.model\.|(?<=\.)(base_layer|original_
 def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
     """Freeze `model` and wrap it. The adapters have the type of the layers that they adapt."""
     import_bitsandbytes_without_its_kernel()
-    fields = {"task_type": "CAUSAL_LM", **_checked_extra_fields(settings)}
+    task = "CAUSAL_LM" if value_head(model) is None else "SEQ_CLS"  # for which peft trains and saves the head
+    fields = {"task_type": task, **_checked_extra_fields(settings, task)}
     if settings.target_modules == "all-linear" and "exclude_modules" not in fields:
         fields["exclude_modules"] = _not_adaptable(model) or None
     try:
@@ -278,7 +279,7 @@ def _dora_magnitude(layer: LoraLayer, config: LoraConfig) -> Tensor:
     return magnitude
 
 
-def _checked_extra_fields(settings: LoraSettings) -> dict:
+def _checked_extra_fields(settings: LoraSettings, task: str) -> dict:
     extra = dict(settings.model_extra or {})
     fields = {field.name for field in dataclasses.fields(LoraConfig)}
     for key in extra:
@@ -291,7 +292,7 @@ def _checked_extra_fields(settings: LoraSettings) -> dict:
             raise ConfigError(f"model.lora.{key} is not supported. Of peft's other fields, these are: {supported}.")
         if isinstance(getattr(LoraConfig(), key), bool) and key != "init_lora_weights" and isinstance(extra[key], str):
             raise ConfigError(f"model.lora.{key}={extra[key]} is text. Write true or false, without quotes.")
-    for key, allowed in (("init_lora_weights", (True, False, "gaussian")), ("task_type", ("CAUSAL_LM",))):
+    for key, allowed in (("init_lora_weights", (True, False, "gaussian")), ("task_type", (task,))):
         if extra.get(key, allowed[0]) not in allowed:
             choices = ", ".join(map(str, allowed))
             raise ConfigError(f"model.lora.{key}={extra[key]} is not supported. Use one of {choices}.")
