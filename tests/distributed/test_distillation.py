@@ -13,7 +13,7 @@ from hyper_parallel import Strategy, forward_backward, parallelize
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.distributed.step import teacher as kept
-from hyper_parallel.errors import DataError, ModelError, ObjectiveError
+from hyper_parallel.errors import ConfigError, DataError, ObjectiveError
 from hyper_parallel.models.heads import chunks, divergence
 from hyper_parallel.objectives import Distill
 from hyper_parallel.platform import get_platform
@@ -198,7 +198,7 @@ def test_an_unusable_teacher_is_refused_on_every_rank():
     model = parallel_copy(tiny_model("llama"))
     batches = own_micro_batches(model, [[document(9, 4, 0)]])  # the second rank has none
     for error, message, size in (
-        (ModelError, "Qwen3ForCausalLM has 1000 tokens, and LlamaForCausalLM has 67", 1000),
+        (ConfigError, "Qwen3ForCausalLM has a vocabulary of 1,000 tokens", 1000),
         (DataError, "outside the 20 tokens of the teacher", 20),
     ):
         teacher = parallel_copy(wider(vocab_size=size).requires_grad_(False))

@@ -9,19 +9,16 @@ from torch import Tensor, nn
 
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.fully_shard.module import HSDPModule
-from hyper_parallel.distributed.apply import parallelism_of
+from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.step.parts import OwnPart
 from hyper_parallel.distributed.tensor_parallel.apply import vocabulary_range
-from hyper_parallel.errors import ConfigError, DataError, ModelError
+from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.models.heads.chunks import LogitTransform, cast_alike, logits_of
 from hyper_parallel.models.heads.divergence import Divergence, Teacher, finite
 from hyper_parallel.models.heads.head import is_one_product
 from hyper_parallel.models.language_model import HEAD_INPUT
-from hyper_parallel.models.structure import stock_model
 from hyper_parallel.platform import get_platform
 
-_MOST_PADDING = 512
-"""Entries by which two heads for one tokenizer may differ. The divergence is over those that both have."""
 _BYTES_ON_DEVICE = 2**28
 
 
@@ -33,25 +30,11 @@ class TeacherOutputs:
 
     def __init__(self, teacher: nn.Module, model: nn.Module, divergence: Divergence) -> None:
         self.model, self._divergence, self._parallelism = teacher, divergence, parallelism_of(teacher)
-        own, (self._name, own_name) = (
-            parallelism_of(model),
-            (type(stock_model(each)).__name__ for each in (teacher, model)),
-        )
-        if teacher is model:
-            raise ConfigError("The teacher is the model itself, so there is nothing to learn. Pass another.")
+        plan, meshes = self._parallelism.plan, self._parallelism.meshes
+        self._name, self._is_split = plan.architecture, vocabulary_range(plan, meshes) is not None
+        self._size, self._own_size = (probe_on_ranks(each).vocabulary_size for each in (teacher, model))
         if self._parallelism.language_model.has_value_head:
             raise ModelError(f"The teacher {self._name} is a reward model, and predicts no tokens. Use a causal one.")
-        self._size, size = (each.language_model.probe().vocabulary_size for each in (self._parallelism, own))
-        if abs(self._size - size) > _MOST_PADDING:
-            raise ModelError(
-                f"The teacher {self._name} has {self._size} tokens, and {own_name} has {size}. "
-                "Use a teacher with the same vocabulary."
-            )
-        self._has_all_tokens, self._split = (
-            self._size >= size,
-            bool(vocabulary_range(self._parallelism.plan, own.meshes)),
-        )
-        self._is_as_large = self._size == size
         self._kept: dict[int, tuple[str, Tensor]] = {}
         self._bytes = 0
 
@@ -90,8 +73,8 @@ class TeacherOutputs:
         name, kept = self._kept.get(number) or ("logits", torch.empty(0, self._size, device=platform.device))
         kept = kept.to(platform.device, non_blocking=True)
         if name == HEAD_INPUT and transform:
-            return Teacher(self._divergence, self._through_head(kept), transform, self._has_all_tokens)
-        return Teacher(self._divergence, partial(_cut, kept), LogitTransform(), self._has_all_tokens)
+            return Teacher(self._divergence, self._through_head(kept), transform, self._size >= self._own_size)
+        return Teacher(self._divergence, partial(_cut, kept), LogitTransform(), self._size >= self._own_size)
 
     def _through_head(self, hidden: Tensor) -> Callable[[slice, slice], Tensor]:
         layer = self._parallelism.plan.anatomy.head_in(self.model)
@@ -100,13 +83,13 @@ class TeacherOutputs:
             """If it is split, it all-gathers the chunk's logits."""
             return finite(layer.forward(hidden[None, tokens].to(next(layer.parameters()).dtype))[0, :, columns])
 
-        if not (self._is_as_large if self._split else is_one_product(layer)):
+        if not (self._size == self._own_size if self._is_split else is_one_product(layer)):
             return by_layer
 
         def by_product(tokens: slice, columns: slice) -> Tensor:
-            if self._split and columns == slice(0, self._size):  # the model's own head is not split
+            if self._is_split and columns == slice(0, self._size):  # the model's own head is not split
                 return by_layer(tokens, columns)
-            own = slice(None) if self._split else columns
+            own = slice(None) if self._is_split else columns
             logits = logits_of(inputs[tokens], weight[own], None if bias is None else bias[own])
             return logits if bias is None else finite(logits)
 
