@@ -3,7 +3,7 @@
 from typing import Any
 
 from hyper_parallel.blueprint import Blueprint
-from hyper_parallel.config import DataConfig, ModelConfig, RunConfig
+from hyper_parallel.config import DataConfig, RunConfig
 from hyper_parallel.data import load_tokenizer
 from hyper_parallel.distributed.step.frozen import MOST_PADDING
 from hyper_parallel.errors import ConfigError
@@ -18,7 +18,7 @@ from hyper_parallel.frozen_settings import (
 )
 from hyper_parallel.models.building.build import adapter_in_folder, load_model_config
 
-__all__ = ["FrozenNeeds", "frozen_blueprint", "frozen_needs"]
+__all__ = ["FrozenNeeds", "check_vocabulary", "frozen_blueprint", "frozen_needs"]
 
 
 def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None) -> Blueprint:
@@ -35,19 +35,19 @@ def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None) -> 
             raise objection
         own_config = model_config or load_model_config(settings)
         if model_config is None and path != STARTING_MODEL:
-            _check_vocabulary(config, settings, own_config)
+            check_vocabulary(config, path)
         blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config)
     blueprint.model.requires_grad_(False).eval()
     return blueprint
 
 
-def _check_vocabulary(config: RunConfig, frozen: ModelConfig, frozen_model_config: Any) -> None:
+def check_vocabulary(config: RunConfig, path: str) -> None:
     """Heads may differ by entries that no token has, but only two tokenizers can show that."""
-    configs = load_model_config(config.model), frozen_model_config
-    own_size, size = (each.get_text_config(decoder=True).vocab_size for each in configs)
-    tokenizers = [load_tokenizer(each, DataConfig()) for each in (config.model, frozen)]
+    models = config.model, frozen_model_settings(config, path)
+    own_size, size = (load_model_config(each).get_text_config(decoder=True).vocab_size for each in models)
+    tokenizers = [load_tokenizer(each, DataConfig()) for each in models]
     ours, theirs = (None if each is None else each.get_vocab() for each in tokenizers)
-    problem = f"{frozen_setting(config, frozen.path)} has another vocabulary than {config.model.path}"
+    problem = f"{frozen_setting(config, path)} has another vocabulary than {config.model.path}"
     way_out = "Use a model with the same tokenizer."
     if ours and theirs and ours != theirs:
         token, _ = min(ours.items() ^ theirs.items(), key=lambda item: item[::-1])

@@ -18,12 +18,20 @@ _NAME_KEY = re.compile(
 _MAX_KEY_PARTS = 32
 
 
-def load_config(path: str | Path | RunConfig | None, overrides: Sequence[str] = ()) -> RunConfig:
-    """The config in the YAML file `path`, if any, or a given one, with each `section.key=value` applied in turn."""
+def load_config(
+    path: str | Path | RunConfig | None, overrides: Sequence[str] = (), *, objective_name: str = "sft"
+) -> RunConfig:
+    """The config in the YAML file `path`, if any, or a given one, with each `section.key=value` applied in turn.
+
+    `objective_name` takes the place of the default `objective.name`.
+    """
     if isinstance(path, RunConfig):
-        config, path = _overridden(path.model_dump(mode="json"), overrides) if overrides else path, None
+        is_changed = overrides or objective_name != "sft"
+        config = _overridden(path.model_dump(mode="json"), overrides, objective_name) if is_changed else path
+        path = None
     else:
-        config = _overridden({"model": None} | ({} if path is None else _read_file(Path(expand_home(path)))), overrides)
+        values = {"model": None} | ({} if path is None else _read_file(Path(expand_home(path))))
+        config = _overridden(values, overrides, objective_name)
     if config.output.dir != "auto":
         return config
     return config.with_values({"output.dir": f"runs/{'run' if path is None else Path(path).stem}"})
@@ -41,9 +49,12 @@ def _read_file(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> RunConfig:
+def _overridden(values: dict[str, Any], overrides: Sequence[str], objective_name: str) -> RunConfig:
     for override in overrides:
         _apply_override(values, override)
+    section = {} if values.get("objective") is None else values["objective"]
+    if isinstance(section, dict) and section.get("name", "sft") == "sft":
+        values["objective"] = section | {"name": objective_name}
     return RunConfig(**values)
 
 

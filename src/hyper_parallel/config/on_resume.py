@@ -28,9 +28,10 @@ RULES: dict[str, dict[OnResume, str]] = {
     },
     "data.<source>.": {FIXED: "weight", BY_CONTENT: "path name split revision columns"},
     "objective.": {
-        FIXED: "name beta reference teacher disable_dropout loss_type loss_weights label_smoothing discopop_tau "
+        FIXED: "name beta disable_dropout loss_type loss_weights label_smoothing discopop_tau "
         "simpo_gamma cpo_alpha desirable_weight undesirable_weight center_rewards_coefficient temperature "
         "cross_entropy_weight",
+        BY_CONTENT: "reference teacher",
         FREE: "precompute_ref_log_probs",
     },
     "parallel.": {

@@ -69,7 +69,9 @@ class TrainConfig(Section):
         description="A metric of the evaluations, such as `eval_loss`. Its best checkpoint is kept, and exported.",
     )
     greater_is_better: bool | None = Field(
-        default=None, description="Of `best`. If unset, true unless it ends in `loss`, `perplexity` or `cross_entropy`."
+        default=None,
+        description="Of `best`. If unset, true unless it ends in `loss`, `perplexity` or `cross_entropy`, "
+        "or is a teacher's `divergence`.",
     )
     patience: PositiveInt | None = Field(
         default=None, description="Evaluations in a row without a better `best`, after which the run finishes."

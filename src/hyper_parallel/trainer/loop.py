@@ -53,6 +53,7 @@ class TrainingLoop:
         self._tokens_seen, self._non_finite_steps = start.state.tokens_seen, start.state.non_finite_steps
         self._sample: MicroBatches | None = None
         self._is_end_checked = False
+        self._frozen = prepared.frozen.in_memory
         self._optimizers = build_optimizers(model, config.optimizer)
         if start.checkpoint:
             for optimizer in self._optimizers:
@@ -73,7 +74,9 @@ class TrainingLoop:
             self.model.train()
         batch = self.batches.take(is_last=self.step + 1 == self.total_steps)
         lr, clip_norm = learning_rate(self._config.optimizer, self.step, self.total_steps), self._config.train.clip_norm
-        metrics = take_step(self.model, self._optimizers, batch.micro_batches, lr, clip_norm, self.prepared.objective)
+        metrics = take_step(
+            self.model, self._optimizers, batch.micro_batches, lr, clip_norm, self.prepared.objective, **self._frozen
+        )
         self.step += 1
         self._check_gradients(metrics["grad_norm"])
         if metrics["labelled_tokens"] and (self._sample is None or not self._non_finite_steps):
@@ -118,7 +121,8 @@ class TrainingLoop:
 
     def check_weights(self) -> None:
         """When no step follows to show whether they are good. It runs rows that have been trained on."""
-        if self._sample is not None and not is_finite_on(self.model, self._sample, self.prepared.objective):
+        objective = self.prepared.objective
+        if self._sample is not None and not is_finite_on(self.model, self._sample, objective, **self._frozen):
             raise NotFiniteError(f"After the last step, the loss or its gradients are not finite. {_WAY_OUT}")
         self._is_end_checked = True
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from inspect import getmembers_static
 from typing import Any
 
 import torch.distributed as dist
@@ -20,12 +19,14 @@ from hyper_parallel.data import Row, collate, frozen_end_token_warning, load_tok
 from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.frozen_settings import frozen_needs
 from hyper_parallel.launch.hangs import name_ranks
 from hyper_parallel.launch.rendezvous import launch_time
-from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
-from hyper_parallel.objectives.base import check_declarations, data_needs
+from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
+from hyper_parallel.trainer.frozen import FrozenModels
+from hyper_parallel.trainer.objective import named_objective
 from hyper_parallel.trainer.out_of_memory import Expectation
 from hyper_parallel.trainer.prefetch import MicroBatches
 from hyper_parallel.trainer.state.folder import RunFolder
@@ -40,7 +41,8 @@ class Preparation:
 
     def __init__(self, expectation: Expectation, dataset: Any) -> None:
         given, self._expectation = expectation.config, expectation
-        self.objective, self.objective_name = _named_objective(given, expectation.objective)
+        self.objective, self.objective_name = named_objective(given, expectation.objective)
+        frozen_needs(given, self.objective)  # for its refusals, before anything takes time
         self.launch_time = on_first_rank_outside_timeout(launch_time)
         self._is_batch_auto = given.train.global_batch == "auto"
         config = resolve_auto(given, get_platform())
@@ -54,6 +56,7 @@ class Preparation:
         self.blueprint, self.tokenizer = outside_timeout(
             lambda: (Blueprint.of(config, objective=self.objective), load_tokenizer(config.model, config.data))
         )
+        self.frozen = FrozenModels(config, self.objective)
         self.data = prepare_on_ranks(
             config.data,
             self.tokenizer,
@@ -63,6 +66,7 @@ class Preparation:
             **data_needs(self.objective),
         )
         self.blueprint.check_length(self.data.longest_row)
+        self.frozen.check_length(self.data.longest_row)
         if warning := frozen_end_token_warning(self.blueprint.model, self.tokenizer, self.data.end_token_ids):
             logger.warning("%s", warning)
         export_dtype = DTYPES.get(config.output.export_dtype)
@@ -91,6 +95,11 @@ class Preparation:
         start = StartFinder(config, self.folder, self.data.description, self._is_batch_auto).find(self.launch_time)
         if start:
             self._expectation.config = self.config.with_values({"train.global_batch": start.global_batch})
+            if self.objective.scores_mismatched and start.global_batch == 1 and not config.data.packing:
+                raise ConfigError(
+                    f"{type(self.objective).__name__} pairs each prompt with another answer of its step, and a step "
+                    "has one record. Set train.global_batch to 2 or more."
+                )
         return start
 
     def build_model(self, checkpoint: Checkpoint | None, will_train: bool = True) -> nn.Module:
@@ -116,6 +125,7 @@ class Preparation:
             f"on {plan.world_size} x {get_platform().device_type} ({plan.summary})."
         )
         logger.info(f"Data: {self.data.summary} Steps: {total_steps:,}, of {train.global_batch} rows.")
+        self.frozen.describe()
         for note in self.data.notes:
             logger.info("%s", note)
         if start.checkpoint:
@@ -143,20 +153,3 @@ class Preparation:
                     f"{name_ranks(blind)} cannot see {output.setting('dir')}, and every rank writes its part of a "
                     "checkpoint. Choose a folder that all hosts share, or train without: output.save_minutes=null."
                 )
-
-
-def _named_objective(config: RunConfig, given: Objective | None) -> tuple[Objective, str]:
-    """The name is what a resume compares."""
-    if given is not None and not config.objective.is_default("name"):
-        raise ConfigError(f"The run was given an objective, but has {config.objective.setting('name')} too. Drop one.")
-    objective = objective_for(config.objective) if given is None else given
-    check_declarations(objective)
-    if type(objective) is CrossEntropy or (given is None and config.objective.is_built_in):
-        return objective, config.objective.name
-    own = [(key, value) for key, value in getmembers_static(objective) if key[0] != "_" and not hasattr(Objective, key)]
-    plain = ", ".join(f"{key}={value!r}" for key, value in own if _is_plain(value))
-    return objective, f"{config.objective.name if given is None else type(given).__qualname__}({plain})"
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)

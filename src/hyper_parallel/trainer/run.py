@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel.checkpoint.saved import open_checkpoint
-from hyper_parallel.config import RunConfig, load_config
+from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.errors import CheckpointError, ConfigError, HyperParallelError, RunError
 from hyper_parallel.host import tune_cpu_rank
@@ -29,8 +29,10 @@ from hyper_parallel.trainer.callbacks.samples import Samples
 from hyper_parallel.trainer.callbacks.saving import Saving
 from hyper_parallel.trainer.exporting import export_if_missing, hand_over
 from hyper_parallel.trainer.loop import NotFiniteError, TrainingLoop
+from hyper_parallel.trainer.objective import config_for
 from hyper_parallel.trainer.out_of_memory import Expectation, explaining_out_of_memory
 from hyper_parallel.trainer.preparation import Preparation
+from hyper_parallel.trainer.reference_cache import ReferenceCache
 from hyper_parallel.trainer.state.resume import Start
 from hyper_parallel.trainer.step import Metrics
 from hyper_parallel.verify.preflight import check_before_training
@@ -47,7 +49,7 @@ class Run:
     Args:
         config: A config, or the path of one.
         overrides: Such as `optimizer.lr=1e-5`.
-        objective: In place of `objective.name`.
+        objective: In place of `objective.name` and its formula's keys.
         data: A `datasets` Dataset, in place of `data.train`.
         callbacks: They are called after those of `train.callbacks`.
     """
@@ -60,7 +62,7 @@ class Run:
         data: Any = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        config = load_config(config, overrides)
+        config = config_for(objective, config, overrides)
         get_platform().join_world(config.parallel.timeout_s)
         if not logger.hasHandlers():
             show_messages(dist.get_rank())
@@ -151,8 +153,11 @@ class Run:
     def _assemble(self, start: Start) -> None:
         prepared, hooks = self._prepared, self._hooks
         hooks.load_states(start.state.callbacks)
+        cache = ReferenceCache(prepared, start)
+        cache.fill_before_policy()
         self._model = self._build(start)
         check_before_training(self.config, self._model, prepared.objective)
+        cache.fill_beside(self._model)
         loop = self._loop = TrainingLoop(prepared, self._model, start)
         prepared.describe(self._model, start, loop.total_steps)
         self._evaluation, self._saving = Evaluation(loop, hooks), Saving(loop, hooks)

@@ -31,13 +31,15 @@ def take_step(
     lr: float,
     clip_norm: float,
     objective: Objective | None = None,
+    **frozen: Any,
 ) -> Metrics:
     """The update is left out if `grad_norm`, which is the same on every rank, is not finite.
 
     The host waits for the device once, for the metrics. It goes on to the next step while the update runs.
+    `frozen` are the `reference` and the `teacher` of `forward_backward`.
     """
     metrics: Metrics = {}
-    loss = forward_backward(model, micro_batches, metrics, objective=objective)
+    loss = forward_backward(model, micro_batches, metrics, objective=objective, **frozen)
     refuse_run_metrics(metrics)
     parameters = list(model.parameters())
     metrics = _on_host({"loss": loss, "grad_norm": clip_grad_norm_(parameters, math.inf), **metrics})
@@ -50,11 +52,13 @@ def take_step(
     return metrics
 
 
-def is_finite_on(model: nn.Module, micro_batches: Iterable[Mapping[str, Any]], objective: Objective) -> bool:
+def is_finite_on(
+    model: nn.Module, micro_batches: Iterable[Mapping[str, Any]], objective: Objective, **frozen: Any
+) -> bool:
     """Whether the loss and its gradients are. The loss alone may be finite with weights of 1e30."""
     parameters = list(model.parameters())
     with get_platform().seeded(0):
-        loss = forward_backward(model, micro_batches, objective=objective)
+        loss = forward_backward(model, micro_batches, objective=objective, **frozen)
     metrics = _on_host({"loss": loss, "grad_norm": clip_grad_norm_(parameters, math.inf)})
     for param in parameters:
         param.grad = None

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hyper_parallel.config import TrainConfig
+from hyper_parallel.config.objective import FORMULA_KEYS
 from hyper_parallel.core.communication.agreement import broadcast_json, on_first_rank
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.trainer.callbacks.base import LockstepCallback
@@ -30,12 +31,15 @@ class Best(LockstepCallback):
         self._is_named_by_evaluation = not hooks.has_users("on_step")
         self._is_greater_better = self._train.greater_is_better
         if self._train.best and self._is_greater_better is None:
-            self._is_greater_better = not self._train.best.partition("/")[0].endswith(_LOSSES)
+            losses = (*_LOSSES, *{"divergence"} & set(loop.prepared.objective.needs))
+            self._is_greater_better = not self._train.best.partition("/")[0].endswith(losses)
             if self._is_greater_better:
                 logger.info("The highest %s is the best. If not, set train.greater_is_better=false.", self._train.best)
         sizes = [(rows.tokens, rows.labelled_tokens) for rows in loop.prepared.data.evaluation.values()]
         extreme = "highest" if self._is_greater_better else "lowest"
-        self._measured_on = f"{extreme} {self._train.best} of {loop.prepared.objective_name} on {sizes}"
+        objective, name = loop.prepared.objective, loop.prepared.objective_name
+        formula = "".join(f" {key}={getattr(objective, key)}" for key in FORMULA_KEYS.get(name, ()))
+        self._measured_on = f"{extreme} {self._train.best} of {name}{formula} on {sizes}"
 
     def on_start(self, run: Any) -> None:
         start, series = self._loop.start, self._loop.prepared.folder.checkpoints

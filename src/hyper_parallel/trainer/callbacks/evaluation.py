@@ -19,6 +19,7 @@ from hyper_parallel.objectives.base import Totals
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.callbacks.base import LockstepCallback
 from hyper_parallel.trainer.callbacks.hooks import Hooks
+from hyper_parallel.trainer.callbacks.progress import preferences
 from hyper_parallel.trainer.loop import TrainingLoop
 from hyper_parallel.trainer.prefetch import MicroBatches
 from hyper_parallel.trainer.preparation import Preparation
@@ -27,6 +28,7 @@ from hyper_parallel.trainer.step import Metrics, refuse_run_metrics
 logger = logging.getLogger(__name__)
 
 _MICRO_BATCHES_AT_ONCE = 16  # on each rank
+_ROWS_MISMATCHED_TOGETHER = 1024  # on any layout
 
 
 class Evaluation(LockstepCallback):
@@ -37,7 +39,7 @@ class Evaluation(LockstepCallback):
         metrics: Metrics = {"step": 0}
         self.on_step(run, metrics)
         if "eval_loss" in metrics:
-            logger.info("Held-out loss before training: %.4f", metrics["eval_loss"])
+            logger.info("Held-out loss before training: %.4f%s", metrics["eval_loss"], preferences(metrics, "eval_"))
         self._loop.check_held_out(metrics)
 
     def on_step(self, run: Any, metrics: Metrics) -> None:
@@ -50,18 +52,23 @@ class Evaluation(LockstepCallback):
 def held_out_metrics(prepared: Preparation, model: nn.Module) -> Metrics:
     """Call on every rank. They are what one step on all held-out rows would give, and with several sources on each."""
     sets, objective = prepared.data.evaluation, prepared.objective
+    frozen: dict[str, Any] = prepared.frozen.in_memory
+    at_once = _MICRO_BATCHES_AT_ONCE * prepared.config.train.micro_batch * plan_of(model).data_ranks
+    counted_at_once = _ROWS_MISMATCHED_TOGETHER if objective.scores_mismatched else at_once
     totals, overall = {name: Counter[str]() for name in sets}, Counter[str]()
     sums = defaultdict[str, float](float)
     with evaluating(model):
         for name, rows in sets.items():
-            for micro_batches in _portions(prepared, model, rows):
-                totals[name].update(totals_of(model, micro_batches, objective))
+            for micro_batches in _portions(prepared, model, rows, counted_at_once):
+                totals[name].update(totals_of(model, micro_batches, objective, reference=frozen.get("reference")))
             overall.update(totals[name])
         for name, rows in sets.items():
             scoring = _also_by_source(objective, name, dict(totals[name])) if len(sets) > 1 else objective
-            for micro_batches in _portions(prepared, model, rows):
+            for micro_batches in _portions(prepared, model, rows, at_once):
                 metrics: Metrics = {}
-                loss = forward_backward(model, micro_batches, metrics, objective=scoring, totals=dict(overall))
+                loss = forward_backward(
+                    model, micro_batches, metrics, objective=scoring, totals=dict(overall), **frozen
+                )
                 refuse_run_metrics(metrics)
                 shares = {"loss": loss} | {key: each for key, each in metrics.items() if key not in STEP_METRICS}
                 for key, share in shares.items():
@@ -81,10 +88,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-def _portions(prepared: Preparation, model: nn.Module, rows: Rows) -> Iterator[MicroBatches]:
-    """This rank's share, a few micro-batches at a time."""
+def _portions(prepared: Preparation, model: nn.Module, rows: Rows, at_once: int) -> Iterator[MicroBatches]:
+    """This rank's share of each `at_once` rows."""
     plan = plan_of(model)
-    at_once = _MICRO_BATCHES_AT_ONCE * prepared.config.train.micro_batch * plan.data_ranks
     for start in range(0, len(rows), at_once):
         own = range(len(rows))[start:][:at_once][plan.data_rank(get_platform().get_rank()) :: plan.data_ranks]
         yield prepared.micro_batches([rows[number] for number in own])
@@ -97,6 +103,9 @@ def _also_by_source(objective: Objective, source: str, own_totals: Totals) -> Ob
         needs, is_separable = objective.needs, objective.is_separable
         token_fields, document_fields = objective.token_fields, objective.document_fields
         records, scores_mismatched = objective.records, objective.scores_mismatched
+
+        def __getattr__(self, name: str) -> Any:  # such as a divergence's `beta`
+            return getattr(objective, name)
 
         def relabel(self, batch: Batch) -> Batch:
             return objective.relabel(batch)

@@ -12,6 +12,13 @@ from hyper_parallel.launch.messages import say
 from hyper_parallel.trainer.step import Metrics
 
 _SECONDS_BETWEEN_LINES = 5
+_SHOWN = {"rewards/accuracies": "accuracy", "accuracy": "accuracy", "rewards/margins": "margin", "margin": "margin"}
+
+
+def preferences(metrics: Metrics, prefix: str = "") -> str:
+    """What follows the loss on a line, if the objective compares answers."""
+    found = ((word, metrics.get(prefix + name)) for name, word in _SHOWN.items())
+    return "".join(f"  {word} {value:.3f}" for word, value in found if isinstance(value, float))
 
 
 @contextmanager
@@ -22,13 +29,14 @@ def progress(steps_done: int, total_steps: int) -> Iterator[Callable[[Metrics], 
         left = (time.monotonic() - started) / (metrics["step"] - steps_done) * (total_steps - metrics["step"])
         loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
         return (
-            f"step {metrics['step']}/{total_steps}  loss {loss}  "
+            f"step {metrics['step']}/{total_steps}  loss {loss}{preferences(metrics)}  "
             f"{metrics['tokens_per_s']:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         )
 
     def announce_evaluation(metrics: Metrics) -> None:
         if "eval_loss" in metrics:
-            say(f"Held-out loss after step {metrics['step']}: {metrics['eval_loss']:.4f}", sys.stdout)
+            line = f"Held-out loss after step {metrics['step']}: {metrics['eval_loss']:.4f}"
+            say(line + preferences(metrics, "eval_"), sys.stdout)
 
     if sys.stdout.isatty():
         with Progress(BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)) as bar:

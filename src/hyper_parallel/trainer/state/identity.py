@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from hyper_parallel.checkpoint.description import config_fingerprint, weights_fingerprint
 from hyper_parallel.config import RunConfig
 from hyper_parallel.config.on_resume import FixedKey, fixed_keys
+from hyper_parallel.frozen_settings import STARTING_MODEL
 from hyper_parallel.models.building.build import kernel_choices
 
 BATCH = "train.global_batch"
@@ -30,6 +31,8 @@ class Identity(BaseModel):
         }
         if config.train.steps:
             values["train.epochs"] = None
+        for role, path in (("reference", config.objective.reference), ("teacher", config.objective.teacher)):
+            values[f"objective.{role}"] = _content_of(path) if path and path != STARTING_MODEL else None
         of_model = {key: value for key, value in values.items() if key.startswith(model.prefix)}
         return cls(
             model_path=model.path,
@@ -79,6 +82,10 @@ class Identity(BaseModel):
     def changes(self, earlier: "Identity") -> list[str]:
         found = [*self.model_changes(earlier), *_changes(earlier.schedule, self.schedule), *self.data_changes(earlier)]
         return list(dict.fromkeys(found))
+
+
+def _content_of(path: str) -> str:
+    return f"a model with config.json {config_fingerprint(path)} and weights {weights_fingerprint(path)}"
 
 
 def _fixed_keys(config: RunConfig) -> Iterator[FixedKey]:
