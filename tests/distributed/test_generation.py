@@ -1,10 +1,14 @@
 """Calling a parallel model, and `generate`, against the stock model."""
 
+from itertools import count
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from hyper_parallel import plan_of
 from hyper_parallel.errors import ConfigError, DataError
@@ -198,6 +202,20 @@ def test_generators_that_agreed_still_do_and_others_stay_apart(same_seed):
     both = [None, None]
     dist.all_gather_object(both, torch.rand(()).item())
     assert (both[0] == both[1]) == same_seed
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("axis", ["pp", "tp"])
+def test_ranks_stop_together_at_max_time_though_their_clocks_differ(axis):
+    stock, ids = deep("llama").eval(), prompts()["input_ids"][1:]
+    model, options = parallel_copy(stock, **{axis: 2}), {"min_new_tokens": 8, "max_new_tokens": 8}
+    expected = stock.generate(ids, **options)[:, : ids.size(1) + 3]
+    clock = SimpleNamespace(time=count(step=1 + dist.get_rank()).__next__)  # rank 1's passes 5 at its third token
+    with mock.patch("transformers.generation.stopping_criteria.time", clock):
+        assert model.generate(ids, max_time=5, **options).equal(expected)
+        assert model.generate(ids, GenerationConfig(max_time=5, **options)).equal(expected)
+        model.generation_config.max_time = 5
+        assert model.generate(ids, **options).equal(expected)
 
 
 @on_ranks(2)

@@ -183,3 +183,12 @@ def test_a_stage_says_that_it_is_not_the_whole_model():
         model.state_dict()
         model.state_dict()
     assert ["only this rank's stages" in message for message in heard] == [True]
+
+
+@on_ranks(2)
+def test_a_stage_refuses_to_merge_its_adapters():
+    stock = get_peft_model(tiny_model("llama"), LoraConfig(r=2, target_modules=["q_proj"]))
+    model = parallelize(stock, Strategy(pp=2))
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(ConfigError, match="merge them in one process"):
+            merge()

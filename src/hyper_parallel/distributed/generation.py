@@ -1,4 +1,4 @@
-"""`generate` on a parallel model: the ranks that share a prompt pick the same tokens."""
+"""`generate` on a parallel model: the ranks that share a prompt pick the same tokens, and stop together."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,11 @@ from functools import wraps
 from typing import Any, cast
 
 import torch
-from torch import nn
-from torch.distributed import ProcessGroup
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup, ReduceOp
+from transformers import MaxTimeCriteria, StoppingCriteriaList
 
-from hyper_parallel.core.communication.collectives import broadcast_over, groups_of
+from hyper_parallel.core.communication.collectives import broadcast_over, groups_of, reduce_over
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError
@@ -29,6 +30,9 @@ def agree_in_generate(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
 
     @wraps(generate)
     def agreeing(*args: Any, **kwargs: Any) -> Any:
+        if (max_time := _max_time(model, *args, **kwargs)) is not None:
+            criteria = [*(kwargs.get("stopping_criteria") or ()), _SharedDeadline(max_time, groups)]
+            kwargs |= {"max_time": None, "stopping_criteria": StoppingCriteriaList(criteria)}
         with _drawing_alike(groups):
             return run(*args, **kwargs)
 
@@ -60,6 +64,26 @@ class _PipelinedGenerate:
                 logger.warning("A pipeline cannot divide %s, so generate runs without a cache, slowly.", error.what)
             return False
         return True
+
+
+class _SharedDeadline(MaxTimeCriteria):
+    """Clocks differ, and a rank that went on alone would wait for the others for ever."""
+
+    def __init__(self, max_time: float, groups: Sequence[ProcessGroup]) -> None:
+        super().__init__(max_time)
+        self._groups = groups
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_passed: Tensor = super().__call__(*args, **kwargs)
+        return reduce_over(has_passed.int(), self._groups, ReduceOp.MAX).bool()
+
+
+def _max_time(model: Any, /, _inputs: Any = None, generation_config: Any = None, *_: Any, **kwargs: Any) -> Any:
+    """From where `generate` would take it."""
+    limits = (
+        getattr(each, "max_time", None) for each in (generation_config, getattr(model, "generation_config", None))
+    )
+    return kwargs.get("max_time", next((each for each in limits if each is not None), None))
 
 
 @contextmanager
