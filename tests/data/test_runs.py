@@ -56,6 +56,20 @@ def trained(overrides, ranks=2):
     return warnings
 
 
+def test_prepare_shows_and_counts_pairs(command):
+    pairs = [{"prompt": chat(question), "chosen": "Ici", "rejected": "Non"} for question in ("Où?", "Où?", "Où?")]
+    code, output, _ = command(pairs, "objective.name=dpo", "data.packing=true", "data.eval=0.3", "--show", "1")
+    prompt = "user: Où?<end>assistant: "
+    assert code == 0
+    assert f"--- chosen ---\n{prompt}⟦Ici<end>⟧\n--- rejected ---\n{prompt}⟦Non<end>⟧" in output
+    assert "Data: 2 pairs, " in output
+    assert "Evaluation on train.jsonl: 1 pairs, " in output
+    assert json.loads(command(pairs, "objective.name=dpo", "--json")[1])["pairs"] == 3
+    assert json.loads(command(pairs, "objective.name=kto", "--json")[1])["answers"] == 6
+    code, _, errors = command(pairs)
+    assert (code, "set objective.name to dpo" in errors) == (2, True)
+
+
 def test_prepare_shows_rows_with_their_labelled_tokens_marked(command):
     code, output, _ = command(CHATS, "data.packing=true", "--show", "3")
     assert code == 0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from datasets import Dataset
 
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data import collate, prepare_on_ranks, store_field, stored_field
@@ -60,13 +61,21 @@ def test_nothing_is_kept_of_a_failed_computation_and_damage_is_found(prepare, tm
         stored_field(data, "score", "a")
 
 
+def test_of_two_runs_that_compute_at_once_both_use_the_firsts_values(prepare):
+    data = prepare(PAIRS[:3], kind="pairs")
+
+    def overtaken(rows):
+        store_field(data, "score", "a", compute, **ALONE)
+        return [each + 1 for each in compute(rows)]
+
+    assert_carried(store_field(data, "score", "a", overtaken, **ALONE))
+
+
 @on_ranks(4)
 def test_hosts_end_up_with_the_same_values_whichever_share_a_cache(tmp_path):
     rank, computed = dist.get_rank(), []
 
     def prepared(cache):
-        from datasets import Dataset
-
         config = DataConfig(seq_len=16, eval=0.1, cache_dir=tmp_path / cache)
         return prepare_on_ranks(config, None, vocab_size=99, seed=0, records="pairs", dataset=Dataset.from_list(PAIRS))
 

@@ -3,12 +3,11 @@
 Its values are in the order of the cache's documents, so they hold for any packing, held-out share, order and layout.
 """
 
-import os
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +21,7 @@ from hyper_parallel.core.communication.agreement import broadcast_json, gather_j
 from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.batching.rows import Row, Rows
-from hyper_parallel.data.cache.folders import digest
+from hyper_parallel.data.cache.folders import digest, publish_first, writing_in
 from hyper_parallel.data.cache.sealed import Mapped, read_summary, seal, write_summary
 from hyper_parallel.data.cache.tokens import CachedDocuments
 from hyper_parallel.data.prepare import PreparedData
@@ -61,7 +60,8 @@ def store_field(
     for folder, sets in _rows_by_folder(data, name, key).items():
         if _is_stored(folder):
             continue
-        with _drafted(folder, len(sets[0].documents.tokens)) as write:
+        with closing(_FieldDraft(folder)) as draft:
+            draft.on_disk(draft.start, len(sets[0].documents.tokens))
             for rows in sets:
                 for start in range(0, len(rows), at_once):
                     numbers = range(len(rows))[start : start + at_once]
@@ -71,9 +71,10 @@ def store_field(
                             f"Some {name} of rows {start + 1:,} to {numbers.stop:,} are not finite, so none were "
                             "stored. Check the weights of the model that gives them, or set train.precision=fp32."
                         )
-                    write(np.concatenate([rows.places_of(number) for number in numbers]), values)
+                    draft.on_disk(draft.write, rows, numbers, values)
+            draft.on_disk(draft.finish)
     if (result := stored_field(data, name, key)) is None:
-        raise DataError(f"The stored {name} changed while they were opened. Give each run its own data.cache_dir.")
+        raise DataError(f"Another run stored other {name} in the cache of some hosts meanwhile. Start this one again.")
     return result
 
 
@@ -112,52 +113,39 @@ def _computed(rows: Rows, numbers: range, own: slice, compute: Compute) -> NDArr
     return reduce_over(values, all_ranks(), dist.ReduceOp.MIN).numpy()
 
 
-@contextmanager
-def _drafted(folder: Path, tokens: int) -> Iterator[Callable[[NDArray[np.int64], NDArray[np.float32]], None]]:
-    """Of the ranks that share a cache, the first to make the draft writes it. That needs no locks."""
-    draft = folder.with_suffix(f".{broadcast_json(uuid.uuid4().hex, dist.group.WORLD)}.partial")
-    is_writer = False
+class _FieldDraft:
+    """Of the ranks that share a cache, the first to make its folder writes it. That needs no locks."""
 
-    def on_disk(work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except OSError as error:
-                raise DataError(
-                    f"Cannot write the token cache in {folder.parent}: {error}. Make room, or set data.cache_dir "
-                    "elsewhere."
-                ) from error
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = folder.with_suffix(f".{broadcast_json(uuid.uuid4().hex, dist.group.WORLD)}.partial")
+        self._is_own = self._replaces = False
 
-        outside_timeout(guarded)
+    def on_disk(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Call on every rank."""
+        outside_timeout(writing_in(self._folder.parent)(lambda: work(*arguments)))
 
-    def claim() -> None:
-        nonlocal is_writer
-        try:
-            draft.mkdir()
-        except FileExistsError:
-            return
-        is_writer = True
-        (draft / _VALUES).touch()
-        os.truncate(draft / _VALUES, 4 * tokens)
+    def start(self, tokens: int) -> None:
+        with suppress(FileExistsError):
+            self._path.mkdir()
+            self._is_own, self._replaces = True, self._folder.exists()
+            with (self._path / _VALUES).open("wb") as file:
+                file.truncate(4 * tokens)
 
-    def write(places: NDArray[np.int64], values: NDArray[np.float32]) -> None:
-        if is_writer:  # not through a map, where a full disk would kill the process
-            cuts = np.flatnonzero(np.diff(places) != 1) + 1
-            with (draft / _VALUES).open("r+b") as file:
-                for first, run in zip(places[[0, *cuts]].tolist(), np.split(values, cuts), strict=True):
-                    file.seek(4 * first)
-                    file.write(run.data)
+    def write(self, rows: Rows, numbers: range, values: NDArray[np.float32]) -> None:
+        if self._is_own:  # not through a map, where a full disk would kill the process
+            with (self._path / _VALUES).open("r+b") as file:
+                for document in (each for number in numbers for each in rows.places_of(number)):
+                    file.seek(4 * document.start)
+                    file.write(values[: len(document)].data)
+                    values = values[len(document) :]
 
-    def finish() -> None:
-        if is_writer:
-            sync(draft / _VALUES)
-            write_summary(draft / _CHECKSUM, seal(draft / _VALUES))
-            publish(draft, folder)
+    def finish(self) -> None:
+        if self._is_own:
+            sync(self._path / _VALUES)
+            write_summary(self._path / _CHECKSUM, seal(self._path / _VALUES))
+            (publish if self._replaces else publish_first)(self._path, self._folder)
 
-    try:
-        on_disk(claim)
-        yield lambda places, values: on_disk(lambda: write(places, values))
-        on_disk(finish)
-    finally:
-        if is_writer:
-            shutil.rmtree(draft, ignore_errors=True)
+    def close(self) -> None:
+        if self._is_own:
+            shutil.rmtree(self._path, ignore_errors=True)

@@ -67,12 +67,12 @@ class Rows:
         return len(self.members) // self.documents.schema.documents_together
 
     def length_of(self, index: int) -> int:
-        return sum(len(self.documents[member].tokens) for member in self._members_of(index).tolist())
+        return sum(map(len, self.places_of(index)))
 
-    def places_of(self, index: int) -> NDArray[np.int64]:
-        """Where a row's tokens are among those of all the documents."""
+    def places_of(self, index: int) -> list[range]:
+        """Where each of a row's documents is among the tokens of all."""
         totals = self.documents.totals[:, TOKENS]
-        return np.concatenate([np.arange(*totals[member : member + 2]) for member in self._members_of(index).tolist()])
+        return [range(*totals[member : member + 2].tolist()) for member in self._members_of(index).tolist()]
 
     def _members_of(self, index: int) -> NDArray[np.int64]:
         index = range(len(self))[index]

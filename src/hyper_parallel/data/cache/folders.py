@@ -8,7 +8,8 @@ import shutil
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,7 +35,7 @@ def digest(recipe: Any) -> str:
 
 def built_once(folder: Path, draft: Path, build: Callable[[Path], None]) -> Path:
     """The first caller has `build` fill `draft`, which may hold earlier work, and the others wait for `folder`."""
-    try:
+    with writing_in(folder.parent):
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with _turns[draft], draft.with_suffix(".lock").open("ab") as file:
@@ -43,12 +44,18 @@ def built_once(folder: Path, draft: Path, build: Callable[[Path], None]) -> Path
                 if not folder.exists():
                     draft.mkdir(exist_ok=True)
                     build(draft)
-                    _publish_first(draft, folder)
+                    publish_first(draft, folder)
+    return folder
+
+
+@contextmanager
+def writing_in(cache: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise DataError(
-            f"Cannot write the token cache in {folder.parent}: {error}. Make room, or set data.cache_dir elsewhere."
+            f"Cannot write the token cache in {cache}: {error}. Make room, or set data.cache_dir elsewhere."
         ) from error
-    return folder
 
 
 def _wait_for(file: IO[bytes], cache: Path) -> bool:
@@ -59,7 +66,8 @@ def _wait_for(file: IO[bytes], cache: Path) -> bool:
         return lock(file.fileno())
 
 
-def _publish_first(draft: Path, folder: Path) -> None:
+def publish_first(draft: Path, folder: Path) -> None:
+    """If another process was quicker, its folder stays."""
     try:
         publish(draft, folder, replaces_folder=False)
     except OSError:

@@ -11,7 +11,7 @@ from hyper_parallel.errors import DataError
 
 MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 
-_ROLES = {
+ROLES = {
     "system": "system", "developer": "developer",
     "user": "user", "human": "user",
     "assistant": "assistant", "gpt": "assistant", "model": "assistant", "chatbot": "assistant",
@@ -96,7 +96,7 @@ def _message(raw: Any, reading: Reading) -> Message:
     fields = Fields(raw, reading, "a message's ")
     if (written_role := fields.take("role", "from")) is None:
         raise DataError(f"a message should have a `role`, but is {raw!r:.60}.")
-    if (role := _ROLES.get(str(written_role).strip().lower())) is None:
+    if (role := ROLES.get(str(written_role).strip().lower())) is None:
         raise DataError(f"the role {written_role!r:.60} is unknown. Use system, user, assistant or tool.")
     if name := fields.filled((*MEDIA, "mask")):
         raise DataError(f"a message's `{name}` is not supported. {fields.way_out(name)}")

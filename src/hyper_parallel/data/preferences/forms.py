@@ -25,7 +25,7 @@ from hyper_parallel.data.labelling.examples import (
     tokens_of,
 )
 from hyper_parallel.data.labelling.fields import Fields, Reading, decoded, verdict_of
-from hyper_parallel.data.labelling.messages import Message, messages_of, said
+from hyper_parallel.data.labelling.messages import ROLES, Message, messages_of, said
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.errors import DataError
 
@@ -38,21 +38,22 @@ _CHATS = ("messages", "conversations")
 _PROMPTS = ("prompt", *_CHATS, "instruction")
 _LIKE_A_PROMPT = ("question", "query", "input", "problem", "context")
 _GOOD = ("good", "chosen", "desirable", "correct", "wahr", "vrai", "verdadero", "vero")  # spreadsheets translate TRUE
-_JSON_OBJECTS = re.compile(r"\s*(\[\s*)?\{")
-_USUAL_ROLES = ("system", "user", "human", "assistant", "gpt", "function_call")
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"')
+_ROLE = re.compile(rf'"(role|from)"\s*:\s*"({"|".join(ROLES)})"', re.IGNORECASE)
 
 
 def answers_of(
     record: Record, columns: Mapping[Any, str], reading: Reading, has_chat_template: bool, records: Records
 ) -> list[tuple[Answered, bool]]:
-    """Each answer, and whether it is a good one. None for a record that is left out: `reading.events` says why."""
+    """Each answer, and whether it is a good one. Nothing if the record is left out: `reading.events` says why."""
     fields = fields_of(record, columns, reading)
     given = {
         name for name in (*columns, *(key.strip().lower() for key in record.fields)) if name not in reading.ignored
     }
     is_pair = not given.isdisjoint((*REJECTED, "rejected_ids"))
     answers: list[Sequence[str]]
-    if records == "judged" and not given.isdisjoint(JUDGEMENTS) and (fields.filled(JUDGEMENTS) or not is_pair):
+    is_judged = fields.filled(JUDGEMENTS) and "rejected" not in columns if is_pair else given & {*JUDGEMENTS}
+    if records == "judged" and is_judged:
         answers, ids, verdicts = [_COMPLETION], ["completion_ids"], [_verdict(fields)]
         is_complete = not given.isdisjoint((*_COMPLETION, *_CHATS, *ids, "input_ids"))
     else:
@@ -228,17 +229,26 @@ def _take_turns(fields: Fields, *names: str) -> Turns:
 
 def _turns(value: Any, name: str, fields: Fields) -> Turns:
     """Messages, one message, a table's cell that spells either, or text. It is empty for a blank."""
-    if is_blank(value) or value == "[]":
+    if is_blank(value):
         return ""
     if isinstance(value, str):
         refuse_python_spelling(f"[{value}]" if value.startswith("{") else value, name)
-        spelt = decoded(value) if _JSON_OBJECTS.match(value) else None
-        first = spelt[0] if isinstance(spelt, list) else spelt
-        if isinstance(first, dict) and first.get("role", first.get("from")) in _USUAL_ROLES:
-            value = spelt
+        value = _spelt_messages(value, name) or value
     if isinstance(value, list | dict):
         return messages_of([value] if isinstance(value, dict) else value, name, fields.reading)
     return fields.as_text(value, name)
+
+
+def _spelt_messages(text: str, name: str) -> Any:
+    """None for other JSON, which may well be an answer."""
+    if not (opening := _JSON_OBJECTS.match(text)):
+        return None
+    spelt = decoded(text)
+    if isinstance(spelt, str) and _ROLE.match(text, opening.end() - 1):
+        raise DataError(f"`{name}` starts as messages in JSON, but is not valid JSON. It ends with {text[-60:]!r}.")
+    first = spelt[0] if isinstance(spelt, list) else spelt
+    roles = [role for key, role in first.items() if key.lower() in ("role", "from")] if isinstance(first, dict) else []
+    return spelt if any(str(role).strip().lower() in ROLES for role in roles) else None
 
 
 def _as_question(prompt: Turns) -> list[Message]:
