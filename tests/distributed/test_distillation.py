@@ -60,7 +60,7 @@ def assert_distils_alike(student, teacher, objective, strategy, memory=None, of_
     student, teacher = (each.to(get_platform().device) for each in (student, teacher))
     model, rows = parallel_copy(student, memory, **strategy), uneven_rows()
     frozen = parallel_copy(teacher.requires_grad_(False), memory, **strategy | (of_teacher or {}))
-    with mock.patch.dict(chunks._CHUNK_TOKENS, cpu=5), mock.patch.object(divergence, "_CACHED_LOGITS", 2 * VOCABULARY):
+    with mock.patch.dict(chunks._CHUNK_TOKENS, cpu=5), mock.patch.object(divergence, "CACHED_LOGITS", 2 * VOCABULARY):
         loss = forward_backward(model, own_micro_batches(model, rows), objective=objective, teacher=frozen)
         with torch.no_grad():
             evaluated = forward_backward(model, own_micro_batches(model, rows), objective=objective, teacher=frozen)
@@ -172,9 +172,15 @@ def test_in_bf16(way):
     objective = (Distill if policy else ByToken)(beta=0.5, cross_entropy_weight=0.2)
     with torch.autocast("cpu", enabled=not policy):
         loss = forward_backward(model, own_micro_batches(model, rows), objective=objective, teacher=frozen)
+    in_bf16 = copy.deepcopy(student).bfloat16()
+    stock_loss(in_bf16, copy.deepcopy(teacher).bfloat16(), rows, objective).backward()
     (expected := stock_loss(student, teacher, rows, objective)).backward()
-    found, exact = (torch.cat([whole(p.grad).flatten() for p in each.parameters()]) for each in (model, student))
-    assert_rounded_alike([(loss, expected), (found, exact)])
+    found, rounded, exact = (
+        torch.cat([whole(param.grad).flatten() for param in each.parameters()]) for each in (model, in_bf16, student)
+    )
+    assert_rounded_alike([(loss, expected)])
+    print((found - exact).norm(), (rounded - exact).norm(), exact.norm())
+    assert (found - exact).norm() <= 2 * (rounded - exact).norm()
 
 
 @pytest.mark.parametrize(("kind", "times"), [(Distill, 1), (ByToken, 2)])

@@ -19,7 +19,7 @@ from hyper_parallel.models.heads.chunks import (
 )
 
 _BANNED = -1e20
-_CACHED_LOGITS = 2**17  # a few tensors of this size fit a core's own cache
+CACHED_LOGITS = 2**17  # a few tensors of this size fit a core's own cache
 
 Weights = tuple[Tensor, Tensor]
 """Each token's gradient of its divergence and of its log-probability, both `[tokens, 1]`."""
@@ -133,7 +133,7 @@ class _Formula:
         gradients = HeadGradients(hidden, weight, [weights is not None and each for each in needed[:3]])
         found, start = hidden.new_zeros(2, len(hidden), 1, dtype=torch.float32), self.vocabulary.start
         # The products want many tokens at once. On a CPU, the passes between them are faster on a few.
-        few = max(1, _CACHED_LOGITS // len(weight))
+        few = max(1, CACHED_LOGITS // len(weight))
         size = few if hidden.is_cpu and self.vocabulary == VocabularyRange() else self.chunk_tokens
         for chunk in chunks_of(hidden, self.chunk_tokens):
             logits = logits_of(hidden[chunk], weight, bias)
