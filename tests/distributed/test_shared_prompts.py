@@ -1,5 +1,6 @@
 """A pair's prompt is computed once where that gives what each document gives alone, and otherwise twice."""
 
+import copy
 import random
 from contextlib import contextmanager
 from unittest import mock
@@ -16,6 +17,8 @@ from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.attention.documents import attend_within
 from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
+from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
@@ -29,7 +32,9 @@ from hyper_parallel.platform import get_platform
 from tests.distributed.test_attention import dense_attention
 from tests.distributed.test_compile import compiled, graphs_compiled_by
 from tests.distributed.test_row_length import MODELS as BY_LENGTH
+from tests.kernels.test_falling_back import in_bf16
 from tests.support.activations import swapping_small_tensors
+from tests.support.kernels import planted
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, document, micro_batch, stock_losses, tiny_model
 from tests.support.parity import assert_near, assert_rounded_alike, assert_same_gradients
@@ -86,10 +91,13 @@ def tokens_embedded(model):
         yield counts
 
 
+def own_share(model, micro_batches):
+    return micro_batches[plan_of(model).data_rank(dist.get_rank()) :: plan_of(model).data_ranks]
+
+
 def assert_pairs_match(model, stock, micro_batches=PACKED, objective=None, collate=micro_batch):
     """Returns the number of tokens that this rank has embedded in each forward."""
-    objective, plan, metrics = objective or SimPO(), plan_of(model), {}
-    own = micro_batches[plan.data_rank(dist.get_rank()) :: plan.data_ranks]
+    objective, own, metrics = objective or SimPO(), own_share(model, micro_batches), {}
     with tokens_embedded(model) as counts:
         loss = forward_backward(model, map(collate, own), metrics, objective=objective)
     expected, balance = stock_backward(stock, objective, micro_batches)
@@ -134,6 +142,37 @@ def test_so_do_padded_rows_under_other_memory_settings(layout, memory):
 @on_ranks(2, device="cuda")
 def test_so_do_cards(layout):
     check_layout(layout, PACKED, MemoryConfig(recompute="selective", swap="attention"))
+
+
+@pytest.mark.one_case_in(2)
+@pytest.mark.cuda(cards=2)
+@pytest.mark.parametrize("layout", ["dp", "tp+sp", "ulysses", "ring"])
+@on_ranks(2, device="cuda")
+def test_flash_attention_rounds_a_step_as_the_stock_model_does(layout):
+    stock = tiny_model("qwen3", use_sliding_window=True, sliding_window=4, max_window_layers=1).cuda()
+    model, rounded = in_bf16(stock, **LAYOUTS[layout]), copy.deepcopy(stock).bfloat16()
+    with planted("varlen forward", "none") as launches, tokens_embedded(model) as counts:
+        launches.clear()
+        forward_backward(model, map(micro_batch, own_share(model, PACKED)), objective=SimPO())
+    assert counts[0] <= 54 - 8 - 5 and (launches or layout == "ring")
+    for each in (stock, rounded):
+        stock_backward(each, SimPO(), PACKED)
+    for name, param in model.named_parameters():
+        exact, gradient = stock.get_parameter(name).grad, local_of(param.grad)
+        layout_of(param).take(exact, own_part := torch.empty_like(gradient))
+        assert (gradient - own_part).norm() <= 3 * (rounded.get_parameter(name).grad - exact).norm(), name
+
+
+@pytest.mark.cuda
+@on_ranks(1, device="cuda")
+def test_the_host_never_waits_for_the_card():
+    model = in_bf16(tiny_model("gemma2").cuda())
+    forward_backward(model, map(micro_batch, PACKED), objective=SimPO())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        forward_backward(model, map(micro_batch, PACKED), objective=SimPO())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("objective", [SimPO(), ORPO()], ids=["simpo", "orpo"])
@@ -227,10 +266,12 @@ def test_rows_padded_on_the_left_share_if_their_positions_leave_out_the_padding(
     assert ["Pad on the right" in each for each in heard] == [True] * (not has_positions)
 
 
+@pytest.mark.one_case_in(2)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(1)
-def test_one_compiled_graph_serves_all_pairs():
+def test_one_compiled_graph_serves_all_pairs(backend):
     stock = tiny_model("llama")
-    with graphs_compiled_by() as graphs:
+    with graphs_compiled_by(backend) as graphs:
         assert_pairs_match(compiled(stock, recompute="selective"), stock, [*PACKED, [PAIRS[1]]])
     assert graphs.call_count == 1
 

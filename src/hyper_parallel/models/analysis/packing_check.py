@@ -103,7 +103,8 @@ class PackingCheck:
         """Whether the document's logits change when many tokens follow it, the last of them at a far position."""
         stock, document = stock_model(self._model), self._ids[:, _SECOND]
         config, own = stock.config.get_text_config(decoder=True), document.size(1)
-        limit = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _LONG_ROW * 2
+        declared = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+        limit = declared or _LONG_ROW * 2
         is_rotary = bool(getattr(config, "rope_parameters", None)) and any(map(is_position_table, stock.modules()))
         length = _LONG_ROW if is_rotary else max(own, min(_LONG_ROW, limit // 2))  # a learned table has an end
         positions = torch.arange(length, device="cpu")[None]
@@ -112,7 +113,8 @@ class PackingCheck:
             positions[0, -1] = 2 * max(limit, length)
             inputs["position_ids"] = positions.to(document.device)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        spans = Spans(torch.where(positions < own, own - 1, -1), torch.zeros_like(positions), int(positions.max()))
+        farthest = max(int(positions.max()), declared - 1)  # the tables are tried this far, for `longest_shared`
+        spans = Spans(torch.where(positions < own, own - 1, -1), torch.zeros_like(positions), farthest)
         with ForwardContext(spans=spans).entered(self._model):
             return self._error(_logits(self._model, **inputs)[:own]) > self._allowed_error
 
