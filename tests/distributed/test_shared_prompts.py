@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -165,14 +166,17 @@ def test_flash_attention_rounds_a_step_as_the_stock_model_does(layout):
 
 @pytest.mark.cuda
 @on_ranks(1, device="cuda")
-def test_the_host_never_waits_for_the_card():
+def test_the_host_waits_for_the_card_only_to_read_the_loss():
     model = in_bf16(tiny_model("gemma2").cuda())
     forward_backward(model, map(micro_batch, PACKED), objective=SimPO())
-    torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode("warn")
     try:
-        forward_backward(model, map(micro_batch, PACKED), objective=SimPO())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            forward_backward(model, map(micro_batch, PACKED), objective=SimPO()).item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert [each.filename for each in caught if "synchronizing" in str(each.message)] == [__file__]
 
 
 @pytest.mark.parametrize("objective", [SimPO(), ORPO()], ids=["simpo", "orpo"])
