@@ -14,6 +14,7 @@ from transformers.masking_utils import chunked_causal_mask_function, sliding_win
 
 from hyper_parallel import forward_backward, plan_of
 from hyper_parallel.batch import Batch
+from hyper_parallel.batch.folding import fold
 from hyper_parallel.config import MemoryConfig
 from hyper_parallel.core.attention import tiles
 from hyper_parallel.core.attention.documents import attend_within
@@ -287,7 +288,7 @@ def test_documents_share_what_is_equal_and_has_no_target_in_the_second():
             for ids in (first, second)
         ]
         inputs = micro_batch(rows)
-        batch = Batch.parse(inputs | {"twice": 2 * inputs["input_ids"]}, ["twice"]).folded()
+        batch = fold(Batch.parse(inputs | {"twice": 2 * inputs["input_ids"]}, ["twice"]))
         assert batch.document_count == 2 and batch.fields["twice"].equal(2 * batch.input_ids)
         return batch.input_ids[0, len(first) :].tolist(), batch.positions[0, len(first) :].tolist()
 
@@ -304,7 +305,7 @@ def random_case(seed, device="cpu", dtype=torch.float32):
     torch.manual_seed(seed)
     pairs = [pair(*(draw.choice([1, 2, 7, 20]) for _ in range(3))) for _ in range(draw.randint(1, 3))]
     whole = Batch.parse(micro_batch([[each for both in pairs for each in both]]))
-    folded, size = whole.folded(), draw.randint(1, 12)
+    folded, size = fold(whole), draw.randint(1, 12)
     mask = [None, sliding_window_causal_mask_function(size), chunked_causal_mask_function(size, no_padding)][seed % 3]
     shapes = [(1, heads, folded.tokens, 8) for heads in (4, *[draw.choice([1, 2, 4])] * 2)]
     operands = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]

@@ -43,7 +43,7 @@ class Batch:
     """After `select`: each token's index in the source, with its rows end to end, or -1 on padding."""
     source_shape: Sequence[int] = ()
     twins: Tensor | None = None
-    """After `folded`: the place of the token that was left out for each one, or -1."""
+    """After `fold`: the place of the token that was left out for each one, or -1."""
     _on_host: "Batch | None" = None
 
     @classmethod
@@ -188,15 +188,8 @@ class Batch:
 
     @property
     def shared_lengths(self) -> Tensor | None:
-        """After `folded`: for each token, how many first tokens its document shares with the one before it."""
+        """After `fold`: for each token, how many first tokens its document shares with the one before it."""
         return None if self.twins is None else self.positions[0, self.document_starts]
-
-    @property
-    def counts_from_zero(self) -> bool:
-        """Whether the real tokens of each document have the positions 0, 1, 2 and so on."""
-        firsts = torch.searchsorted(self._real_places, self._first_tokens)
-        starts = firsts.repeat_interleave(functional.pad(firsts, (0, 1), value=self.tokens).diff())
-        return self.positions[self.is_real].equal(torch.arange(self.tokens, device="cpu") - starts)
 
     @property
     def padding_is_harmless(self) -> bool:
@@ -249,30 +242,6 @@ class Batch:
             places=places,
             source_shape=self.input_ids.shape,
         )
-
-    def folded(self, longest: int | None = None) -> Self:
-        """Pairs as one row without padding, in which both documents of a pair share their first tokens.
-
-        The second lacks those that the first has too, up to the first with a target, and its positions go on from
-        them. It needs `counts_from_zero`. A pair with a document of over `longest` tokens shares nothing.
-        """
-        documents, ids, targets = self.places_by_document(), self.input_ids.flatten(), self.targets.flatten()
-        kept, twins = [], torch.full_like(ids, -1)
-        for first, second in zip(documents[::2], documents[1::2], strict=True):
-            shorter, longer = sorted((len(first), len(second)))
-            most = shorter - 1 if longer <= (longest or longer) else 0  # so that both stay documents of their own
-            is_same = (ids[first[:most]] == ids[second[:most]]) & (targets[second[:most]] == IGNORE)
-            shared = int(is_same.cumprod(0).sum())
-            twins[first[:shared]] = second[:shared]
-            kept += [first, second[shared:]]
-        places = torch.cat(kept)
-        return replace(self.select([places]), twins=twins[places][None], came_with_positions=True)
-
-    def traced_back(self, part: Self) -> Self:
-        """`part` was selected from this folded batch. The result has its places in the batch that was folded."""
-        assert part.places is not None and self.places is not None and self.twins is not None
-        places, twins = (each[0, part.places].masked_fill(part.places < 0, -1) for each in (self.places, self.twins))
-        return replace(part, places=places, twins=twins, source_shape=self.source_shape)
 
     @cached_property
     def _real_places(self) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.batch import IGNORE, Batch
+from hyper_parallel.batch import Batch
+from hyper_parallel.batch.folding import fold, why_not_foldable
 from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.analysis.packing_check import NO_DOCUMENT_KERNEL
@@ -28,7 +29,7 @@ class Packing:
         """One row that has each pair's prompt once, if the model and the batch allow that."""
         if not pairs.document_count:
             return None
-        if cause := why_prompts_repeat(self.behaviour) or self._why_not_folded(pairs):
+        if cause := why_prompts_repeat(self.behaviour) or self._why_no_bounds() or why_not_foldable(pairs):
             self.warn(f"computes a pair's prompt twice, once for each answer. The cause: {cause}.")
             return None
         longest = self.behaviour.longest_shared
@@ -36,7 +37,7 @@ class Packing:
             self.warn(
                 f"repeats the prompt in a pair with a side of over {longest} tokens, where rotary tables may differ."
             )
-        return pairs.folded(longest)
+        return fold(pairs, longest)
 
     def pieces(self, batch: Batch, together: int = 1) -> list[Batch]:
         """`batch`, or pieces of it where one forward would mix what must stay apart.
@@ -86,14 +87,9 @@ class Packing:
         is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
         return is_replaceable and has_document_kernels(self.device)  # a pipeline's behaviour comes from the CPU
 
-    def _why_not_folded(self, pairs: Batch) -> str | None:
-        if pairs.extras:
-            return f"a micro-batch has {', '.join(pairs.extras)}"
-        if (pairs.targets[~pairs.is_real] != IGNORE).any():
-            return "a row has padding that must predict a label"
-        if not pairs.counts_from_zero:
-            return "a document's positions do not count its tokens from 0. Pad on the right, or give position_ids"
-        if not uses_dense_masks(self.stock):  # a pipeline's behaviour comes from the proxy model, on the CPU
+    def _why_no_bounds(self) -> str | None:
+        """What a pipeline's behaviour cannot tell, since it comes from the proxy model on the CPU."""
+        if not uses_dense_masks(self.stock):
             return "it has an attention kernel of its own"
         return None if has_document_kernels(self.device) else NO_DOCUMENT_KERNEL
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from hyper_parallel.batch import Batch, Records
+from hyper_parallel.batch.folding import traced_back
 from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
@@ -69,7 +70,7 @@ class Cutter:
             return piece, parallelism.language_model.packing.context_for(piece)
         group = parallelism.meshes.named["cp"].get_group()
         part, context = own_tokens(self.model, piece, group, parallelism.plan.strategy.cp_mode, each_alone=True)
-        return part if piece.twins is None else piece.traced_back(part), context
+        return part if piece.twins is None else traced_back(part, piece), context
 
 
 def _keep_pairs(pieces: list[Batch], batch: Batch) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from hyper_parallel.batch import IGNORE, Batch
+from hyper_parallel.batch.folding import fold
 from hyper_parallel.core.attention.documents import has_document_kernels
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
@@ -67,7 +68,7 @@ class PackingCheck:
         ids = torch.cat([document[:_PROMPT], other, document])[None]
         positions = _packed_positions(ids, _PROMPT + _FIRST_DOCUMENT)
         labels = ids.masked_fill(positions <= _PROMPT, IGNORE)
-        row = Batch.parse({"input_ids": ids, "labels": labels, "position_ids": positions}).folded()
+        row = fold(Batch.parse({"input_ids": ids, "labels": labels, "position_ids": positions}))
         inputs = {"input_ids": row.input_ids, "position_ids": row.positions, "attention_mask": row.is_real.long()}
         inputs = {name: each.to(self._ids.device) for name, each in inputs.items()}
         answer = slice(_PROMPT + _FIRST_DOCUMENT, None)
