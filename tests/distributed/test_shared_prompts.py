@@ -28,7 +28,7 @@ from hyper_parallel.models.language_model import LanguageModel
 from hyper_parallel.models.mixers.by_document import make_mask
 from hyper_parallel.models.mixers.split_rows import Attention
 from hyper_parallel.models.packing import why_prompts_repeat
-from hyper_parallel.objectives import ORPO, Outputs, SimPO
+from hyper_parallel.objectives import DPO, ORPO, Outputs, SimPO
 from hyper_parallel.objectives.base import batch_for
 from hyper_parallel.platform import get_platform
 from tests.distributed.test_attention import dense_attention
@@ -187,6 +187,20 @@ def test_the_model_gets_neither_padding_nor_a_prompt_twice(micro_batches, object
     stock = tiny_model("llama")
     counts = assert_pairs_match(parallel_copy(stock), stock, micro_batches, objective)
     assert (len(counts), sum(counts)) == (3, TOKENS - SHARED)
+
+
+@on_ranks(1)
+def test_nor_does_the_reference():
+    model, reference = (parallel_copy(tiny_model("llama")) for _ in range(2))
+    with tokens_embedded(reference) as counts:
+        forward_backward(model, map(micro_batch, PADDED), objective=DPO(), reference=reference)
+    assert sum(counts) == TOKENS - SHARED
+
+
+@on_ranks(1)
+def test_a_folded_row_may_be_longer_than_a_learned_table_of_positions():
+    stock = tiny_model("gpt2", n_positions=24)
+    assert max(assert_pairs_match(parallel_copy(stock), stock, PADDED)) > 24
 
 
 @pytest.mark.one_case_in(3)
