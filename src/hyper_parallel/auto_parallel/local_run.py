@@ -74,7 +74,7 @@ def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
 
 
 def choose(config: RunConfig, objective: Objective | None = None) -> tuple[dict[str, Any], Forecast]:
-    """`pp_layers`, `recompute` and `swap` where they are `auto`. `config` has a number for every degree."""
+    """`pp_layers`, `recompute`, `swap` and the cache, where they are `auto`. `config` has a number for every degree."""
     load_model_config(config.model)  # its errors are no mere lack of an estimate, nor are the next line's
     objective = objective or objective_for(config.objective)
     try:
@@ -114,6 +114,6 @@ def _forecast(estimator: Estimator, estimate: Estimate) -> Forecast:
         saved_s = (estimate.step_s - compiled.time.step_s) * (
             compiled.is_safe or compiled.peak <= estimate.placement.peak
         )
-    tokens = job.global_batch * job.config.data.seq_len
+    tokens = job.tokens
     at_peak_s = estimate.mfu * estimate.step_s / tokens if built_in_name(job.device.name) else None
     return Forecast(estimate.step_s / tokens, saved_s / tokens, at_peak_s, [each.peak_gib for each in estimate.stages])

@@ -11,7 +11,9 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
 _WIDTH, _LEFT, _RIGHT, _ROW = 1000, 70, 90, 24
 _PLOT = _WIDTH - _LEFT - _RIGHT
 _MOST_POINTS = 1500
-_PALETTE = "#1f4e79 #3c78b5 #8ab6e0 #c2571a #f0a04b #f5d38a #a8761f #b5306b #2d7d5a #74bf95 #6b4fa3 #b9a3e3 #9aa0a6"
+_PALETTE = """
+    #1f4e79 #3c78b5 #8ab6e0 #c2571a #f0a04b #f5d38a #a8761f #b5306b #2d7d5a #74bf95 #6b4fa3 #b9a3e3 #9aa0a6 #2fb3c4
+"""
 _TYPE_COLOURS = dict(zip(MemType, _PALETTE.split(), strict=True))
 _ACTIONS = {"F": ("forward", "#3c78b5"), "B": ("backward", "#f0a04b"), "W": ("weight gradients", "#74bf95")}
 
@@ -24,7 +26,7 @@ def render_page(estimate: Estimate) -> str:
         "tokens a second": f"{estimate.tokens_per_s:,.0f}",
         "pipeline idle": f"{estimate.bubble_rate:.1%}",
         "parameters": f"{estimate.parameters:,}",
-    }
+    } | {each.role: f"{each.at_peak_gib:,.2f} GiB, {each.step_s:,.3f} s" for each in estimate.frozen}
     return Template((files(__package__) / "page.html").read_text()).substitute(
         title=escape(f"{estimate.architecture} on {estimate.devices} x {estimate.device}"),
         subtitle=escape(f"{estimate.placement.job.config.model.path}: {estimate.strategy}, by {estimate.engine}"),

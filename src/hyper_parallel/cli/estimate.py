@@ -79,7 +79,7 @@ def _show(estimate: "Estimate") -> None:
             table.add_row(str(stage.stage), stage.peak_moment, str(stage.blocks), f"{stage.peak_gib:,.2f}")
         console.print("", table)
     say("")
-    for line in (*(f"auto chose {choice}" for choice in estimate.chosen), *estimate.notes):
+    for line in (*(f"auto chose {choice}" for choice in estimate.chosen), *map(str, estimate.frozen), *estimate.notes):
         say(line)
     idle = f", with the pipeline idle for {estimate.bubble_rate:.1%}" * (len(estimate.stages) > 1)
     rates = f"{estimate.tokens_per_s:,.0f} tokens a second, {estimate.mfu:.0%} MFU"

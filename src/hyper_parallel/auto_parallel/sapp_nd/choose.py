@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from hyper_parallel.auto_parallel.sapp_nd.engines.host import offloaded_bytes
+from hyper_parallel.auto_parallel.sapp_nd.frozen import scorers_of, with_cache
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Model, Pricing
@@ -22,6 +23,13 @@ _NEARLY_FULL = 0.99
 
 def place(model: Model, job: Job) -> Placement:
     """The fastest placement that fits with headroom, or else the one that needs least."""
+    found = _place(model, job)
+    if not _will_do(found) and (cached := with_cache(model, job)):
+        return _place(model, cached)
+    return found
+
+
+def _place(model: Model, job: Job) -> Placement:
     first = Chooser(Pricing(model, job)).place()
     is_untouched = _will_do(first) and (job.config.memory.recompute != "auto" or set(first.recompute) == {"none"})
     if job.config.memory.swap != "auto" or is_untouched or not job.device.is_accelerator:
@@ -62,6 +70,9 @@ class Chooser:
         job, truncated = pricing.job, pricing.truncated
         count, memory = len(truncated.blocks), job.config.memory
         self._settings: list[tuple[BlockRecompute, ...]] = [(setting,) for setting in memory.recompute_by_block(count)]
+        alike = [each for each in scorers_of(pricing) if len(each.pricing.truncated.blocks) == count]
+        self._frozen = sum(each.resident(each.pricing.block(count - 1, "none")) for each in alike if each.is_resident)
+        """What goes with each block to its stage, since a frozen model with as many is cut in the same places."""
         self._is_free = memory.recompute == "auto"
         self._counts: tuple[int, ...] | None = (count,)
         if job.strategy.pp > 1:
@@ -138,7 +149,7 @@ class Chooser:
         for kind, each in set(keys):
             layers = [pricing.block(kind, setting) for setting in each]
             options = tuple(Option(self._seconds(layer), self._kept(layer)) for layer in layers)
-            known[kind, each] = Block(self._engine.resident(layers[0]), options)
+            known[kind, each] = Block(self._resident(layers[0]), options)
         blocks = [known[key] for key in keys]
         rooms = [self._room(stage, free, blocks) for stage in range(len(self._ranks))]
         if (found := balance(blocks, rooms, self._counts)) is None:
@@ -162,8 +173,11 @@ class Chooser:
     def _free_by_rank(self, placement: Placement) -> list[float]:
         free = [self._job.safe_budget - allocations.peak for allocations in placement.allocations]
         for rank, held, stage in zip(self._ranks, self._in_flight, placement.stages, strict=True):
-            free[rank] += sum(self._engine.resident(each) + held * self._kept(each) for each in stage if each.is_block)
+            free[rank] += sum(self._resident(each) + held * self._kept(each) for each in stage if each.is_block)
         return free
+
+    def _resident(self, layer: Layer) -> float:
+        return self._engine.resident(layer) + self._frozen
 
     def _seconds(self, layer: Layer) -> float:
         return sum(self._engine.pass_seconds(layer))

@@ -3,22 +3,21 @@
 import json
 from typing import Any
 
-import torch
-
 from hyper_parallel.auto_parallel.device import Device
 from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import place
 from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
+from hyper_parallel.auto_parallel.sapp_nd.frozen import check_engine, frozen_model, needs_of
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
-from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex, State
+from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
-from hyper_parallel.auto_parallel.sapp_nd.pricing import Memo, Model, Pricing
-from hyper_parallel.auto_parallel.sapp_nd.result import Estimate, stage_memory
+from hyper_parallel.auto_parallel.sapp_nd.pricing import Model, Pricing
+from hyper_parallel.auto_parallel.sapp_nd.result import Estimate, frozen_costs, stage_memory
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
-from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError, one_of
+from hyper_parallel.frozen_settings import frozen_needs
 from hyper_parallel.models.transformers_private import attention_implementation
 from hyper_parallel.objectives import Objective, objective_for
 
@@ -55,18 +54,19 @@ class Estimator:
         if config.train.precision == "auto":
             config = config.with_values({"train.precision": "bf16-mixed" if self.device.is_accelerator else "fp32"})
         self.config = config
-        is_narrow, has_masters = ENGINES[engine].types(config.train.precision)
-        dtype = torch.bfloat16 if is_narrow else torch.float32
         objective = objective or objective_for(config.objective)
-        truncated = TruncatedModel(config, dtype)
-        state = State(truncated.model, has_masters, config.optimizer.name)
-        self.model = Model(truncated, objective, state, ENGINES[engine], formulas or Formulas(), Memo())
+        teacher = frozen_needs(config, objective).teacher
+        self.model = Model.of(config, objective, ENGINES[engine], formulas or Formulas())
+        if teacher:
+            width = frozen_model(self.model, config, "teacher", teacher).truncated.head_width
+            self.model = self.model._replace(teacher_width=width)
 
     def estimate(self, devices: int | None = None) -> Estimate:
         return self.report(self.place(Job.of(self.config, self.device, devices or self.config.parallel.fewest_ranks)))
 
     def place(self, job: Job) -> Placement:
         self.model.engine(job).check()
+        check_engine(self.model.engine(job), needs_of(self.model, job))
         self.model.truncated.check(job.strategy, job.config.memory)
         return place(self.model, job)
 
@@ -87,7 +87,7 @@ class Estimator:
     def report(self, placement: Placement) -> Estimate:
         job, truncated, time = placement.job, self.model.truncated, placement.time
         by_stage = [stage_memory(placement, rank) for rank in range(job.strategy.pp)]
-        flops = sum(layer.flops for stage in placement.stages for layer in stage) * job.micro_batches * job.pieces
+        fullest = max(by_stage, key=lambda each: each[0].peak_gib)
         width = 4 if job.config.train.precision == "fp32" else 2
         best = job.device.flops_per_s(width) if width == 4 else job.device.bf16_tflops * 1e12
         return Estimate(
@@ -102,17 +102,18 @@ class Estimator:
             micro_batches=job.micro_batches,
             peak_gib=placement.peak / GIB,
             budget_gib=job.budget / GIB,
-            fits=placement.peak <= job.budget and placement.fits_host,
+            fits=max(placement.peak, placement.caching_peak) <= job.budget and placement.fits_host,
             has_headroom=placement.is_safe,
             step_s=time.step_s,
-            tokens_per_s=job.global_batch * job.config.data.seq_len / time.step_s,
-            mfu=flops / job.strategy.pp / time.step_s / best,
+            tokens_per_s=job.tokens / time.step_s,
+            mfu=placement.flops / job.strategy.pp / time.step_s / best,
             bubble_rate=time.bubble_rate,
             chosen=as_overrides(chosen_values(placement)),
             notes=_notes(placement.pricing),
             stages=[stage for stage, _ in by_stage],
             ledger=[line for _, lines in by_stage for line in lines],
             placement=placement,
+            frozen=frozen_costs(placement, fullest[1]),
         )
 
 
@@ -127,6 +128,8 @@ def chosen_values(placement: Placement) -> dict[str, Any]:
         )
     if job.config.memory.swap == "auto":
         values["memory.swap"] = job.swap
+    if job.has_chosen_cache:
+        values["objective.precompute_ref_log_probs"] = True
     return values
 
 
@@ -152,6 +155,11 @@ def _notes(pricing: Pricing) -> list[str]:
     if is_eager and not pricing.engine.conditions().needs_no_mask:
         notes.append(
             "Attention is priced as eager, with all its scores, as the installed transformers runs this model."
+        )
+    if job.documents > 1:
+        notes.append(
+            f"A row is priced as a pair of {job.documents} x {job.config.data.seq_len:,} tokens that share no prompt. "
+            "A shared prompt is computed once, which saves its share of the time."
         )
     if pricing.ends.has_stand_in:
         name = type(pricing.model.objective).__name__

@@ -15,6 +15,7 @@ from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import enough_micro_batc
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.pipeline.schedule import Schedule
+from hyper_parallel.objectives import Objective
 
 # In the published Megatron runs, the allocator reserves up to 9.3% more than is allocated.
 _HEADROOM = 0.093
@@ -29,6 +30,10 @@ class Job:
     global_batch: int
     micro_batch: int
     swap: str
+    documents: int = 1
+    """In a row, each of `data.seq_len` tokens. A pair has two."""
+    has_chosen_cache: bool = False
+    """Whether `auto` caches the reference's log-probabilities for lack of room."""
 
     @classmethod
     def of(cls, config: RunConfig, device: Device, devices: int) -> Self:
@@ -60,6 +65,11 @@ class Job:
     @property
     def _rows_per_rank(self) -> int:
         return -(-self.global_batch // (self.strategy.dp_replicate * int(self.strategy.dp_shard)))
+
+    @property
+    def tokens(self) -> int:
+        """Of a step on all ranks."""
+        return self.global_batch * self.documents * self.config.data.seq_len
 
     @property
     def pieces(self) -> int:
@@ -111,9 +121,14 @@ class Layer(NamedTuple):
     seconds: Seconds
     """Of its own operations, without the traffic of its weights."""
     flops: float
+    forward_flops: float
     borrowed: int = 0
     """For the head: the bytes of the weights that it shares with this rank's embedding."""
 
     @property
     def is_block(self) -> bool:
         return self.shape.kind not in ("embedding", "head")
+
+
+def documents_in_row(objective: Objective) -> int:
+    return 2 if objective.records == "pairs" else 1

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
+from hyper_parallel.auto_parallel.sapp_nd.frozen import Scorer, scorers_of
+from hyper_parallel.auto_parallel.sapp_nd.frozen_walk import FrozenWalk
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.allocations import Allocations
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
@@ -20,12 +22,16 @@ from hyper_parallel.distributed.pipeline.schedule import Kind
 
 _SIMULATED_ACTIONS = 2048  # beyond these, and beyond the schedule's phases, the steady state is extrapolated
 
+Stages = list[list[Layer]]
+
 
 class StepTime(NamedTuple):
     step_s: float
     bubble_rate: float
     timeline: Timeline
     """Of the micro-batches that were simulated."""
+    pass_s: Sequence[float] = ()
+    """For each of the scorers, of one pass over the step's rows."""
 
 
 class Placement:
@@ -33,10 +39,12 @@ class Placement:
 
     def __init__(self, pricing: Pricing, counts: Sequence[int], recompute: Sequence[BlockRecompute]) -> None:
         self.pricing, self.job, self.counts, self.recompute = pricing, pricing.job, tuple(counts), tuple(recompute)
-        blocks = [pricing.block(index, setting) for index, setting in enumerate(recompute)]
-        self.stages: list[list[Layer]] = [blocks[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
-        self.stages[0].insert(0, pricing.embedding)
-        self.stages[-1].append(pricing.head)
+        self.stages = _stages(pricing, counts, recompute)
+        self.scorers = [
+            (each, self.stages if each.pricing is pricing else _frozen_stages(each, counts))
+            for each in scorers_of(pricing)
+        ]
+        """Each with its stages."""
         self.stage_ranks = self.job.schedule(1).stage_ranks
 
     @property
@@ -53,13 +61,36 @@ class Placement:
         return ", ".join(parts + [f"swap {job.swap}"] * (job.swap != "none"))
 
     def stages_of(self, rank: int) -> dict[int, list[Layer]]:
-        return {number: stage for number, stage in enumerate(self.stages) if self.stage_ranks[number] == rank}
+        return self._on(rank, self.stages)
+
+    def frozen_on(self, rank: int) -> list[tuple[Scorer, dict[int, list[Layer]]]]:
+        """The models that are in memory beside the policy, each with its stages on that rank."""
+        return [(scorer, self._on(rank, stages)) for scorer, stages in self.scorers if scorer.is_resident]
+
+    def _on(self, rank: int, stages: Stages) -> dict[int, list[Layer]]:
+        return {number: stage for number, stage in enumerate(stages) if self.stage_ranks[number] == rank}
 
     @cached_property
     def allocations(self) -> list[Allocations]:
         """Of each rank of the pipeline."""
         walk = partial(Walk, self.pricing.engine, self.pricing.model.formulas, self.pricing.ends)
-        return [walk(rank, self.stages_of(rank)).run() for rank in range(self.job.strategy.pp)]
+        return [walk(rank, self.stages_of(rank), self.frozen_on(rank)).run() for rank in range(self.job.strategy.pp)]
+
+    @cached_property
+    def caching_peak(self) -> float:
+        """Of another model than the policy, alone, while it fills the cache."""
+        peaks = [0.0]
+        for scorer, stages in self.scorers:
+            if not scorer.passes and scorer.pricing is not self.pricing:
+                peaks += [FrozenWalk.peak_alone(scorer, self._on(rank, stages)) for rank in set(self.stage_ranks)]
+        return max(peaks)
+
+    @property
+    def flops(self) -> float:
+        """Of a step, on one rank of each stage together."""
+        scoring = (scorer.passes * layer.forward_flops for scorer, stages in self.scorers for layer in chain(*stages))
+        own = sum(layer.flops for layer in chain(*self.stages))
+        return (own + sum(scoring)) * self.job.micro_batches * self.job.pieces
 
     @property
     def peak(self) -> float:
@@ -79,7 +110,7 @@ class Placement:
     @property
     def is_safe(self) -> bool:
         """Whether it fits with the allocator's headroom."""
-        return self.peak <= self.job.safe_budget and self.fits_host
+        return max(self.peak, self.caching_peak) <= self.job.safe_budget and self.fits_host
 
     @cached_property
     def time(self) -> StepTime:
@@ -96,13 +127,35 @@ class Placement:
             )
             per_micro_batch[rank] += (forward + backward + weights) * job.pieces
             once[rank] += sum(map(engine.step_seconds, stage))
-        count = job.micro_batches
-        if 2 * count * job.pieces * len(self.stages) > _SIMULATED_ACTIONS:
-            count = enough_micro_batches(job.strategy.pp_schedule, ranks, count)
+        count = self._simulated
         timeline = simulate(job.schedule(count), lambda action: durations[action.stage][action.kind], self.transfer_s)
         span = max(end for _, end in timeline.values()) + (job.micro_batches - count) * self._period(per_micro_batch)
-        idle = 1 - job.micro_batches * sum(per_micro_batch) / ranks / span
-        return StepTime(span + max(once), max(idle, 0.0) if ranks > 1 else 0.0, timeline)
+        busy, pass_s = job.micro_batches * sum(per_micro_batch) / ranks, []
+        for scorer, stages in self.scorers:
+            whole, working = self._pass_seconds(scorer, stages)
+            span, busy = span + scorer.passes * whole, busy + scorer.passes * working
+            pass_s.append(whole)
+        return StepTime(span + max(once), max(1 - busy / span, 0.0) if ranks > 1 else 0.0, timeline, pass_s)
+
+    @property
+    def _simulated(self) -> int:
+        job = self.job
+        if 2 * job.micro_batches * job.pieces * len(self.stages) > _SIMULATED_ACTIONS:
+            return enough_micro_batches(job.strategy.pp_schedule, job.strategy.pp, job.micro_batches)
+        return job.micro_batches
+
+    def _pass_seconds(self, scorer: Scorer, stages: Stages) -> tuple[float, float]:
+        """Of the step's forwards, for which a pipeline fills and drains; and how much of that a rank works."""
+        job, count, ranks = self.job, self._simulated, self.job.strategy.pp
+        forwards, per_micro_batch, once = [], [0.0] * ranks, [0.0] * ranks
+        for rank, stage in zip(self.stage_ranks, stages, strict=True):
+            forward, gathering = map(math.fsum, zip(*map(scorer.pricing.engine.scoring_seconds, stage), strict=True))
+            forwards.append(forward)
+            per_micro_batch[rank] += forward * job.pieces
+            once[rank] += gathering
+        timeline = simulate(job.schedule(count).forward_only(), lambda action: forwards[action.stage], self.transfer_s)
+        span = max(end for _, end in timeline.values()) + (job.micro_batches - count) * max(per_micro_batch)
+        return span + max(once), job.micro_batches * sum(per_micro_batch) / ranks + max(once)
 
     @property
     def transfer_s(self) -> float:
@@ -117,3 +170,17 @@ class Placement:
         round_trip = sum(per_micro_batch) + 2 * (ranks - 1) * self.transfer_s * pieces
         is_tight = self.job.strategy.pp_schedule == "1f1b" and pieces == 1
         return max(*per_micro_batch, round_trip / ranks * is_tight)
+
+
+def _stages(pricing: Pricing, counts: Sequence[int], recompute: Sequence[BlockRecompute]) -> Stages:
+    blocks = [pricing.block(index, setting) for index, setting in enumerate(recompute)]
+    stages = [blocks[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+    stages[0].insert(0, pricing.embedding)
+    stages[-1].append(pricing.head)
+    return stages
+
+
+def _frozen_stages(scorer: Scorer, policy_counts: Sequence[int]) -> Stages:
+    counts = scorer.counts_beside(policy_counts)
+    stages = _stages(scorer.pricing, counts, ["none"] * sum(counts))
+    return [[layer._replace(name=f"{scorer.role}'s {layer.name}") for layer in stage] for stage in stages]

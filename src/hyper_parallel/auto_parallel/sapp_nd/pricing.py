@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
+
+import torch
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
-from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer
+from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer, documents_in_row
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes, Lifetimes
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas, LayerShape
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex, State, UnitBytes
@@ -15,11 +17,13 @@ from hyper_parallel.auto_parallel.sapp_nd.time.operations import Seconds, Worklo
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Conditions, Ends, Tracer
 from hyper_parallel.auto_parallel.sapp_nd.truncated import TruncatedModel
+from hyper_parallel.config import RunConfig
 from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.plan import BlockActivations, Plan
-from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.building.dropout import disable_dropout
 from hyper_parallel.objectives import Objective
+from hyper_parallel.objectives.built_in import BuiltIn
 
 Value = TypeVar("Value")
 
@@ -40,6 +44,20 @@ class Model(NamedTuple):
     engine: type[Engine]
     formulas: Formulas
     memo: Memo
+    teacher_width: int = 0
+    """Of the inputs of the teacher's head."""
+
+    @classmethod
+    def of(
+        cls, config: RunConfig, objective: Objective, engine: type[Engine], formulas: Formulas, trains: bool = True
+    ) -> Self:
+        is_narrow, has_masters = engine.types(config.train.precision)
+        truncated = TruncatedModel(config, torch.bfloat16 if is_narrow else torch.float32, objective.needs, trains)
+        section = config.objective
+        if section.is_without_dropout or (section.disable_dropout == "auto" and isinstance(objective, BuiltIn)):
+            disable_dropout(truncated.model)
+        state = State(truncated.model, has_masters, config.optimizer.name)
+        return cls(truncated, objective, state, engine, formulas, Memo())
 
 
 class Pricing:
@@ -47,6 +65,8 @@ class Pricing:
 
     def __init__(self, model: Model, job: Job) -> None:
         self.model, self.truncated, self._once = model, model.truncated, model.memo.once
+        self.asked = job = replace(job, documents=documents_in_row(model.objective))
+        """As `job`, but `cp_mode` may still be `auto`."""
         self.plan: Plan = self.truncated.plan(job.strategy)
         if (cp_mode := self.truncated.cp_mode(job.strategy)) != job.strategy.cp_mode:
             job = replace(job, strategy=job.strategy.model_copy(update={"cp_mode": cp_mode}))
@@ -76,10 +96,11 @@ class Pricing:
 
     def _find_tracer(self) -> Tracer:
         strategy, truncated, objective = self.job.strategy, self.truncated, self.model.objective
+        width = self.model.teacher_width
 
         def tracer(conditions: Conditions) -> Tracer:
             key = strategy.tp, strategy.sp, conditions
-            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective))
+            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective, width))
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
         found = tracer(conditions)
@@ -90,7 +111,7 @@ class Pricing:
 
     def _find_ends(self) -> Ends:
         job = self.job
-        size = job.rows, -(-job.config.data.seq_len // (job.strategy.cp * job.pieces))
+        size = job.rows * job.documents, -(-job.config.data.seq_len // (job.strategy.cp * job.pieces))
         size = (1, math.prod(size)) if job.strategy.cp > 1 else size  # there, rows run end to end
         conditions = self.engine.conditions()
         key = "ends", job.strategy.tp, job.strategy.cp, conditions.loss, conditions.needs_no_mask, size
@@ -104,7 +125,7 @@ class Pricing:
             swapping = ("",) if recompute in ("selective", "full") else planned.parts["attention"]
         modules = tuple(planned.modules_of(*recompute)) if isinstance(recompute, tuple) else recompute
         token_factor = job.config.estimate.token_factor
-        scale = Scale(job.rows / job.strategy.cp / job.pieces, token_factor, job.strategy.ep)
+        scale = Scale(job.rows * job.documents / job.strategy.cp / job.pieces, token_factor, job.strategy.ep)
         shape = self._shape("moe" if self.truncated.experts[kind] else "dense", recompute)
         costs = self._costs(self._tracer.blocks[kind], shape, scale, modules, swapping)
         return Layer("", shape, self.units(kind, RankIndex(job.shards)), *costs)
@@ -117,7 +138,7 @@ class Pricing:
 
     def _costs(
         self, tape: Tape, shape: LayerShape, scale: Scale, recompute: Any, swapping: tuple[str, ...]
-    ) -> tuple[ActivationBytes, Seconds, float]:
+    ) -> tuple[ActivationBytes, Seconds, float, float]:
         job, is_block = self.job, shape.kind not in ("embedding", "head")
         style = self.engine.style(is_block)
         replay = self._once((tape, style, recompute), lambda: Replay(tape, style, recompute))
@@ -126,11 +147,12 @@ class Pricing:
         activations = self._once((lifetimes, scale), lambda: lifetimes.at(scale))
         key = workload, scale, job.strategy.cp
         seconds = self._once(key, lambda: workload.at(scale, job.device, job.groups, self.engine.hooks))
-        return self.model.formulas.activations(shape, activations), seconds, workload.flops * scale.tokens
+        flops = workload.flops * scale.tokens, workload.forward_flops * scale.tokens
+        return self.model.formulas.activations(shape, activations), seconds, *flops
 
     def _shape(self, kind: str, recompute: BlockRecompute) -> LayerShape:
-        config = self._once("config", lambda: stock_model(self.truncated.model).config.get_text_config(decoder=True))
-        return LayerShape(kind, config, self.job.strategy, self.job.rows, self.job.config.data.seq_len, recompute)
+        job, config = self.job, self.truncated.text_config
+        return LayerShape(kind, config, job.strategy, job.rows * job.documents, job.config.data.seq_len, recompute)
 
     def _end_parameters(self) -> dict[str, tuple[str, ...]]:
         """A rank with both ends holds a tied table once, and its head borrows it."""

@@ -1,7 +1,7 @@
 """An estimate, as plain data."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType, Term
@@ -39,6 +39,30 @@ class StageMemory:
 
 
 @dataclass(frozen=True)
+class FrozenCost:
+    """Of a reference or a teacher."""
+
+    role: str
+    architecture: str
+    parameters: int
+    held: Literal["in memory", "adapters off", "cached"]
+    at_peak_gib: float
+    """On the fullest rank."""
+    step_s: float
+    """Its part of a step. Where prompts are scored with other answers, it has the policy's pass over those too."""
+    caching_s: float
+    """For as many rows as a step has, once before training."""
+
+    def __str__(self) -> str:
+        model = f"The {self.role}, {self.architecture} with {self.parameters:,} parameters,"
+        if self.held == "cached":
+            return f"{model} is cached. Before training, it takes {self.caching_s:,.3f} s for each step's rows."
+        if self.held == "adapters off":
+            return f"The {self.role} is the model with its adapters off. It takes {self.step_s:,.3f} s of a step."
+        return f"{model} takes {self.at_peak_gib:,.2f} GiB at the peak and {self.step_s:,.3f} s of a step."
+
+
+@dataclass(frozen=True)
 class Estimate:
     architecture: str
     engine: str
@@ -65,6 +89,7 @@ class Estimate:
     stages: list[StageMemory]
     ledger: list[LedgerLine]
     placement: Placement = field(repr=False, compare=False)
+    frozen: list[FrozenCost] = field(default_factory=list)
 
     @property
     def fullest(self) -> StageMemory:
@@ -76,6 +101,8 @@ class Estimate:
         if any(stage.host_gib for stage in self.stages) or not self.placement.fits_host:
             host, room = self.placement.host_peak / GIB, self.placement.job.device.host_memory_gib
             needs += f", with {host:,.1f} GiB of {room:,.0f} on the host"
+        if (caching := self.placement.caching_peak / GIB) > self.peak_gib:
+            needs += f", but the reference needs {caching:,.2f} GiB to fill its cache"
         if self.has_headroom or not self.fits:
             return f"{needs}: it {'fits' if self.fits else 'does not fit'}."
         return f"{needs}: it fits, but leaves the allocator so little that it may run out."
@@ -88,13 +115,15 @@ class Estimate:
         return {term: (sum(line.at_peak_gib for line in own if line.term is term), most[term] / GIB) for term in Term}
 
     def to_dict(self) -> dict[str, Any]:
-        tables = {name: [asdict(each) for each in getattr(self, name)] for name in ("stages", "ledger")}
+        tables = {name: [asdict(each) for each in getattr(self, name)] for name in ("stages", "ledger", "frozen")}
         return {name: value for name, value in vars(self).items() if name != "placement"} | tables
 
 
 def stage_memory(placement: Placement, rank: int) -> tuple[StageMemory, list[LedgerLine]]:
     stages, allocations = list(placement.stages_of(rank).values()), placement.allocations[rank]
-    places = {layer.name: (chunk, n) for chunk, stage in enumerate(stages) for n, layer in enumerate(stage)}
+    models = [stages, *(own.values() for _, own in placement.frozen_on(rank))]
+    chunks = ((chunk, layer) for own in models for chunk, stage in enumerate(own) for layer in stage)
+    places = {layer.name: (chunk, number) for number, (chunk, layer) in enumerate(chunks)}
     entries, most = allocations.ledger()
     entries.sort(key=lambda entry: (places.get(entry.layer, (len(stages), 0)), list(Term).index(entry.term)))
     lines = [
@@ -112,3 +141,22 @@ def stage_memory(placement: Placement, rank: int) -> tuple[StageMemory, list[Led
         checkpoint_gib=placement.saved_on_host(rank) / GIB,
     )
     return memory, lines
+
+
+def frozen_costs(placement: Placement, ledger: list[LedgerLine]) -> list[FrozenCost]:
+    """`ledger` is that of the fullest rank."""
+    timed = [(scorer, seconds) for (scorer, _), seconds in zip(placement.scorers, placement.time.pass_s, strict=True)]
+    for_baseline = sum(seconds for scorer, seconds in timed if scorer.role == "policy")
+    return [
+        FrozenCost(
+            role=scorer.role,
+            architecture=scorer.pricing.truncated.architecture,
+            parameters=scorer.pricing.truncated.parameters,
+            held="in memory" if scorer.is_resident else "adapters off" if scorer.passes else "cached",
+            at_peak_gib=sum(line.at_peak_gib for line in ledger if line.layer.startswith(f"{scorer.role}'s ")),
+            step_s=scorer.passes * seconds + for_baseline * (scorer.role == "reference"),
+            caching_s=0.0 if scorer.passes else seconds,
+        )
+        for scorer, seconds in timed
+        if scorer.role != "policy"
+    ]

@@ -17,6 +17,7 @@ class MemType(StrEnum):
     A2A_COMM = "A2A_COMM"
     P2P_COMM = "P2P_COMM"
     WORKSPACE = "WORKSPACE"
+    FROZEN_MODEL = "FROZEN_MODEL"
 
 
 class Term(StrEnum):
@@ -53,6 +54,16 @@ class Term(StrEnum):
     BACKWARD_WORKSPACE = "backward workspace", MemType.WORKSPACE
     OPTIMIZER_WORKSPACE = "optimizer workspace", MemType.WORKSPACE
     IDLE_BUFFERS = "idle buffers", MemType.WORKSPACE
+    FROZEN_WEIGHTS = "frozen model's weights", MemType.FROZEN_MODEL
+    FROZEN_BUFFERS = "frozen model's buffers", MemType.FROZEN_MODEL
+    TEACHER_HIDDEN = "teacher's hidden states", MemType.FROZEN_MODEL
+
+    @property
+    def when_frozen(self) -> "Term":
+        """The line for these bytes if they are a reference's or a teacher's."""
+        if self.type is MemType.FROZEN_MODEL:
+            return self
+        return Term.FROZEN_WEIGHTS if self is Term.WEIGHTS else Term.FROZEN_BUFFERS
 
 
 Bytes = dict[Term, float]

@@ -1,6 +1,7 @@
 """A model on the meta device, cut short after its last new kind of block."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -25,12 +26,15 @@ class TruncatedModel:
     `parallel.plan_overrides` may name any block, so with them all blocks stay.
     """
 
-    def __init__(self, config: RunConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: RunConfig, dtype: torch.dtype, needs: Collection[str] = (), trains: bool = True) -> None:
         settings, overrides = config.model, config.parallel.plan_overrides
         if has_special_attention(settings):  # its library need not be installed here
             others = {key: value for key, value in settings.overrides.items() if key != "attn_implementation"}
             settings = settings.model_copy(update={"overrides": others})
-        self.model = build_described(settings, dtype)
+        self.model = build_described(settings, dtype, needs)
+        if not trains:
+            self.model.requires_grad_(False).eval()
+        self.text_config = stock_model(self.model).config.get_text_config(decoder=True)
         check_settings(config, self.model)
         self.architecture, blocks = type(stock_model(self.model)).__name__, find_blocks(self.model)
         if not blocks:
@@ -46,6 +50,12 @@ class TruncatedModel:
             self._shorten(max(*self.kinds, 1) + 1)
         self._findings: dict[Any, Any] = {}
         self._plans: dict[Any, Plan | ConfigError] = {}
+
+    @property
+    def head_width(self) -> int:
+        """Of what the step keeps of a teacher for each token: its head's input, or without a head its logits."""
+        head = stock_model(self.model).get_output_embeddings()
+        return self.text_config.vocab_size if head is None else head.weight.size(1)
 
     def plan(self, strategy: Strategy) -> Plan:
         """The real plan for what splits the blocks' weights. The other axes do not change that part of it."""

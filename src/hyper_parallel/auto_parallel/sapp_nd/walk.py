@@ -1,9 +1,12 @@
 """Following one rank through a step, action by action and layer by layer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from itertools import chain, zip_longest
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
+from hyper_parallel.auto_parallel.sapp_nd.frozen import Scorer
+from hyper_parallel.auto_parallel.sapp_nd.frozen_walk import FrozenWalk
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.allocations import Allocations
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
@@ -19,8 +22,15 @@ _MUON_COPIES = 5  # of a whole matrix: gathered, normalised, and the iteration's
 
 class Walk:
     def __init__(
-        self, engine: Engine, formulas: Formulas, ends: Ends, rank: int, stages: Mapping[int, Sequence[Layer]]
+        self,
+        engine: Engine,
+        formulas: Formulas,
+        ends: Ends,
+        rank: int,
+        stages: Mapping[int, Sequence[Layer]],
+        frozen: Sequence[tuple[Scorer, Mapping[int, Sequence[Layer]]]] = (),
     ) -> None:
+        """`frozen` has the models that are in memory beside this one, each with its stages on the rank."""
         job = engine.job
         self._engine, self._ends, self._stages = engine, ends, stages
         schedule = job.schedule(job.walked_micro_batches)
@@ -30,6 +40,7 @@ class Walk:
         self._swaps = engine.device.is_accelerator  # on the CPU, the host's memory is the device's
         self._allocations = Allocations(keeps_buffers=not engine.device.is_accelerator)
         self._holder = engine.holder(self._allocations, list(chain(*stages.values())), formulas)
+        self._frozen = [FrozenWalk(self._allocations, *each) for each in frozen]
 
         self._times = job.micro_batches / job.walked_micro_batches if job.strategy.pp_schedule == "gpipe" else 1.0
         """For how many micro-batches each one that is held stands."""
@@ -42,10 +53,13 @@ class Walk:
         self._holder.load()
         for _ in range(1 if self._engine.device.is_accelerator else 2):  # the first step fills the pools
             self._allocations.begin_step()
-            for action in self._actions:
-                passes[action.kind](action)
-            self._allocations.begin("reduction of the last gradients")
-            self._holder.finish()
+            with ExitStack() as kept:
+                for frozen in self._frozen:
+                    kept.enter_context(frozen.scored())
+                for action in self._actions:
+                    passes[action.kind](action)
+                self._allocations.begin("reduction of the last gradients")
+                self._holder.finish()
             self._update()
             self._holder.clear_gradients()
         return self._allocations

@@ -130,6 +130,14 @@ class Engine:
         passes = self._beside(layer, forward, travel[0]) + self._beside(layer, backward, travel[1])
         return total + passes - forward - backward
 
+    def scoring_seconds(self, layer: Layer) -> tuple[float, float]:
+        """Without gradients: each forward, and what a pass over the step adds once. Only a pipeline keeps weights."""
+        gathers = [self.gather_s(unit) for unit in layer.units]
+        copying, sending = sum(each[0] for each in gathers), sum(each[1] for each in gathers)
+        forward = layer.seconds.forward
+        with_gather = self._beside(layer, forward + copying, sending)
+        return (forward, with_gather - forward) if self.keeps_weights and self.strategy.pp > 1 else (with_gather, 0.0)
+
     def gather_s(self, unit: UnitBytes) -> tuple[float, float]:
         """The copies on the device, and the transfer."""
         sending = self.over_shards_s(WorkKind.ALL_GATHER, unit, unit.gather_buffer)

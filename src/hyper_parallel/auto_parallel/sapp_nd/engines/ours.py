@@ -31,8 +31,8 @@ class HyperParallel(Engine):
             raise ConfigError("parallel.transport=peer_memory is for CPU ranks. Use parallel.transport=auto.")
 
     def conditions(self) -> Conditions:
-        usual = super().conditions()
-        needs_no_mask = usual.needs_no_mask or (self.job.config.data.packing and self.device.type != "npu")
+        usual, has_documents = super().conditions(), self.job.config.data.packing or self.job.documents > 1
+        needs_no_mask = usual.needs_no_mask or (has_documents and self.device.type != "npu")
         usual = replace(usual, needs_no_mask=needs_no_mask and self.strategy.cp == 1, fuses_all_attention=False)
         if usual.loss == "chunked" and self.strategy.pp_schedule == "gpipe":
             usual = replace(usual, loss="chunked_twice")
@@ -88,7 +88,8 @@ class _Scheduler(Holder):
         self._unreduced: dict[Key, int] = {}
         self._delivered: set[Key] = set()
         self._under_way: list[tuple[Layer, UnitBytes]] = []
-        self._last_block = next((layer.name for layer in reversed(self.layers) if layer.is_block), None)
+        trains = any(unit.whole_gradients for _, unit in _units(self.layers))
+        self._last_block = next((layer.name for layer in reversed(self.layers) if layer.is_block and trains), None)
         self._has_accumulators = self.engine.strategy.zero == 1
         for layer, unit in _units(self.layers):
             self.hold(layer, Term.WHOLE_GRADIENTS, unit.accumulated * self._has_accumulators)

@@ -25,6 +25,8 @@ class Allocations:
         self._changes: list[tuple[str, Bytes, float]] = []
         self._start = self._peak_index = 0
         self._keeps_buffers, self._idle = keeps_buffers, Counter[Hashable]()
+        self.roles: dict[str, str] = {}
+        """By the names of frozen models' layers. Each such model has its own pools, and its own lines in the ledger."""
 
     def begin_step(self) -> None:
         """Forget the peaks so far."""
@@ -36,7 +38,7 @@ class Allocations:
         self.hold("", {})
 
     def hold(self, layer: str, sizes: Bytes, times: float = 1.0) -> None:
-        self._changes.append((layer, sizes, times))
+        self._changes.append((layer, _as_frozen(sizes) if layer in self.roles else sizes, times))
         total = self.total = self.total + sum(sizes.values()) * times
         if times > 0 and self.moments and total > self.moments[-1][1]:
             self.moments[-1] = self.moments[-1][0], total
@@ -53,6 +55,7 @@ class Allocations:
         self.host_peak = max(self.host_peak, self.on_host)
 
     def take(self, layer: str, term: Term, size: float, pool: Hashable) -> None:
+        pool = pool, self.roles.get(layer)
         if self._idle[pool, size]:
             self._idle[pool, size] -= 1
             self.hold("", {Term.IDLE_BUFFERS: size}, -1)
@@ -61,7 +64,7 @@ class Allocations:
     def give_back(self, layer: str, term: Term, size: float, pool: Hashable) -> None:
         self.hold(layer, {term: size}, -1)
         if self._keeps_buffers:
-            self._idle[pool, size] += 1
+            self._idle[(pool, self.roles.get(layer)), size] += 1
             self.hold("", {Term.IDLE_BUFFERS: size})
 
     def ledger(self) -> tuple[list[Entry], dict[MemType | Term, float]]:
@@ -81,3 +84,10 @@ class Allocations:
                 at_peak = dict(held)
         lines = ((key, size) for key, size in most.items() if isinstance(key, tuple) and size >= 1)
         return [Entry(key[0], key[1], size, max(at_peak.get(key, 0.0), 0.0)) for key, size in lines], most
+
+
+def _as_frozen(sizes: Bytes) -> Bytes:
+    merged: Bytes = {}
+    for term, size in sizes.items():
+        merged[term.when_frozen] = merged.get(term.when_frozen, 0.0) + size
+    return merged

@@ -12,6 +12,7 @@ from hyper_parallel.auto_parallel.device import Device
 from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import Chooser, swaps
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides, chosen_values
+from hyper_parallel.auto_parallel.sapp_nd.frozen import frozen_model, needs_of, with_cache
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
@@ -56,20 +57,29 @@ def search(
     found = find_device(device, devices) if isinstance(device, str) else device
     estimator = Estimator(config, found, objective=objective)
     estimator.model.truncated.check(config.parallel, config.memory)
-    run = _Search(estimator, devices, top)
-    candidates, start = run.best(), run.space.start
+    run, candidates = _searched(estimator, devices, top)
+    start = run.space.start
     if not candidates and not run.has_valid_choice and run.refusal:
         raise run.refusal
     more = (devices * 2**n for n in range(1, 1 + (_MOST_DEVICES // devices).bit_length()) if not candidates)
-    needed = next((size for size in more if _Search(estimator, size, 0).best()), None)
+    needed = next((size for size in more if _searched(estimator, size, 0)[1]), None)
     return Ranking(candidates, start.global_batch, start.budget / GIB, needed)
+
+
+def _searched(estimator: Estimator, devices: int, top: int) -> tuple["_Search", list[Candidate]]:
+    """As in a run, `auto` turns to the cache only where nothing fits beside the reference."""
+    run = _Search(estimator, devices, top)
+    if (found := run.best()) or not with_cache(estimator.model, run.space.start):
+        return run, found
+    run = _Search(estimator, devices, top, has_chosen_cache=True)
+    return run, run.best()
 
 
 class _Search:
     """With `top` 0, it ends at the first strategy that fits."""
 
-    def __init__(self, estimator: Estimator, devices: int, top: int) -> None:
-        self.space, self._model, self._top = Space(estimator, devices), estimator.model, top
+    def __init__(self, estimator: Estimator, devices: int, top: int, has_chosen_cache: bool = False) -> None:
+        self.space, self._model, self._top = Space(estimator, devices, has_chosen_cache), estimator.model, top
         self.has_valid_choice = False
         self.refusal: ConfigError | None = None
         self._queue: list[tuple[float, int, partial[None]]] = []
@@ -78,7 +88,7 @@ class _Search:
         self._misfits = self._groups = 0
         self._too_much: dict[Any, list[tuple[int, int]]] = {}
         """Replicas and rows that did not fit. More of either will not."""
-        self._state = _least_state_bytes(estimator) / devices
+        self._state = _least_state_bytes(estimator, self.space.start) / devices
 
     def best(self) -> list[Candidate]:
         if self._state > self.space.start.safe_budget:
@@ -173,7 +183,7 @@ class _Search:
             too_much.append((strategy.dp_replicate, job.rows))
 
 
-def _least_state_bytes(estimator: Estimator) -> int:
+def _least_state_bytes(estimator: Estimator, job: Job) -> int:
     """The weights, gradients and optimizer state on all devices together, under any strategy."""
     config, truncated = estimator.config, estimator.model.truncated
     if config.memory.offload == "all":
@@ -182,6 +192,8 @@ def _least_state_bytes(estimator: Estimator) -> int:
     trained_width = 2 if config.train.precision == "bf16" else 4
     moments = {"sgd": 0, "muon": 1, "adamw": 2}[config.optimizer.name] if config.memory.offload == "none" else 0
     frozen = truncated.parameters - truncated.trainable
+    for role, path in needs_of(estimator.model, job).in_memory.items():
+        frozen += frozen_model(estimator.model, config, role, path).truncated.parameters
     return frozen * frozen_width + truncated.trainable * trained_width * (2 + moments)
 
 
@@ -191,12 +203,11 @@ def _candidate(placement: Placement) -> Candidate:
     keys += ["cp_mode"] * (strategy.cp > 1) + ["pp_schedule", "pp_chunks", "pp_regather"] * (strategy.pp > 1)
     values = {f"parallel.{key}": getattr(strategy, key) for key in keys} | chosen_values(placement)
     values |= {"memory.swap": job.swap, "train.micro_batch": job.micro_batch, "train.global_batch": job.global_batch}
-    tokens = job.global_batch * job.config.data.seq_len
     return Candidate(
         as_overrides(values),
         placement.summary,
         placement.peak / GIB,
         time.step_s,
-        tokens / time.step_s,
+        job.tokens / time.step_s,
         time.bubble_rate,
     )

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations
 
+from hyper_parallel.auto_parallel.sapp_nd.frozen import Scorer, scorers_of
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
@@ -38,7 +40,9 @@ class Sketch:
         def kept(layer: Layer) -> float:
             return sum(layer.activations.kept.values()) - swapped(layer)
 
-        self._ways = [(mean(kept, way), mean(seconds, way), mean(swapped, way)) for way in ways]
+        scorers = scorers_of(pricing)
+        scoring = sum(each.passes * each.total(partial(_scoring_s, each, is_bound)) for each in scorers) / len(kinds)
+        self._ways = [(mean(kept, way), mean(seconds, way) + scoring, mean(swapped, way)) for way in ways]
         self._least_swapped = min(size for _, _, size in self._ways)
         if may_swap:
             self._ways += [(0.0, max(time, 2 * host_link_s(job.device, size)), size) for size, time, _ in self._ways]
@@ -52,6 +56,7 @@ class Sketch:
         if not is_bound:
             self._working += AHEAD * self._ways[0][2]
             self._resident, self._once = mean(engine.resident), mean(engine.step_seconds)
+            self._resident += sum(each.total(each.resident) for each in scorers) / len(kinds)
             self._ends_once = sum(map(engine.step_seconds, ends)) / min(job.strategy.pp, 2)
             self._working += sum(map(engine.resident, ends)) / job.strategy.pp
             self._working += max(
@@ -107,3 +112,7 @@ class Sketch:
             if small <= room < large:
                 times.append(slow + (fast - slow) * (room - small) / (large - small))
         return min(times, default=math.inf)
+
+
+def _scoring_s(scorer: Scorer, is_bound: bool, layer: Layer) -> float:
+    return layer.seconds.forward if is_bound else scorer.pricing.engine.scoring_seconds(layer)[0]

@@ -7,10 +7,12 @@ from itertools import product
 from typing import Any, TypeVar
 
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator
-from hyper_parallel.auto_parallel.sapp_nd.job import Job
+from hyper_parallel.auto_parallel.sapp_nd.frozen import frozen_model, needs_of
+from hyper_parallel.auto_parallel.sapp_nd.job import Job, documents_in_row
 from hyper_parallel.config import Strategy
 from hyper_parallel.distributed import mesh
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.frozen_settings import STARTING_MODEL
 
 Value = TypeVar("Value")
 
@@ -24,9 +26,8 @@ _CHUNKS = (2, 4, 8)
 class Space:
     """Left out are only choices that another always equals or beats, such as `gpipe`, which `1f1b` does."""
 
-    def __init__(self, estimator: Estimator, devices: int) -> None:
+    def __init__(self, estimator: Estimator, devices: int, has_chosen_cache: bool = False) -> None:
         self.devices, self._given, config = devices, estimator.given, estimator.config
-        self._specimen = estimator.model.truncated
         taken, least = config.parallel.tp * config.parallel.cp * config.parallel.pp, config.parallel.fewest_ranks
         if devices % least:
             raise ConfigError(
@@ -35,7 +36,18 @@ class Space:
             )
         batch = config.train.global_batch
         batch = config.train.micro_batch * devices // taken if batch == "auto" else batch
-        self.start = Job(config, estimator.device, config.parallel, batch, 1, "none")
+        documents = documents_in_row(estimator.model.objective)
+        self.start = Job(config, estimator.device, config.parallel, batch, 1, "none", documents, has_chosen_cache)
+        self._specimen, needs = estimator.model.truncated, needs_of(estimator.model, self.start)
+        paths = {"reference": needs.reference, "teacher": needs.teacher}
+        others = [
+            frozen_model(estimator.model, config, role, path)
+            for role, path in paths.items()
+            if path and path != STARTING_MODEL
+        ]
+        self._models = [self._specimen, *(each.truncated for each in others)]
+        """All take the same strategy."""
+        self._fewest_blocks = min(len(each.blocks) for each in self._models)
         longest = max(config.data.seq_len // _FEWEST_TOKENS, 2)
         self.tp = self._open("parallel.tp", divisors(devices))
         self.cp = self._open("parallel.cp", [degree for degree in divisors(devices) if degree <= longest])
@@ -55,7 +67,8 @@ class Space:
     def _sp_choices(self, tp: int) -> list[bool]:
         """It sends as much as plain `tp` and holds less, but in twice the transfers, which matters on the CPU."""
         try:
-            self._specimen.plan(Strategy(tp=tp, sp=True))
+            for each in self._models:
+                each.plan(Strategy(tp=tp, sp=True))
         except ConfigError:
             return [False]
         return [True] if self.start.device.is_accelerator else [True, False]
@@ -63,13 +76,13 @@ class Space:
     def micro_batches(self, job: Job) -> list[int]:
         deepest = max(self.depths(job), default=1)
         most = -(-self.start.global_batch * job.strategy.tp * job.strategy.cp * deepest // self.devices)
-        most = min(most, max(_MOST_TOKENS * job.strategy.cp // job.config.data.seq_len, 1))
+        most = min(most, max(_MOST_TOKENS * job.strategy.cp // (job.documents * job.config.data.seq_len), 1))
         return self._open("train.micro_batch", [2**n for n in range(most.bit_length())])
 
     def depths(self, job: Job) -> list[int]:
         strategy = job.strategy
         left = self.devices // (strategy.tp * strategy.cp)
-        depths = self._open("parallel.pp", [pp for pp in divisors(left) if pp <= len(self._specimen.blocks)])
+        depths = self._open("parallel.pp", [pp for pp in divisors(left) if pp <= self._fewest_blocks])
         return [pp for pp in depths if left % pp == 0 and (left // pp * strategy.cp) % strategy.ep == 0]
 
     def schedules(self, pp: int) -> list[tuple[str, int]]:
@@ -82,7 +95,7 @@ class Space:
         names = self._open("parallel.pp_schedule", ["1f1b", "interleaved", "zbv"])
         every = [("1f1b", 1), ("zbv", 2), *(("interleaved", chunks) for chunks in _CHUNKS)]
         return [
-            (name, chunks) for name, chunks in every if name in names and pp * chunks <= len(self._specimen.blocks) + 2
+            (name, chunks) for name, chunks in every if name in names and pp * chunks <= self._fewest_blocks + 2
         ]
 
     def shardings(self, job: Job, pp: int, rows: int) -> Iterator[Job]:

@@ -67,6 +67,7 @@ class Workload:
         self._calls = [each.kernels if replay.style.fuses else each.operations * views for each in self._sums]
         self.flops = sum(operation.flops for operation in tape.operations)
         """Without the recomputation."""
+        self.forward_flops = sum(operation.flops for operation in forward)
 
     def at(self, scale: Scale, device: Device, groups: Mapping[str, Group], hooks: int) -> Seconds:
         """An accelerator waits for the host only when that is slower. `hooks` counts the engine's calls in a pass."""

@@ -19,6 +19,7 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import Kernels, unmask
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
+from hyper_parallel.auto_parallel.sapp_nd.tracing.teacher import TracedTeacher
 from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.plan import Parts, Plan
@@ -28,6 +29,7 @@ from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import set_attention_implementation
 from hyper_parallel.objectives import Objective
+from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import StandIn
 
 _UNMASKED = "hyper_parallel_unmasked"
@@ -65,10 +67,17 @@ class Tracer:
     """For one rank of `plan`. `kinds[index]` is the first block that is like block `index`."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, kinds: Sequence[int], conditions: Conditions, objective: Objective
+        self,
+        model: nn.Module,
+        plan: Plan,
+        kinds: Sequence[int],
+        conditions: Conditions,
+        objective: Objective,
+        teacher_width: int = 0,
     ) -> None:
         self._model, self._plan, self._kinds, self._conditions = copy.deepcopy(model), plan, kinds, conditions
         self._recorder, self._objective = Recorder(conditions.length), objective
+        self._teacher_width, self._trains = teacher_width, any(param.requires_grad for param in model.parameters())
         self._weights: list[Tensor] = []
         self._results: dict[int, Any] = {}
         self._ends: dict[tuple[int, int, int], Ends] = {}
@@ -131,6 +140,8 @@ class Tracer:
         recorder, last = self._recorder, len(self._plan.blocks) - 1
         embedding, head = Tape(self._weights), Tape(self._weights, Term.NORMS)
         entry: list[tuple[Tensor, int, int]] = []
+        divergence = divergence_of(self._objective)
+        teacher = TracedTeacher(divergence, self._teacher_width, recorder) if divergence else None
 
         def stand_in(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             hidden, kind = tensors_in((args, kwargs))[0], self._kinds[index]
@@ -143,14 +154,16 @@ class Tracer:
                     self._trace_block(kind, forward, with_first_tensor(_like, (args, kwargs)), hidden.requires_grad)
                 result = map_tensors(lambda traced: _resized(traced, hidden), self._results[kind])
             recorder.tape = head if index == last else Tape(())
-            return with_first_tensor(partial(_begin, recorder.tape, True), result)
+            return with_first_tensor(partial(_begin, recorder.tape, self._trains), result)
 
         with ExitStack() as undo, recorder.writing_to(embedding):
             for index, block in enumerate(map(self._model.get_submodule, self._plan.blocks)):
                 undo.enter_context(wrap(block, partial(stand_in, index), Order.STEP))
-            outputs, gradients, formula = self._roots(rows, length, parts)
+            outputs, gradients, formula = self._roots(rows, length, parts, teacher)
             head.begin_backward(Term.LOGITS)
             self._backward(head, outputs, gradients)
+        if teacher and self._conditions.device_type == "cpu" and self._plan.strategy.tp == 1:
+            teacher.work_within_cache()
         with recorder.writing_to(embedding):
             self._backward(embedding, [entry[0][0]])
         return Ends(embedding, head, *entry[0][1:], isinstance(formula, StandIn))
@@ -172,12 +185,12 @@ class Tracer:
             self._backward(tape, [run()])
         self.blocks[kind] = tape
 
-    def _roots(self, rows: int, length: int, parts: int) -> tuple[list[Tensor], list[Tensor] | None, Objective]:
+    def _roots(self, rows: int, length: int, parts: int, teacher: TracedTeacher | None) -> tuple[list[Tensor], list[Tensor] | None, Objective]:
         """The outputs, their gradients and the formula. One on a few numbers a token costs nothing, and is not run."""
         conditions, recorder, objective = self._conditions, self._recorder, self._objective
         ids = torch.empty(rows, length, dtype=torch.long, device="meta")
         options = conditions.loss, conditions.device_type, conditions.autocasts
-        outputs = head_outputs(self._model, ids, objective, recorder, *options)
+        outputs = head_outputs(self._model, ids, objective, recorder, *options, teacher)
         if "logits" not in outputs:
             return list(outputs.values()), None, objective
         formula = traceable(objective, recorder, rows, length, outputs["logits"].size(1))
