@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import forward_backward, plan_of
 from hyper_parallel.blueprint import Blueprint, resolve_auto
@@ -17,6 +18,7 @@ from hyper_parallel.config import load_config
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.core.torch_private import OperatorMode, local_of
+from hyper_parallel.frozen_models import frozen_blueprint, frozen_needs
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
@@ -57,6 +59,8 @@ MODELS = {
         "v_head_dim": 8,
     },
     "wide": _DECODER | {"model_type": "llama", "hidden_size": 32, "vocab_size": 32000, "num_hidden_layers": 2},
+    "teacher": _DECODER | {"model_type": "qwen2", "hidden_size": 128, "intermediate_size": 320, "num_hidden_layers": 6},
+    "wide_teacher": _DECODER | {"model_type": "qwen2", "vocab_size": 32000, "num_hidden_layers": 2},
     "timed": _DECODER | {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1376, "vocab_size": 8192},
 }
 
@@ -89,18 +93,61 @@ MEMORY_CASES = {
     "tied": (2, "wide", "model.overrides.tie_word_embeddings=true data.seq_len=16"),
 }
 
+_SENT = "parallel.transport=process_group"
+_DPO = "objective.name=dpo objective.precompute_ref_log_probs=false data.seq_len=128"
+_KTO = "objective.name=kto"
+_REWARD = "objective.name=reward data.seq_len=128"
+_DISTILL = "objective.name=distill objective.teacher={teacher}"
+_WIDE_DISTILL = "objective.name=distill objective.teacher={wide_teacher}"
+OBJECTIVE_CASES = {
+    "dpo": (2, "dense", f"{_DPO} train.global_batch=4"),
+    "dpo, bf16-mixed": (2, "dense", f"{_DPO} {_SENT} train.precision=bf16-mixed"),
+    "dpo, zero 1": (2, "dense", f"{_DPO} {_SENT} parallel.zero=1"),
+    "dpo, tp, sp": (2, "dense", f"{_DPO} parallel.tp=2 parallel.sp=true"),
+    "dpo, cp": (2, "dense", f"{_DPO} parallel.cp=2"),
+    "dpo, ep": (2, "moe", f"{_DPO} parallel.ep=2"),
+    "dpo, pp": (2, "dense", f"{_DPO} {_PIPELINE}"),
+    "dpo, LoRA": (2, "dense", f"{_DPO} model.lora.r=4"),
+    "dpo, cached": (2, "dense", "objective.name=dpo data.seq_len=128 data.packing=true train.micro_batch=2"),
+    "dpo, large vocabulary": (2, "wide", _DPO),
+    "kto": (2, "dense", f"{_KTO} {_SENT} train.global_batch=4"),
+    "kto, pp": (2, "dense", f"{_KTO} {_PIPELINE}"),
+    "reward": (2, "dense", _REWARD),
+    "reward, tp": (2, "dense", f"{_REWARD} parallel.tp=2"),
+    "reward, pp": (2, "dense", f"{_REWARD} {_PIPELINE}"),
+    "distill": (2, "dense", f"{_DISTILL} {_SENT} train.global_batch=8"),
+    "distill, pp": (2, "dense", f"{_DISTILL} {_PIPELINE}"),
+    "distill, cp": (2, "dense", f"{_DISTILL} parallel.cp=2"),
+    "distill, large vocabulary": (2, "wide", f"{_WIDE_DISTILL} objective.cross_entropy_weight=0.5"),
+    "distill, large vocabulary, tp": (2, "wide", f"{_WIDE_DISTILL} parallel.tp=2"),
+}
+
 _SMALL_BYTES = 2048
 
 _folder = tempfile.TemporaryDirectory()
 
 
 def config_of(model, settings):
+    """`settings` may name the folder of a teacher, in braces."""
+    usual = ["model.init=random", "data.seq_len=256", "data.packing=false", "memory.recompute=none"]
+    for name in ("teacher", "wide_teacher"):
+        if f"{{{name}}}" in settings:
+            settings = settings.replace(f"{{{name}}}", str(_with_weights(_folder_of(name))))
+    return load_config(None, [f"model.path={_folder_of(model)}", *usual, *settings.split()])
+
+
+def _folder_of(model):
     folder = Path(_folder.name, model)
     if not folder.exists():
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(MODELS[model]))
-    usual = ["model.init=random", "data.seq_len=256", "data.packing=false", "memory.recompute=none"]
-    return load_config(None, [f"model.path={folder}", *usual, *settings.split()])
+    return folder
+
+
+def _with_weights(folder):
+    if not (folder / "model.safetensors").exists():
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    return folder
 
 
 def peak_live_bytes(config):
@@ -129,15 +176,24 @@ def _stepper(config):
     blueprint = Blueprint.of(config)
     model, train, length = blueprint.build(), config.train, config.data.seq_len
     optimizers, objective = build_optimizers(model, config.optimizer), objective_for(config.objective)
-    ids = torch.randint(blueprint.text_config.vocab_size, (train.global_batch // plan_of(model).data_ranks, length + 1))
+    needs, documents = frozen_needs(config, objective), 2 if objective.records == "pairs" else 1
+    frozen = {role: frozen_blueprint(config, path).build() for role, path in needs.in_memory.items()}
+    rows = train.global_batch // plan_of(model).data_ranks
+    torch.manual_seed(0)  # the ranks that split one model need the same tokens
+    ids = torch.randint(blueprint.text_config.vocab_size, (rows, documents * length + 1))
     batches = [{"input_ids": rows[:, :-1], "shift_labels": rows[:, 1:]} for rows in ids.split(train.micro_batch)]
     for batch in () if "cross_entropy" in objective.needs else batches:  # its outputs line up with the tokens
         batch["labels"] = batch.pop("shift_labels")
-    for batch in batches if config.data.packing else ():
-        batch["position_ids"] = torch.arange(length).remainder(length // 2).expand_as(batch["input_ids"])
+    for batch in batches if config.data.packing or documents > 1 else ():
+        positions = torch.arange(documents * length).remainder(documents * length // 2)
+        batch["position_ids"] = positions.expand_as(batch["input_ids"])
+    for batch in batches if objective.records == "judged" else ():
+        batch["label"] = torch.ones(len(batch["input_ids"]))
+    for batch in batches if needs.is_cached else ():
+        batch["reference_logprobs"] = torch.zeros(batch["input_ids"].shape)
 
     def step():
-        forward_backward(model, batches, objective=objective)
+        forward_backward(model, batches, objective=objective, **frozen)
         clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step(1e-5)

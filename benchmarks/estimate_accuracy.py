@@ -60,14 +60,19 @@ def against_formulas():
 
 
 def against_live_tensors():
+    yield "our engine's live tensor bytes on CPU ranks", "worst 3%", live_ratios(cpu_runs.MEMORY_CASES)
+    yield "the same for dpo, kto, reward and distill", "worst 3%", live_ratios(cpu_runs.OBJECTIVE_CASES)
+
+
+def live_ratios(cases):
     ratios = {}
-    for name, (ranks, model, settings) in sorted(cpu_runs.MEMORY_CASES.items(), key=lambda case: case[1][0]):
+    for name, (ranks, model, settings) in sorted(cases.items(), key=lambda case: case[1][0]):
         config = cpu_runs.config_of(model, settings)
         stages = estimate(config, ranks, "cpu").stages
         measured, each = run_on_ranks(ranks, cpu_runs.peak_live_bytes, config=config), ranks // len(stages)
         for stage in stages:
             ratios[f"{name}, stage {stage.stage}"] = stage.peak_gib * 2**30 / max(measured[stage.stage * each :][:each])
-    yield "our engine's live tensor bytes on CPU ranks", "worst 3%", ratios
+    return ratios
 
 
 def against_timed_strategies():

@@ -92,7 +92,7 @@ def test_distillation_matches_one_process(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2, device="cuda")
 def test_distillation_matches_on_cards_with_hidden_states_on_the_host(layout):
-    with mock.patch.object(kept, "_BYTES_ON_DEVICE", 2000):
+    with mock.patch.object(kept, "BYTES_ON_DEVICE", 2000):
         check_layout(layout)
 
 

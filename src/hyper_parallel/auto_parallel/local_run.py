@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from hyper_parallel.auto_parallel.local_device import built_in_name, describe_local
-from hyper_parallel.auto_parallel.sapp_nd.advice import advise
+from hyper_parallel.auto_parallel.sapp_nd.advice import advise, advise_lora
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides, chosen_values
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.result import Estimate
@@ -69,6 +69,9 @@ def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
     for key, value in values.items():
         name, _, field = key.partition(".")
         section = getattr(config, name)
+        if name == "objective":  # its name need not be that of an instance which the run was given
+            config = config.with_values({key: value})
+            continue
         config = config.model_copy(update={name: type(section)(**dict(section) | {field: value})})
     return config
 
@@ -80,7 +83,8 @@ def choose(config: RunConfig, objective: Objective | None = None) -> tuple[dict[
     try:
         estimator = _local_estimator(config, objective)
         estimate = estimator.estimate(config.parallel.fewest_ranks)
-        advice = None if estimate.fits else advise(estimator, estimate.placement)
+        ways = [] if estimate.fits else [way(estimator, estimate.placement) for way in (advise, advise_lora)]
+        advice = ", or with ".join(str(way) for way in ways if way)
         forecast = _forecast(estimator, estimate)
     except Exception as error:  # what is wrong with the run itself is reported when its model is built
         if config.memory.budget_gib != "auto":

@@ -40,20 +40,23 @@ def run(arguments: argparse.Namespace) -> int:
         device = find_device(arguments.device, devices)
         from hyper_parallel.auto_parallel import Estimator
         from hyper_parallel.auto_parallel.page import render_page
-        from hyper_parallel.auto_parallel.sapp_nd.advice import advise
+        from hyper_parallel.auto_parallel.sapp_nd.advice import advise, advise_lora
 
         estimator = Estimator(config, device, arguments.engine)
         estimate = estimator.estimate(devices)
         advice = None if estimate.fits else advise(estimator, estimate.placement)
+        with_lora = None if estimate.fits else advise_lora(estimator, estimate.placement)
     if arguments.html:
         write_output("--html", arguments.html, render_page(estimate))
     if arguments.json:
-        print_json(estimate.to_dict() | {"advice": advice and asdict(advice)})
+        print_json(
+            estimate.to_dict() | {"advice": advice and asdict(advice), "with_lora": with_lora and asdict(with_lora)}
+        )
         return 0
     _show(estimate)
-    if advice:
-        say(f"It would fit with {advice}: {advice.peak_gib:,.1f} GiB, and {advice.step_s:,.3f} s a step.")
-    elif not estimate.fits:
+    for each in filter(None, (advice, with_lora)):
+        say(f"It would fit with {each}: {each.peak_gib:,.1f} GiB, and {each.step_s:,.3f} s a step.")
+    if not (estimate.fits or advice or with_lora):
         say("No small change makes it fit. Try `hyper-parallel search`, or a shorter data.seq_len.")
     if arguments.html:
         say(f"The charts are in {arguments.html}.")

@@ -1,18 +1,21 @@
 """The smallest change that makes a run fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides
+from hyper_parallel.auto_parallel.sapp_nd.frozen import cache_makes_room
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.config import LoraSettings
+from hyper_parallel.errors import ConfigError, InputError
 
 Change = dict[str, Any]
 
 _MOST_DOUBLINGS = 10
+_LORA_RANK = 16
 _ONLY_OURS = {"memory.loss", "memory.swap", "memory.offload", "parallel.zero"}
 
 
@@ -31,6 +34,8 @@ def advise(estimator: Estimator, placement: Placement) -> Advice | None:
     """One key if that will do, else several, else more devices. The global batch stays while the devices do."""
     job = placement.job
     settings, same_batch = list(_leaner_settings(job)), {"train.global_batch": job.global_batch}
+    if cache_makes_room(estimator.model, job):
+        settings.insert(0, {"objective.precompute_ref_log_probs": True})
     if estimator.model.engine.name != "hyper_parallel":
         settings = [change for change in settings if not _ONLY_OURS & change.keys()]
 
@@ -53,6 +58,20 @@ def advise(estimator: Estimator, placement: Placement) -> Advice | None:
         if _state_fits(placement, times) and (found := first_that_fits(changes, job.devices * times)):
             return found
     return None
+
+
+def advise_lora(estimator: Estimator, placement: Placement) -> Advice | None:
+    """For a run with a reference or a teacher. It stands apart from `advise`, since it changes what is trained."""
+    given, model, job = estimator.given, estimator.model, placement.job
+    if given.model.lora or given.model.generated or not placement.scorers:
+        return None
+    config = given.with_values({"model.lora": LoraSettings(r=_LORA_RANK)})
+    try:
+        adapted = Estimator(config, estimator.device, model.engine.name, model.formulas, model.objective)
+    except InputError:  # it has no layers that adapters know
+        return None
+    found = _tried(adapted, {}, job.devices)
+    return found and replace(found, overrides=[f"model.lora.r={_LORA_RANK}"])
 
 
 def _leaner_settings(job: Job) -> Iterator[Change]:

@@ -100,7 +100,9 @@ class Pricing:
 
         def tracer(conditions: Conditions) -> Tracer:
             key = strategy.tp, strategy.sp, conditions
-            return self._once(key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective, width))
+            return self._once(
+                key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective, width)
+            )
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
         found = tracer(conditions)

@@ -19,13 +19,13 @@ from hyper_parallel.models.heads.head import is_one_product
 from hyper_parallel.models.language_model import HEAD_INPUT
 from hyper_parallel.platform import get_platform
 
-_BYTES_ON_DEVICE = 2**28
+BYTES_ON_DEVICE = 2**28
 
 
 class TeacherOutputs:
     """The inputs of the teacher's head, for the labelled tokens of each of the model's forwards in a step.
 
-    On an accelerator, those beyond `_BYTES_ON_DEVICE` wait on the host.
+    On an accelerator, those beyond `BYTES_ON_DEVICE` wait on the host.
     """
 
     def __init__(self, teacher: nn.Module, model: nn.Module, divergence: Divergence) -> None:
@@ -49,7 +49,7 @@ class TeacherOutputs:
         ((name, whole),) = outputs.items()
         own = whole.flatten(0, 1)[part.group.labelled_in(part.batch)]
         self._bytes += own.nbytes
-        if get_platform().is_accelerator and self._bytes > _BYTES_ON_DEVICE:
+        if get_platform().is_accelerator and self._bytes > BYTES_ON_DEVICE:
             own = torch.empty_like(own, device="cpu", pin_memory=True).copy_(own, non_blocking=True)
         self._kept[number] = name, own
 

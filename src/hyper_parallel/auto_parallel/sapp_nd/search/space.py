@@ -94,9 +94,7 @@ class Space:
             return [(given.pp_schedule, given.chunks)]
         names = self._open("parallel.pp_schedule", ["1f1b", "interleaved", "zbv"])
         every = [("1f1b", 1), ("zbv", 2), *(("interleaved", chunks) for chunks in _CHUNKS)]
-        return [
-            (name, chunks) for name, chunks in every if name in names and pp * chunks <= self._fewest_blocks + 2
-        ]
+        return [(name, chunks) for name, chunks in every if name in names and pp * chunks <= self._fewest_blocks + 2]
 
     def shardings(self, job: Job, pp: int, rows: int) -> Iterator[Job]:
         """Whole strategies, apart from the schedule."""

@@ -81,7 +81,9 @@ def head_outputs(
 
 def traceable(objective: Objective, recorder: Recorder, rows: int, length: int, vocabulary: int) -> Objective:
     """A copy, whose state may be spoiled. A formula that depends on values, as a selection does, has a stand-in."""
-    outputs = {name: torch.empty(rows * length, device="meta") for name in objective.needs if name != REFERENCE_LOGPROBS}
+    outputs = {
+        name: torch.empty(rows * length, device="meta") for name in objective.needs if name != REFERENCE_LOGPROBS
+    }
     outputs["logits"] = torch.empty(rows * length, vocabulary, device="meta")
     try:
         with recorder.writing_to(Tape(())):

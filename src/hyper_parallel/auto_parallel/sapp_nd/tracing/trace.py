@@ -185,7 +185,9 @@ class Tracer:
             self._backward(tape, [run()])
         self.blocks[kind] = tape
 
-    def _roots(self, rows: int, length: int, parts: int, teacher: TracedTeacher | None) -> tuple[list[Tensor], list[Tensor] | None, Objective]:
+    def _roots(
+        self, rows: int, length: int, parts: int, teacher: TracedTeacher | None
+    ) -> tuple[list[Tensor], list[Tensor] | None, Objective]:
         """The outputs, their gradients and the formula. One on a few numbers a token costs nothing, and is not run."""
         conditions, recorder, objective = self._conditions, self._recorder, self._objective
         ids = torch.empty(rows, length, dtype=torch.long, device="meta")
