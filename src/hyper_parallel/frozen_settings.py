@@ -79,7 +79,8 @@ def why_not_cached(config: RunConfig, objective: Objective) -> str | None:
 def frozen_config(config: RunConfig, path: str, model_config: Any = None) -> RunConfig:
     """As for a run of the frozen model itself, on the same ranks. `model_config` replaces the one that `path` has."""
     model, offload = frozen_model_settings(config, path), "all" if config.memory.offload == "all" else "none"
-    strategy = config.parallel
+    # Under a lower stage it would keep whole weights, and still all-gather them in each step.
+    strategy = config.parallel if model.generated else config.parallel.model_copy(update={"zero": 3})
     if path != STARTING_MODEL:
         with named_in_errors(config, path):
             stock = build_on_meta(model_config or load_model_config(model), model, torch.bfloat16)

@@ -21,6 +21,7 @@ from hyper_parallel.errors import ConfigError, InputError
 from hyper_parallel.frozen_settings import frozen_config, frozen_needs
 from hyper_parallel.objectives import DPO, Distill, objective_for
 from hyper_parallel.trainer import reference_cache
+from tests.codegen.test_generated_training import write_bundle
 from tests.distributed.test_reference import stock_logprobs
 from tests.support.data import byte_tokenizer
 from tests.support.models import document, tiny_model
@@ -194,6 +195,51 @@ def test_a_short_run_caches_only_its_held_out_rows(job, tmp_path):
     assert events == ["policy", "scored"] * 2
     assert_same_numbers(tmp_path, tmp_path / "online")
     assert metrics_of(tmp_path / "longer")[0]["loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.one_case_in(6)
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["train.precision=bf16-mixed", "parallel.zero=1", "memory.recompute=full"],
+        ["memory.offload=all", "parallel={pp: 2, pp_schedule: zbv}"],
+        ["generated", "parallel.tp=2"],
+    ],
+    ids=lambda more: more[0],
+)
+@on_ranks(2)
+def test_a_reference_of_its_own_computes_as_the_policy_starts(job, saved_models, tmp_path, more, is_cached):
+    if more[0] == "generated":
+        more = [f"model.path={tmp_path / 'model'}", *write_bundle(tmp_path, tiny_model("llama"), *more[1:])]
+    job += ["objective.name=dpo", f"objective.precompute_ref_log_probs={is_cached}".lower(), "data.eval=null", *more]
+    with mock.patch.object(reference_cache.ReferenceCache, "_is_policy_the_reference", False), watched() as events:
+        assert first_loss(job) == pytest.approx(math.log(2), rel=1e-5)
+    assert events == (["frozen", "scored", "policy"] if is_cached else ["policy", "frozen"])
+
+
+@pytest.mark.one_case_in(3)
+@pytest.mark.parametrize("parallel", ["{ep: 2}", "{pp: 2, pp_layers: [1, 1]}", "{pp: 2, pp_schedule: interleaved}"])
+@on_ranks(2)
+def test_a_deeper_and_dense_teacher_runs_on_its_own_plan(job, saved_models, tmp_path, parallel):
+    if dist.get_rank() == 0:
+        tiny_model("llama", num_hidden_layers=5).save_pretrained(tmp_path / "teacher")
+    dist.barrier()
+    job += [f"model.path={saved_models / 'qwen3_moe'}", f"data.train={tmp_path / 'text.jsonl'}", "data.eval=null"]
+    job += ["objective.name=distill", f"objective.teacher={tmp_path / 'teacher'}"]
+    assert first_loss([*job, f"parallel={parallel}"]) == pytest.approx(first_loss(job), rel=1e-4)
+
+
+@on_ranks(2, device="cuda")
+def test_a_cached_reference_on_cards(job):
+    assert first_loss([*job, "objective.name=dpo", "train.check=false"]) == pytest.approx(math.log(2), abs=1e-3)
+
+
+@on_ranks(1)
+def test_a_stream_keeps_its_reference_and_kto_needs_two_records(job, tmp_path):
+    stream = ["objective.name=dpo", "data.streaming=true", "train.steps=2", f"data.eval={tmp_path / 'train.jsonl'}"]
+    assert first_loss([*job, *stream]) == pytest.approx(math.log(2))
+    assert "a step has one record" in first_loss([*job, "objective.name=kto", "train.global_batch=1"])
 
 
 class NearReference(Objective):

@@ -104,9 +104,11 @@ class ObjectiveConfig(Section):
     def _refuse_keys_without_effect(self) -> Self:
         # Which frozen models a class of the user's needs is known only once it is imported.
         frozen = _FROZEN_MODEL_KEYS.get(self.name, ()) if self.is_built_in else (*REFERENCE_KEYS, "teacher")
-        read = ("name", "disable_dropout", *frozen, *FORMULA_KEYS.get(self.name, ()))
+        read = (*frozen, *FORMULA_KEYS.get(self.name, ()))
         for key in (key for key, _ in self if key not in read and not self.is_default(key)):
             readers = [name for name, keys in FORMULA_KEYS.items() if key in (*keys, *_FROZEN_MODEL_KEYS.get(name, ()))]
+            if not readers:  # it is for all
+                continue
             raise ConfigError(
                 f"{self.setting(key)} has no effect with {self.setting('name')}. "
                 f"Remove it, or set objective.name to {one_of(readers)}."
