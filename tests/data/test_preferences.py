@@ -127,7 +127,7 @@ def test_every_form_of_a_pair_gives_its_two_documents(read, tmp_path, name, form
     record, expected = PAIRS[name]
     documents, notes = read(**saved([record], form, tmp_path))
     assert documents == expected
-    assert not notes or name == "numbers"
+    assert not notes or name in ("numbers", "implied text")
 
 
 @pytest.mark.parametrize("form", ["json", "csv", "parquet"])
@@ -219,6 +219,7 @@ def test_a_pair_with_nothing_to_compare_is_dropped_and_counted(read, record, rea
     ("record", "note"),
     [
         ({"chosen": "yes", "rejected": "no"}, "with an empty `prompt`"),
+        ({"task": "Q", "chosen": "It is", "rejected": "It is not"}, "in place of a `prompt`"),
         ({"prompt": "Q", "chosen": "Q yes", "rejected": "Q no"}, "ignore_fields=[prompt]"),
         ({"chosen": chat("a", "yes"), "rejected": chat("b", "no")}, "chats that differ in more than"),
         ({"prompt": "other", "chosen": chat("Q", "yes"), "rejected": chat("Q", "no")}, "not read: 'prompt'"),

@@ -47,10 +47,12 @@ class DataConfig(Section):
         default=None, description="Sources to evaluate on, or the share of the training records to hold out."
     )
     seq_len: Annotated[int, Field(ge=2, le=1 << 24), NotBoolean] = Field(
-        default=2048, description="The longest row, in tokens."
+        default=2048, description="The longest row, in tokens. With pairs, the longest prompt with one answer."
     )
     overlong: Literal["auto", "split", "truncate", "drop", "error"] = Field(
-        default="auto", description="What to do with a longer record. `auto` splits plain text and truncates the rest."
+        default="auto",
+        description="What to do with a longer record. `auto` splits plain text, drops a reward model's pairs, "
+        "and truncates the rest.",
     )
     packing: bool = Field(default=True, description="Fill each row with several documents, which stay apart.")
     shuffle: bool = Field(default=True, description="Visit the rows in a new seeded order each epoch.")

@@ -31,6 +31,7 @@ _NOTES = {
     "equal": "dropped, having equal answers",
     "empty answer": "dropped, having an answer that is empty or null",
     "unlabelled answer": "dropped, having an answer with no token to train on",
+    "implied prompt": "read with the common start of both texts in place of a `prompt`",
     "two prompts": "trained on with chats that differ in more than the assistant's messages",
     "prompt twice": (
         "trained on with a `prompt` that the answers repeat, so that it is there twice. If they are whole texts, set "

@@ -156,6 +156,7 @@ def _written(
         start = _implied_length(*texts) if len(texts) == 2 else 0
         start -= start > 0 and texts[0][start - 1] == " " and texts[0][start] != texts[1][start]  # a word keeps its own
         prompt, texts = "".join(texts[:1])[:start], [text[start:] for text in texts]
+        events.update(["implied prompt"] * bool(prompt))  # answers that lack theirs may begin alike too
     elif name in _CHATS:
         prompt = _without_answer(messages_of(fields.take(name), name, fields.reading), answers[0], name)
     else:
