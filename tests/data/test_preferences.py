@@ -219,6 +219,8 @@ def test_a_pair_with_nothing_to_compare_is_dropped_and_counted(read, record, rea
     ("record", "note"),
     [
         ({"chosen": "yes", "rejected": "no"}, "with an empty `prompt`"),
+        (PAIR | {"prompt": " "}, "with an empty `prompt`"),
+        ({"chosen": [YES], "rejected": [NO]}, "with an empty `prompt`"),
         ({"task": "Q", "chosen": "It is", "rejected": "It is not"}, "in place of a `prompt`"),
         ({"prompt": "Q", "chosen": "Q yes", "rejected": "Q no"}, "ignore_fields=[prompt]"),
         ({"chosen": chat("a", "yes"), "rejected": chat("b", "no")}, "chats that differ in more than"),

@@ -77,6 +77,11 @@ _PAIR_KINDS = (
     ("chosen_ids", "rejected_ids"),
 )
 _JUDGED_IDS = ("prompt_ids", "completion_ids")
+_USUAL_KINDS: dict[Records, Sequence[tuple[str, ...]]] = {
+    "text": _KINDS,
+    "pairs": [("chosen", "rejected")],
+    "judged": [("prompt", "completion", "label")],
+}
 _FOR_PAIRS = "To train on pairs, set objective.name to dpo, ipo, simpo, orpo, kto or reward."
 _FOR_JUDGED = "To train on good and bad answers, set objective.name=kto."
 _MEDIA_MARK = re.compile("<(image|video|audio)>")
@@ -94,7 +99,7 @@ def names_a_record(names: Sequence[str], columns: Mapping[Any, str]) -> bool:
 
 
 def wanted_fields(columns: Mapping[Any, str], records: Records = "text") -> str:
-    usual = {"pairs": [("chosen", "rejected")], "judged": [("prompt", "completion", "label")]}.get(records, _KINDS)
+    usual = _USUAL_KINDS[records]
     return " and ".join(map(repr, columns.values())) or f"the fields of a record ({_in_words(usual)})"
 
 

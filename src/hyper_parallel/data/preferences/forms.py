@@ -127,49 +127,70 @@ def _written(
     fields: Fields, prompts: list[str], names: Sequence[Sequence[str]], has_chat_template: bool
 ) -> Sequence[Completion | Chat]:
     """`prompts` are the fields that may hold the prompt, and `names` those for each answer."""
-    events = fields.reading.events
     wrapped = None if fields.filled(prompts) else decoded(fields.peek("input"))
-    if isinstance(wrapped, dict) and "messages" in wrapped:
-        fields.remove("input")  # OpenAI's
+    if isinstance(wrapped, dict) and "messages" in wrapped:  # OpenAI's
+        fields.remove("input")
         fields.rename({name: (name, value) for name, value in wrapped.items()})
         prompts = ["messages"]
     answers = [_take_turns(fields, *each) for each in names]
-    if not answers[0] and (name := fields.filled(_CHATS)):  # the chat ends with the first answer
-        chat = messages_of(fields.take(name), name, fields.reading)
-        start = _start_of_last_answer(chat)
-        answers = [chat[start:], *answers[1:]]
-        if all(answers) and _is_whole(answers[-1]):
-            return _whole_chats(fields, [chat, *map(_as_answer, answers[1:])], [])
-        return _chats(fields, chat[:start], answers) if all(answers) else _left_out(fields, "empty answer")
+    if not answers[0] and (name := fields.filled(_CHATS)):
+        return _ending_a_chat(fields, messages_of(fields.take(name), name, fields.reading), answers[1:])
     if not all(answers):
         return _left_out(fields, "empty answer")
-    name = fields.filled(prompts) or next((each for each in prompts if fields.peek(each) is not None), None)
     if any(map(_is_whole, answers)):
         return _whole_chats(fields, list(map(_as_answer, answers)), prompts)
-    if name is None and prompts:
-        return _left_out(fields, "null")
+    if not prompts:
+        return _without_prompt(fields, answers)
+    name = fields.filled(prompts) or next((each for each in prompts if fields.peek(each) is not None), None)
+    return _after_prompt(fields, name, answers, has_chat_template) if name else _left_out(fields, "null")
 
-    texts = [answer for answer in answers if isinstance(answer, str)]
+
+def _ending_a_chat(fields: Fields, chat: list[Message], others: Sequence[Turns]) -> list[Chat]:
+    """The first answer is the chat's last."""
+    start = _start_of_last_answer(chat)
+    if not (chat[start:] and all(others)):
+        return _left_out(fields, "empty answer")
+    if any(map(_is_whole, others)):
+        return _whole_chats(fields, [chat, *map(_as_answer, others)], [])
+    return _chats(fields, chat[:start], [chat[start:], *others])
+
+
+def _after_prompt(
+    fields: Fields, name: str, answers: Sequence[Turns], has_chat_template: bool
+) -> Sequence[Completion | Chat]:
     prompt: Turns
-    if name is None:
-        _refuse_unnamed_prompt(fields, answers)
-        start = _implied_length(*texts) if len(texts) == 2 else 0
-        start -= start > 0 and texts[0][start - 1] == " " and texts[0][start] != texts[1][start]  # a word keeps its own
-        prompt, texts = "".join(texts[:1])[:start], [text[start:] for text in texts]
-        events.update(["implied prompt"] * bool(prompt))  # answers that lack theirs may begin alike too
-    elif name in _CHATS:
-        prompt = _without_answer(messages_of(fields.take(name), name, fields.reading), answers[0], name)
+    if name in _CHATS:
+        prompt = _without_answer(messages_of(fields.take(name) or [], name, fields.reading), answers[0], name)
+    elif name == "instruction":
+        prompt = alpaca_prompt(fields, has_chat_template)
     else:
-        prompt = alpaca_prompt(fields, has_chat_template) if name == "instruction" else _take_turns(fields, name)
-    if not prompt or (name and is_blank(fields.peek(name))):
-        events.add("no prompt")
+        value = fields.take(name)
+        prompt = _turns(value, name, fields) or (value if isinstance(value, str) else [])  # spaces are text too
+    if is_blank(fields.peek(name)):
+        fields.reading.events.add("no prompt")
+    texts = [answer for answer in answers if isinstance(answer, str)]
     if isinstance(prompt, list) or len(texts) < len(answers):
         return _chats(fields, _as_question(prompt), answers)
     if name != "instruction":
         check_plain_prompt(fields)
-    if name and prompt and all(text.startswith(prompt) for text in texts):
-        events.add("prompt twice")
+    if prompt.strip() and all(text.startswith(prompt) for text in texts):
+        fields.reading.events.add("prompt twice")
     return [Completion(prompt, text) for text in texts]
+
+
+def _without_prompt(fields: Fields, answers: Sequence[Turns]) -> Sequence[Completion | Chat]:
+    _refuse_unnamed_prompt(fields, answers)
+    chosen, rejected = answers
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        fields.reading.events.add("no prompt")
+        return _chats(fields, _as_question(""), answers)
+    check_plain_prompt(fields)
+    start = _implied_length(chosen, rejected)
+    if chosen[:start].endswith(" ") and chosen[start] != rejected[start]:
+        start -= 1  # a word keeps the space before it
+    # It is reported, since answers that lack their prompt may begin alike too.
+    fields.reading.events.add("implied prompt" if start else "no prompt")
+    return [Completion(chosen[:start], text[start:]) for text in (chosen, rejected)]
 
 
 def _left_out(fields: Fields, reason: str) -> list[Chat]:
