@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,10 +28,12 @@ from hyper_parallel.distributed import ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.kernels import head_widths
 from hyper_parallel.errors import ConfigError, RunError
+from hyper_parallel.frozen_settings import frozen_config
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
 from hyper_parallel.models.building.shrink import Keep
-from hyper_parallel.models.structure import ordinary_tokens, random_tokens
+from hyper_parallel.models.structure import random_tokens
 from hyper_parallel.objectives import Objective, objective_for
+from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
@@ -68,8 +70,12 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
     # Compiling would take a minute, for other shapes than the run's, and would change what the run compiles.
     config = config.with_values({"train.compile": False, "train.micro_batch": min(config.train.micro_batch, 2)})
     with platform.seeded(0), _quiet(), leaving_no_verdicts():
-        trial = Trial.of(config, load_model_config(config.model), Bundle(config) if config.model.generated else None)
-        trial = replace(trial, objective=stand_in_for(objective or objective_for(config.objective)))
+        objective, bundle = (
+            objective or objective_for(config.objective),
+            Bundle(config) if config.model.generated else None,
+        )
+        trial = Trial.of(config, load_model_config(config.model), bundle, objective)
+        trial = replace(trial, objective=stand_in_for(objective))
         record = _record_of(trial, model)
         if on_first_rank(lambda: os.path.exists(record), world):  # noqa: PTH110  # `Path.exists` may raise
             logger.info("train.check: this machine and plan have passed before.")
@@ -80,7 +86,7 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
             return
         try:
             with replace(trial, allows_for_sensitivity=True).shrunk(keep).stored() as small:
-                rows = dealt_rows(config, ordinary_tokens(small.model_config))
+                rows = small.ended(dealt_rows(config, small.tokens, objective.records))
                 found = small.compare(with_made_up_fields(rows, small.objective), config.train.precision)
         except Exception as error:
             error.add_note("This was the shrunk model's step before training. train.check=false leaves it out.")
@@ -118,21 +124,18 @@ def _obstacle(trial: Trial, keep: Keep) -> str | None:
     """Why there is no shrunk model that works apart from the ranks. Without one, what fails is a fault of the run."""
     if trial.bundle and trial.bundle.is_edited and trial.config.train.check == "auto":
         return "Its generated code was edited, and need not equal the stock model."
+    whose = "Its model"
     try:
         small = trial.shrunk(keep)
-        config, model = small.config, small.blueprint(small.config.train.precision).model
-        if (count := sum(param.numel() for param in model.parameters())) > _MOST_PARAMETERS:
-            return f"Its model cannot be shrunk below {count:,} parameters."
-        if keep and head_widths(model) != head_widths(build_on_meta(trial.model_config, config.model, torch.float32)):
-            return "Its heads do not keep their width."
-        if not small.bundle:  # which has planned already
-            ShardingPlanner(config.parallel, dist.get_world_size(), config.memory).plan(model)
-        with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
-            save_perturbed(small.model_config, config.model, Path(scratch), seed=0)
-            settings = config.model.model_copy(update={"path": scratch})
-            stock = load_stock(small.model_config, settings, DTYPES[config.train.precision])
-            ids = random_tokens(stock, SHORT_ROW).to(get_platform().device)
-            stock.to(ids.device)(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        config, needs = small.config, small.objective.needs
+        model = small.blueprint(config.train.precision).model
+        if reason := _why_not(config, model, small.model_config, trial.model_config if keep else None, needs):
+            return f"{whose} {reason}."
+        for role, (path, shrunk, _) in small.others.items():
+            whose, own = f"Its {role}", frozen_config(config, path, shrunk)
+            model = build_on_meta(shrunk, own.model, DTYPES[own.train.precision])
+            if reason := _why_not(own, model, shrunk, trial.others[role].model_config if keep else None):
+                return f"{whose} {reason}."
     except Exception as error:
         said = f"{type(error).__name__}: {' '.join(str(error).split())}"
         if isinstance(error, MemoryError) or _FROM_THE_DEVICE.search(said):
@@ -141,7 +144,25 @@ def _obstacle(trial: Trial, keep: Keep) -> str | None:
                 "`hyper-parallel doctor` on the same ranks finds a faulty or busy device. "
                 "train.check=false trains without the check."
             ) from None
-        return f"Its model cannot be shrunk ({said})."  # the model's own code, at sizes that it was not written for
+        return f"{whose} cannot be shrunk ({said})."  # the model's own code, at sizes that it was not written for
+    return None
+
+
+def _why_not(config: RunConfig, model: nn.Module, shrunk: Any, real: Any, needs: Collection[str] = ()) -> str | None:
+    """For one model on the meta device, with its `shrunk` config. Its heads must be those of a `real` one, if given."""
+    if (count := sum(param.numel() for param in model.parameters())) > _MOST_PARAMETERS:
+        return f"cannot be shrunk below {count:,} parameters"
+    if real is not None and head_widths(model) != head_widths(build_on_meta(real, config.model, torch.float32)):
+        return "does not keep the width of its heads"
+    if not config.model.generated:  # a bundle has planned already
+        ShardingPlanner(config.parallel, dist.get_world_size(), config.memory).plan(model)
+    with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
+        save_perturbed(shrunk, config.model, Path(scratch), 0, needs)
+        settings = config.model.model_copy(update={"path": scratch})
+        stock = load_stock(shrunk, settings, DTYPES[config.train.precision], needs)
+        ids = random_tokens(stock, SHORT_ROW).to(get_platform().device)
+        output = stock.to(ids.device)(input_ids=ids, labels=None if "values" in needs else ids, use_cache=False)
+        (output.logits.sum() if "values" in needs else output.loss).backward()
     return None
 
 
@@ -161,7 +182,16 @@ def _record_of(trial: Trial, model: nn.Module) -> Path:
     machines = gather_json(digest(own), dist.group.WORLD, only_to_first=True)
     plan = config.model_dump(mode="json", include=_PLAN_KEYS)
     del plan["parallel"]["timeout_s"]
-    plan["objective"] = [sorted(trial.objective.needs), trial.objective.is_separable]
+    objective, needs = trial.objective, trial.frozen_needs
+    plan["objective"] = [
+        sorted(objective.needs),
+        objective.is_separable,
+        objective.records,
+        objective.scores_mismatched,
+    ]
+    plan["head"] = [repr(divergence_of(objective)), type(getattr(objective, "relabelling", None)).__name__]
+    plan["frozen"] = [needs.has_reference, needs.is_adapters_off, needs.is_cached]
+    plan["others"] = {role: each.model_config.to_json_string() for role, each in trial.others.items()}
     code = [path.stat().st_mtime for path in sorted(package.rglob("*.py"))] if machines else None  # of a checkout too
     known = [machines, plan, code, trial.model_config.to_json_string(), trial.bundle and trial.bundle.file_digest]
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hyper-parallel/checks" / digest(known)

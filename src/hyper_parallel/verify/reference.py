@@ -1,13 +1,16 @@
 """The other side of a comparison: the stock model in one process."""
 
 import copy
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,49 +21,65 @@ from transformers.utils import logging as transformers_logging
 from hyper_parallel.batch import Batch
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.data import IGNORE, Row, collate
+from hyper_parallel.distributed.step.mismatched import mismatched, positions_of
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.building.build import kernel_choices
+from hyper_parallel.models.building.build import class_and_config, is_classifier, kernel_choices
+from hyper_parallel.models.building.dropout import disable_dropout
 from hyper_parallel.models.building.hub import pinned
-from hyper_parallel.models.building.initial_values import seed_for
 from hyper_parallel.models.building.lora import add_adapters
+from hyper_parallel.models.heads.values import pooled_before
 from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
+from hyper_parallel.models.structure import value_head
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
+from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.platform import get_platform
-from hyper_parallel.verify.rows import batch_of, places_by_document, tokens_at
+from hyper_parallel.verify.rows import batch_of, relabelled, split
+from hyper_parallel.verify.weights import NOISE, adapter_value
 
-_NOISE = 0.02
+MISMATCHED = "totals/mismatched"
+"""Compared as a metric, for each document of the step. A formula may clamp it, and then hides a wrong one."""
 
 
 @torch.no_grad()
-def save_perturbed(config: Any, settings: ModelConfig, folder: Path, seed: int) -> None:
-    """Random weights, none of them zero or constant: a fault could hide behind those."""
+def save_perturbed(
+    config: Any, settings: ModelConfig, folder: Path, seed: int, needs: Collection[str] = (), is_sharp: bool = False
+) -> None:
+    """Random weights, none of them zero or constant: a fault could hide behind those.
+
+    A model that `is_sharp` has logits of about 1. Otherwise it predicts almost evenly, as any other random one does.
+    """
     transformers_logging.disable_progress_bar()
+    auto_class, to_build = _class_and_config(config, settings, needs if is_classifier(config) else ())
     with get_platform("cpu").seeded(seed):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_options(settings))
+        model = auto_class.from_config(to_build, **_options(settings))
+        noise = model.get_input_embeddings().weight.size(1) ** -0.5 if is_sharp else NOISE
         for param in model.parameters():
-            param += _NOISE * torch.randn_like(param)
+            param += noise * torch.randn_like(param)
     model.save_pretrained(folder)
 
 
-def load_stock(config: Any, settings: ModelConfig, dtype: torch.dtype = torch.float32) -> nn.Module:
+def load_stock(
+    config: Any,
+    settings: ModelConfig,
+    dtype: torch.dtype = torch.float32,
+    needs: Collection[str] = (),
+    is_without_dropout: bool = False,
+) -> nn.Module:
     transformers_logging.disable_progress_bar()
     options = _options(settings) | {"dtype": dtype, "use_kernels": False} | pinned(settings.path)
     if dtype != torch.float32:  # the grouped product is among the kernels in doubt, and refuses some widths
         options.setdefault("experts_implementation", "eager")
-    model = AutoModelForCausalLM.from_pretrained(settings.path, config=copy.deepcopy(config), **options)
+    auto_class, to_build = _class_and_config(config, settings, needs)
+    with _without_report() if "values" in needs else nullcontext():
+        model = auto_class.from_pretrained(settings.path, config=to_build, **options)
+    if is_without_dropout:
+        disable_dropout(model)
     if settings.lora:
         model = add_adapters(model, settings.lora)
         for name, param in model.named_parameters():
             if (value := adapter_value(name, param.shape)) is not None:
                 param.data.copy_(value)
     return model.train()
-
-
-def adapter_value(name: str, shape: Sequence[int]) -> Tensor | None:
-    """The same on both sides, and not zero: a zero factor gives the other one no gradient."""
-    if ".lora_" not in name or "magnitude" in name:
-        return None
-    return _NOISE * torch.randn(tuple(shape), generator=torch.Generator().manual_seed(seed_for(name, 0)))
 
 
 def rounding_otherwise(stock: Any, seed: int, precision: str) -> AbstractContextManager[object]:
@@ -82,26 +101,41 @@ def stock_backward(stock: Any, rows: Sequence[Row], behaviour: Behaviour) -> flo
 
 
 def stock_step(
-    stock: Any, micro_batches: Sequence[Sequence[Row]], behaviour: Behaviour, objective: Objective
+    stock: Any,
+    micro_batches: Sequence[Sequence[Row]],
+    behaviour: Behaviour,
+    objective: Objective,
+    reference: Any = None,
+    teacher: Any = None,
 ) -> dict[str, float]:
     """Give `stock` the gradients of a step, each document on its own. Returns the `loss` and the objective's metrics.
 
-    What is there several times runs once.
+    What is there several times runs once. Without a `reference`, that is `stock` with its adapters off.
     """
-    rows, groups = Counter(chain(*micro_batches)), Counter(map(tuple, micro_batches))
+    groups = Counter({tuple(relabelled(each, objective)): n for each, n in Counter(map(tuple, micro_batches)).items()})
+    rows, models = Counter(chain(*groups.elements())), _Models(stock, reference, teacher)
     labelled = sum(int((row.shift_labels != IGNORE).sum()) for row in rows.elements())
     totals, sums = Counter[Any](), Counter[Any]()
     for group, times in groups.items():
         totals.update({name: times * _number(n) for name, n in objective.counts(batch_of(group, objective)).items()})
+    if objective.scores_mismatched:
+        documents = [document for row in rows.elements() for document in split(row)]
+        totals["mismatched"] = _mismatched_total(models, documents)
+        sums[MISMATCHED] = totals["mismatched"] / len(documents)
     if objective.is_separable:
-        groups = Counter({(document,): times for row, times in rows.items() for document in _documents(row)})
+        groups = Counter({(each,): times for row, times in rows.items() for each in split(row, objective.records)})
     for group, times in groups.items():
-        outputs = Outputs(**_outputs(stock, group, behaviour, objective.needs))
+        batch, found = batch_of(group, objective), _outputs(models, group, behaviour, objective)
+        if "values" in found:
+            pad = stock.config.get_text_config().pad_token_id
+            batch = batch if pad is None else pooled_before(pad, batch)
+            found["values"] = found["values"].where(batch.labelled.to(stock.device), 0)
+        outputs = Outputs(**found)
         result: Any
         if type(objective) is CrossEntropy:  # our own formula is among what is in doubt
             result = outputs.cross_entropy / labelled
         else:
-            result = objective.loss(outputs, batch_of(group, objective).to(stock.device), dict(totals))
+            result = objective.loss(outputs, batch.to(stock.device), dict(totals))
         share, metrics = result if isinstance(result, tuple) else (result, {})
         if isinstance(share, Tensor) and share.requires_grad:
             (share * times).backward()
@@ -112,28 +146,101 @@ def stock_step(
     return dict(sums)
 
 
-def _outputs(stock: Any, rows: Sequence[Row], behaviour: Behaviour, needs: Sequence[str]) -> dict[str, Tensor]:
+class _Models(NamedTuple):
+    policy: Any
+    reference: Any
+    teacher: Any
+
+
+def _outputs(models: _Models, rows: Sequence[Row], behaviour: Behaviour, objective: Objective) -> dict[str, Tensor]:
     """As an objective sees those of a micro-batch."""
+    stock, needs = models.policy, objective.needs
     if "cross_entropy" in needs:
-        documents = [each for row in rows for each in _documents(row) if (each.shift_labels != IGNORE).any()]
+        documents = [each for row in rows for each in split(row) if (each.shift_labels != IGNORE).any()]
         losses = (_summed_loss(stock, each, behaviour) for each in documents)
         return {"cross_entropy": sum(losses, torch.zeros((), device=stock.device))}
-    by_row = [[_by_token(stock, each, needs) for each in _documents(row)] for row in rows]
+    by_row = [[_by_token(models, each, objective) for each in split(row)] for row in rows]
     return {
         name: pad_sequence([torch.cat([each[name] for each in row]) for row in by_row], batch_first=True)
         for name in needs
     }
 
 
-def _by_token(stock: Any, document: Row, needs: Sequence[str]) -> dict[str, Tensor]:
-    targets = torch.tensor(document.shift_labels, device=stock.device)
-    (predicting,) = (targets != IGNORE).nonzero(as_tuple=True)
-    logits = _run(stock, document).logits[0, predicting].float()
-    found = {"logits": logits, "logprobs": -functional.cross_entropy(logits, targets[predicting], reduction="none")}
+def _by_token(models: _Models, document: Row, objective: Objective) -> dict[str, Tensor]:
+    stock, needs, found = models.policy, objective.needs, {}
+    if "reference_logprobs" in needs:
+        with _as_reference(models) as reference:
+            found["reference_logprobs"] = _logprobs(_logits(reference, document), document)
+    if "values" not in needs:
+        logits = found["logits"] = _logits(stock, document)
+        found["logprobs"] = _logprobs(logits, document)
     if "entropy" in needs:
         found["entropy"] = -(logits.softmax(1) * logits.log_softmax(1).nan_to_num(torch.nan, neginf=0)).sum(1)
-    empty = {name: found[name].new_zeros(len(document), *found[name].shape[1:]) for name in needs}
-    return {name: empty[name].index_put((predicting + 1,), found[name]) for name in needs}
+    if divergence := divergence_of(objective):
+        with torch.no_grad():
+            taught = _logits(models.teacher, document)
+        found["divergence"] = _divergence(logits, taught, divergence.beta, divergence.temperature)
+    labelled = torch.tensor(np.flatnonzero(document.shift_labels != IGNORE) + 1, device=stock.device)
+    lined_up = {
+        name: each.new_zeros(len(document), *each.shape[1:]).index_put((labelled,), each)
+        for name, each in found.items()
+        if name in needs
+    }
+    return lined_up | ({"values": _values(stock, document)} if "values" in needs else {})
+
+
+def _logits(stock: Any, document: Row) -> Tensor:
+    """Those that predict a label."""
+    return _run(stock, document).logits[0, np.flatnonzero(document.shift_labels != IGNORE)].float()
+
+
+def _logprobs(logits: Tensor, document: Row) -> Tensor:
+    targets = torch.tensor(document.shift_labels[document.shift_labels != IGNORE], device=logits.device)
+    return -functional.cross_entropy(logits, targets, reduction="none")
+
+
+def _divergence(logits: Tensor, taught: Tensor, beta: float, temperature: float) -> Tensor:
+    """The generalised JSD, over the tokens that both heads have."""
+    size = min(logits.size(1), taught.size(1))
+    ours, theirs = ((each[:, :size] / temperature).log_softmax(1).clamp(min=-1e4) for each in (logits, taught))
+
+    def kl(logs: Tensor, other_logs: Tensor) -> Tensor:
+        return functional.kl_div(other_logs, logs, reduction="none", log_target=True).sum(1)
+
+    if beta in (0, 1):
+        return kl(ours, theirs) if beta else kl(theirs, ours)
+    mixture = torch.logaddexp(ours + math.log1p(-beta), theirs + math.log(beta))
+    return beta * kl(theirs, mixture) + (1 - beta) * kl(ours, mixture)
+
+
+def _values(stock: Any, document: Row) -> Tensor:
+    """Of each token. With only one label, all have the score that the stock model gives the text up to there."""
+    if len(predicting := np.flatnonzero(document.shift_labels != IGNORE)) == 1:
+        text = replace(document, input_ids=document.input_ids[: predicting[0] + 2])
+        return _run(stock, text).logits[0].float().expand(len(document))
+    found: list[Tensor] = []
+    with cast(nn.Module, value_head(stock)).register_forward_hook(lambda *call: found.append(call[-1])):
+        _run(stock, document)
+    return found[0][0, :, 0].float()
+
+
+@contextmanager
+def _as_reference(models: _Models) -> Iterator[Any]:
+    with torch.no_grad(), models.policy.disable_adapter() if models.reference is None else nullcontext():
+        yield models.policy if models.reference is None else models.reference
+
+
+@torch.no_grad()
+def _mismatched_total(models: _Models, documents: Sequence[Row]) -> float:
+    given = [(each.input_ids.tolist(), [IGNORE, *each.shift_labels[:-1].tolist()]) for each in documents]
+    positions = positions_of(*(each for each in (models.policy, models.reference) if each is not None))
+    total = 0.0
+    for (ids, labels), times in Counter((tuple(a), tuple(b)) for a, b in mismatched(given, positions)).items():
+        document = Row(np.array(ids), np.array([*labels[1:], IGNORE]), np.arange(len(ids)))
+        with _as_reference(models) as reference:
+            theirs = _logprobs(_logits(reference, document), document)
+        total += times * (_logprobs(_logits(models.policy, document), document) - theirs).sum().item()
+    return total
 
 
 def _summed_loss(stock: Any, document: Row, behaviour: Behaviour) -> Tensor:
@@ -147,7 +254,7 @@ def _summed_loss(stock: Any, document: Row, behaviour: Behaviour) -> Tensor:
 
 def _balance_loss(stock: Any, row: Row) -> Tensor:
     """Its formula needs a row's documents in one forward."""
-    inputs = {name: collate(_documents(row))[name].to(stock.device) for name in ("input_ids", "attention_mask")}
+    inputs = {name: collate(split(row))[name].to(stock.device) for name in ("input_ids", "attention_mask")}
     spans = Spans.of(Batch.parse(inputs | {"labels": inputs["input_ids"]}))
     with _forgetting(stock), tables_by_document(stock, spans):
         return stock(**inputs, use_cache=False).aux_loss
@@ -156,10 +263,6 @@ def _balance_loss(stock: Any, row: Row) -> Tensor:
 def _run(stock: Any, document: Row, **inputs: Tensor) -> Any:
     with _forgetting(stock):
         return stock(input_ids=torch.tensor(document.input_ids, device=stock.device)[None], use_cache=False, **inputs)
-
-
-def _documents(row: Row) -> list[Row]:
-    return [tokens_at(row, [places]) for places in places_by_document(row)]
 
 
 def _number(value: Any) -> float:
@@ -178,6 +281,24 @@ def _forgetting(stock: nn.Module) -> Iterator[None]:
     for table, state in zip(tables, before, strict=True):
         vars(table).clear()
         vars(table).update(state)
+
+
+@contextmanager
+def _without_report() -> Iterator[None]:
+    """It would say that a causal model's files lack the value head."""
+    level = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(level)
+
+
+def _class_and_config(config: Any, settings: ModelConfig, needs: Collection[str]) -> tuple[Any, Any]:
+    """A causal model is left to choose its own text part."""
+    if "values" in needs:
+        return class_and_config(config, settings, needs)
+    return AutoModelForCausalLM, copy.deepcopy(config)
 
 
 def _options(settings: ModelConfig) -> dict[str, Any]:

@@ -4,21 +4,22 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, cycle, islice
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
 from hyper_parallel.auto_parallel.local_run import with_chosen
-from hyper_parallel.blueprint import DTYPES, Blueprint, resolve_auto
+from hyper_parallel.blueprint import DTYPES, Blueprint, is_without_dropout, pad_token_for, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
-from hyper_parallel.config import RunConfig
+from hyper_parallel.config import ModelConfig, RunConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
@@ -27,22 +28,32 @@ from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
-from hyper_parallel.distributed import forward_backward, plan_of
+from hyper_parallel.distributed import forward_backward, plan_of, token_logprobs, totals_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.distributed.step.loss import STEP_METRICS
+from hyper_parallel.distributed.step.frozen import as_reference
+from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS, STEP_METRICS
+from hyper_parallel.frozen_models import check_vocabulary, fetch_frozen, frozen_blueprint
+from hyper_parallel.frozen_settings import (
+    STARTING_MODEL,
+    FrozenNeeds,
+    frozen_model_settings,
+    frozen_needs,
+    named_in_errors,
+)
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.building.build import build_described, build_on_meta, load_model_config
+from hyper_parallel.models.building.build import build_described, build_on_meta, is_classifier, load_model_config
 from hyper_parallel.models.building.shrink import Keep, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
+from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.reference import (
-    adapter_value,
+    MISMATCHED,
     load_stock,
     rounding_otherwise,
     save_perturbed,
@@ -53,16 +64,23 @@ from hyper_parallel.verify.rows import (
     SHORT_ROW,
     failure_on,
     first_rows,
+    places_by_document,
     row_count,
     shortened,
     synthetic_rows,
+    with_endings,
     with_made_up_fields,
 )
 from hyper_parallel.verify.verdict import StepComparison, Verdict
+from hyper_parallel.verify.weights import set_trained_weights, value_head_names
 
 __all__ = ["TOLERANCE", "Trial", "Verdict", "verify", "verify_shrunk"]
 
 _MOST_SAMPLES = 6
+# How far the policy is from where it started: well above rounding, and for real weights no further than that takes.
+_DRIFT = {"fp32": 0.02, "bf16": 0.1, "random": 0.5}
+_PADDING = 8
+_INPUTS = ("input_ids", "shift_labels", "position_ids", "attention_mask")
 
 
 def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
@@ -79,34 +97,43 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     platform = get_platform()
     config = resolve_auto(on_these_ranks, platform)
     platform.join_world(config.parallel.timeout_s)
-    fetch_on_ranks(config, weights=not shrink)
-    check_settings(config, build_described(config.model, torch.float32))  # a shrunk model may lack what they name
-    model_config = load_model_config(config.model)
     objective = objective_for(config.objective)
+    needs = frozen_needs(config, objective)
+    fetch_on_ranks(config, weights=not shrink)
+    for path in (each for each in (needs.reference, needs.teacher) if each and each != STARTING_MODEL):
+        fetch_frozen(config, path, weights=not shrink)
+        check_vocabulary(config, path)
+    # A shrunk model may lack what they name.
+    check_settings(config, build_described(config.model, torch.float32, objective.needs))
+    model_config = load_model_config(config.model)
     data = _training_data(config, _vocabulary(model_config), objective)
     chosen = chosen_by_train(of_run, data)
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
-    trial = replace(Trial.of(config, model_config, bundle), tries_compiling="train.compile" in chosen)
+    trial = replace(Trial.of(config, model_config, bundle, objective), tries_compiling="train.compile" in chosen)
     if data and not shrink:
-        trial.blueprint("fp32").check_length(data.longest_row)
+        trial.check_length(data.longest_row)
     trial = trial.shrunk() if shrink else trial
-    is_custom, is_separable = type(objective) is not CrossEntropy, objective.is_separable
-    tokens, count = ordinary_tokens(trial.model_config), row_count(config, is_separable)
+    is_custom, is_real = type(objective) is not CrossEntropy, bool(data and not shrink)
+    count, records = row_count(config, objective.is_separable), objective.records
     if data:
         rows = first_rows(data, count)
-        rows = [shortened(row, SHORT_ROW, tokens, not is_separable) for row in rows] if shrink else rows
+        if shrink:
+            rows = [shortened(row, SHORT_ROW, trial.tokens, not objective.is_separable, records) for row in rows]
     else:
-        rows = synthetic_rows(count, min(config.data.seq_len, SHORT_ROW), tokens, config.data.packing)
+        rows = synthetic_rows(count, min(config.data.seq_len, SHORT_ROW), trial.tokens, config.data.packing, records)
         rows = with_made_up_fields(rows, objective)
     why_not = None
-    if is_custom and (shrink or not data):
+    if is_custom and not is_real:
         why_not = failure_on(chain(*trial.dealt(rows)), objective, _vocabulary(trial.model_config))
 
-    with replace(trial, objective=objective, allows_for_sensitivity=is_custom).stored() as trial:
+    with replace(trial, allows_for_sensitivity=is_custom).stored() as trial:
+        rows = rows if is_real else trial.ended(rows)
         found = {} if why_not else {"fp32": trial.compare(rows, "fp32")}
         if is_custom and not (found and found["fp32"]["has_gradient"]):
             why_not, found = why_not or "has no finite gradient other than zero on these rows", {}
+        # Rounding moves a whole pair's margin, and a formula may hardly feel its frozen model. A stand-in does.
+        if why_not or trial.frozen_needs != FrozenNeeds():
             trial = replace(trial, objective=stand_in_for(objective))
             rows = with_made_up_fields(rows, trial.objective)
         for precision in ("fp32", config.train.precision):
@@ -123,8 +150,17 @@ def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> 
     if not config.data.train:
         return None
     tokenizer = load_tokenizer(config.model, config.data)
-    fields: dict[str, Any] = {"token_fields": objective.token_fields, "document_fields": objective.document_fields}
-    return prepare_on_ranks(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed, **fields)
+    return prepare_on_ranks(
+        config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed, **data_needs(objective)
+    )
+
+
+class OtherModel(NamedTuple):
+    """A reference or a teacher that is not the policy's starting model."""
+
+    path: str
+    model_config: Any
+    is_random: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,11 +174,43 @@ class Trial:
     allows_for_sensitivity: bool = False
     """Whether a gradient in fp32 may be further off where rounding moves the stock model's own that far."""
     objective: Objective = field(default_factory=CrossEntropy)
+    frozen_needs: FrozenNeeds = field(default_factory=FrozenNeeds)
+    others: Mapping[str, OtherModel] = field(default_factory=dict)
+    """By their arguments of `forward_backward`."""
+    has_random_weights: bool = False
 
     @classmethod
-    def of(cls, config: RunConfig, model_config: Any, bundle: Bundle | None = None) -> Self:
+    def of(
+        cls, config: RunConfig, model_config: Any, bundle: Bundle | None = None, objective: Objective | None = None
+    ) -> Self:
+        """Without an `objective` it is of the cross-entropy, whatever `config` names."""
         lora = config.model.lora and config.model.lora.model_copy(update={"dropout": 0.0})
-        return cls(config.with_values({"model.lora": lora}), without_dropout(model_config), bundle)
+        trial = cls(config.with_values({"model.lora": lora}), without_dropout(model_config), bundle)
+        if objective is None:
+            return trial
+        needs, others = frozen_needs(config, objective), {}
+        for role, path in needs._replace(is_cached=False).in_memory.items():
+            if path != STARTING_MODEL:
+                with named_in_errors(config, path):
+                    others[role] = OtherModel(path, load_model_config(frozen_model_settings(config, path)))
+        return replace(trial, objective=objective, frozen_needs=needs, others=others)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """Those that are plain text to all its models."""
+        configs = (self.model_config, *(each.model_config for each in self.others.values()))
+        return reduce(np.intersect1d, map(ordinary_tokens, configs))
+
+    def check_length(self, longest_row: int) -> None:
+        self.blueprint("fp32").check_length(longest_row)
+        for other in self.others.values():
+            with named_in_errors(self.config, other.path):
+                frozen_blueprint(self.config, other.path, other.model_config).check_length(longest_row)
+
+    def ended(self, rows: Sequence[Row]) -> list[Row]:
+        """Real answers may end with a reward model's padding token, before which it then scores them."""
+        pad = pad_token_for(self.config, self.model_config) if "values" in self.objective.needs else None
+        return list(rows) if pad is None else with_endings(rows, pad)
 
     def shrunk(self, keep: Keep = None) -> Self:
         """With a block for each pipeline stage that has any, and for each way to recompute."""
@@ -151,7 +219,17 @@ class Trial:
         by_block = config.memory.is_by_block
         ways = dict.fromkeys(config.memory.recompute if by_block else ())
         least_blocks = max(2, sum(map(bool, layers)), len(ways))
-        small = shrink_config(self.model_config, least_blocks, strategy.ep, strategy.tp, keep)
+        real = [self.model_config, *(each.model_config for each in self.others.values())]
+        small, *of_others = shrunk = [
+            shrink_config(each, least_blocks, strategy.ep, strategy.tp, keep) for each in real
+        ]
+        for whole, each in zip(real, shrunk, strict=True):  # heads of unequal sizes stay so
+            if _vocabulary(whole) > min(map(_vocabulary, real)) >= _vocabulary(each):
+                each.get_text_config(decoder=True).vocab_size += _PADDING
+        others = {
+            role: OtherModel(other.path, each, is_random=True)
+            for (role, other), each in zip(self.others.items(), of_others, strict=True)
+        }
         blocks = len(find_blocks(build_on_meta(small, config.model, torch.float32)))
         changes: dict[str, Any] = {"model.init": "random"}
         if strategy.pp_layers != "auto":
@@ -160,22 +238,33 @@ class Trial:
             changes["parallel.pp_layers"] = tuple(cut)
         if by_block:
             changes["memory.recompute"] = tuple(islice(cycle(ways), blocks))
-        return replace(self, config=config.with_values(changes), model_config=without_dropout(small))
+        return replace(self, config=config.with_values(changes), model_config=without_dropout(small), others=others)
 
     @contextmanager
     def stored(self) -> Iterator[Self]:
         """Call on every rank. Random weights are put in files, for both sides to load."""
-        if self.config.model.init != "random":
-            yield self
-            return
-        with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
-            save = partial(save_perturbed, self.model_config, self.config.model, Path(scratch), self.config.train.seed)
-            on_first_rank_outside_timeout(save)
-            stored = {"model.path": _seen_by_all(scratch), "model.init": "pretrained"}
-            yield replace(self, config=self.config.with_values(stored))
+        config, others, is_random = self.config, dict(self.others), self.config.model.init == "random"
+        with ExitStack() as folders:
+
+            def saved(model_config: Any, settings: ModelConfig, seed: int, **options: Any) -> str:
+                scratch = folders.enter_context(tempfile.TemporaryDirectory(prefix="hyper-parallel-"))
+                on_first_rank_outside_timeout(
+                    partial(save_perturbed, model_config, settings, Path(scratch), seed, **options)
+                )
+                return _seen_by_all(scratch)
+
+            for seed, (role, other) in enumerate(self.others.items(), config.train.seed + 1):
+                if other.is_random:
+                    path = saved(other.model_config, frozen_model_settings(config, other.path), seed, is_sharp=True)
+                    others[role] = OtherModel(path, other.model_config)
+            if is_random:
+                path = saved(self.model_config, config.model, config.train.seed, needs=self.objective.needs)
+                config = config.with_values({"model.path": path, "model.init": "pretrained"})
+            yield replace(self, config=config, others=others, has_random_weights=self.has_random_weights or is_random)
 
     def blueprint(self, precision: str) -> Blueprint:
-        return Blueprint.of(self.config.with_values({"train.precision": precision}), self.model_config, self.bundle)
+        config = self.config.with_values({"train.precision": precision})
+        return Blueprint.of(config, self.model_config, self.bundle, self.objective)
 
     def dealt(self, rows: Sequence[Row]) -> list[list[Sequence[Row]]]:
         """Each data rank's micro-batches."""
@@ -205,49 +294,109 @@ class Trial:
         precision: str,
         device: torch.device,
         step: StepOutcome,
-        choices: list[Choices],
+        choices: list[dict[str, Choices]],
         behaviour: Behaviour,
         strategy: str,
     ) -> StepComparison:
-        load = partial(load_stock, self.model_config, self.config.model, DTYPES[precision])
+        run = partial(self._stock_step, rows, behaviour, choices)
         # On the weights as they were rounded.
-        exact = self._stock_step(load().to(device).float(), rows, behaviour, choices)
+        exact = run({role: each.to(device).float() for role, each in self._stock_models(precision).items()})
         if precision == "fp32":
             found = compare(step, exact, None, precision, strategy)
             if found["ok"] or not found["has_gradient"] or not self.allows_for_sensitivity:
                 return found
-        stock, allowance = load().to(device), Allowance(exact)
+        stocks, allowance = (
+            {role: each.to(device) for role, each in self._stock_models(precision).items()},
+            Allowance(exact),
+        )
         for sample in range(_MOST_SAMPLES):  # its error may be small by luck, so a mismatch has to survive more
-            with rounding_otherwise(stock, sample, precision) if sample else nullcontext():
-                allowance.include(self._stock_step(stock, rows, behaviour, choices))
+            with ExitStack() as hooks:
+                for number, stock in enumerate(stocks.values() if sample else ()):
+                    hooks.enter_context(rounding_otherwise(stock, sample + number * _MOST_SAMPLES, precision))
+                allowance.include(run(stocks))
             if (found := compare(step, exact, allowance, precision, strategy))["ok"]:
                 break
         return found
 
-    def _stock_step(self, stock: Any, rows: Sequence[Row], behaviour: Behaviour, choices: list[Choices]) -> StepOutcome:
-        stock.zero_grad()
-        with following(stock, choices):
-            sums = stock_step(stock, list(chain(*self.dealt(rows))), behaviour, self.objective)
+    @property
+    def _frozen(self) -> dict[str, OtherModel]:
+        """With the starting model, if that is the reference. One that only fills a cache is among them."""
+        starts = self.frozen_needs.reference == STARTING_MODEL
+        return ({"reference": OtherModel(STARTING_MODEL, self.model_config)} if starts else {}) | dict(self.others)
+
+    def _set_weights(self, model: nn.Module, whole: nn.Module, precision: str) -> None:
+        """`model` may be a stage of the `whole`."""
+        kind = "random" if self.has_random_weights else "fp32" if precision == "fp32" else "bf16"
+        drift = _DRIFT[kind] * (self.frozen_needs != FrozenNeeds())
+        drawn = () if is_classifier(self.model_config) else value_head_names(whole)
+        set_trained_weights(model, drawn, drift, DTYPES[precision])
+
+    def _stock_models(self, precision: str) -> dict[str, Any]:
+        config, needs, dtype = self.config, self.objective.needs, DTYPES[precision]
+        stock: Any = load_stock(
+            self.model_config, config.model, dtype, needs, is_without_dropout(config, self.objective)
+        )
+        self._set_weights(stock, stock, precision)
+        if "values" in needs:
+            stock.config.get_text_config().pad_token_id = pad_token_for(config, self.model_config)
+        stocks = {"stock": stock}
+        for role, (path, model_config, _) in self._frozen.items():
+            settings = frozen_model_settings(config, path).model_copy(update={"lora": None})
+            stocks[role] = load_stock(model_config, settings, dtype).eval()
+        return stocks
+
+    def _stock_step(
+        self, rows: Sequence[Row], behaviour: Behaviour, choices: list[dict[str, Choices]], stocks: Mapping[str, Any]
+    ) -> StepOutcome:
+        (stock := stocks["stock"]).zero_grad()
+        with ExitStack() as routers:
+            for role, each in stocks.items():
+                routers.enter_context(following(each, [of_rank.get(role, {}) for of_rank in choices]))
+            micro_batches = list(chain(*self.dealt(rows)))
+            sums = stock_step(micro_batches=micro_batches, behaviour=behaviour, objective=self.objective, **stocks)
         gradients = {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None}
         return StepOutcome(sums.pop("loss"), gradients, sums, may_cancel=type(self.objective) is not CrossEntropy)
 
-    def _parallel_step(self, rows: Sequence[Row], precision: str) -> tuple[StepOutcome, list[Choices], Behaviour, str]:
-        model = self.blueprint(precision).build(tries_compiling=self.tries_compiling)
-        for name, param in model.named_parameters():
-            if (value := adapter_value(name, layout_of(param).shape)) is not None:
-                layout_of(param).take(value, local_of(param))
+    def _parallel_step(
+        self, rows: Sequence[Row], precision: str
+    ) -> tuple[StepOutcome, list[dict[str, Choices]], Behaviour, str]:
+        blueprint, frozen = self.blueprint(precision), {}
+        model = blueprint.build(tries_compiling=self.tries_compiling)
+        self._set_weights(model, blueprint.model, precision)
         plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
-        is_exact, metrics = precision == "fp32", dict[str, Any]()
-        with (
-            nullcontext(Choices()) if is_exact else recording(model, plan.blocks_of(rank), behaviour.routers) as choices
-        ):
-            loss = forward_backward(model, self.micro_batches(model, rows), metrics, objective=self.objective).item()
-        own = {name: float(value) for name, value in metrics.items() if name not in STEP_METRICS}
+        for role, (path, model_config, _) in self._frozen.items():
+            bundle = self.bundle if path == STARTING_MODEL else None
+            frozen[role] = frozen_blueprint(blueprint.config, path, model_config, bundle).build()
+            probe_on_ranks(frozen[role])
+        choices: dict[str, Choices] = {}
+        with ExitStack() as routers:
+            for role, each in {"stock": model, **frozen}.items() if precision != "fp32" else ():
+                balancing = behaviour.routers if each is model else None
+                choices[role] = routers.enter_context(recording(each, plan_of(each).blocks_of(rank), balancing))
+            loss, metrics = self._forward_backward(model, frozen, rows)
         place, places = plan.data_rank(rank), plan.data_ranks
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
         has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
-        of_ranks = _gathered(dict(choices) if has_news else {}, dist.group.WORLD)
-        return StepOutcome(loss, _whole_gradients(model), own), of_ranks, behaviour, plan.summary
+        of_ranks = _gathered({role: dict(each) for role, each in choices.items() if has_news}, dist.group.WORLD)
+        return StepOutcome(loss, _whole_gradients(model), metrics), of_ranks, behaviour, plan.summary
+
+    def _forward_backward(
+        self, model: nn.Module, frozen: Mapping[str, nn.Module], rows: Sequence[Row]
+    ) -> tuple[float, dict[str, float]]:
+        objective, batches, frozen = self.objective, self.micro_batches(model, rows), dict(frozen)
+        metrics: dict[str, Any] = {}
+        if self.frozen_needs.is_cached:
+            inputs = [{key: each[key] for key in _INPUTS if key in each} for each in batches]
+            with as_reference(model, frozen.pop("reference", None)) as scorer:
+                for batch, found in zip(
+                    batches, token_logprobs(scorer, inputs, records=objective.records), strict=True
+                ):
+                    batch[REFERENCE_LOGPROBS] = found.cpu()
+        if objective.scores_mismatched:
+            total = totals_of(model, batches, objective, reference=frozen.get("reference"))["mismatched"]
+            metrics[MISMATCHED] = total / sum(len(places_by_document(row)) for row in rows)
+        loss = forward_backward(model, batches, metrics, objective=objective, **frozen).item()
+        return loss, {name: float(value) for name, value in metrics.items() if name not in STEP_METRICS}
 
 
 @contextmanager
