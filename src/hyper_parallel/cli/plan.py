@@ -1,6 +1,7 @@
 """Show where a model's parameters live under a strategy. It needs only the model's config.json."""
 
 import argparse
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from rich.table import Table
 
 from hyper_parallel.cli.arguments import add_config_arguments, add_devices_argument, add_json_argument, read_config
 from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
+from hyper_parallel.config import RunConfig
 from hyper_parallel.launch.collector import without_collector
 from hyper_parallel.launch.messages import say
 
@@ -24,10 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
     with stdout_kept_for_json(arguments.json), without_collector():
         from hyper_parallel.blueprint import plan_for
 
-        plan = plan_for(config, arguments.devices or config.parallel.fewest_ranks)
+        devices = arguments.devices or config.parallel.fewest_ranks
+        plan, frozen = plan_for(config, devices), _frozen_models(config, devices)
     as_data = plan.model_dump(mode="json")
     if arguments.json:
-        print_json(as_data)
+        print_json(as_data | ({"frozen_models": frozen} if frozen else {}))
         return 0
     say(f"{plan.architecture} on {plan.world_size} devices: {plan.summary}\n")
     console = Console(width=200, highlight=False)
@@ -44,7 +47,44 @@ def run(arguments: argparse.Namespace) -> int:
     shards = int(plan.strategy.dp_shard) * plan.strategy.cp
     experts = f", and its experts over {shards // plan.strategy.ep}" * (plan.strategy.ep > 1)
     say("\n".join([f"\nEach rank's part is sharded over {shards} ranks{experts}.", *plan.notes]))
+    for role, each in frozen.items():
+        say(_frozen_line(role, each))
     return 0
+
+
+def _frozen_models(config: RunConfig, devices: int) -> dict[str, dict[str, Any]]:
+    """Each is planned, and its vocabulary is checked, so that what `train` would refuse is refused here."""
+    from hyper_parallel.blueprint import DTYPES
+    from hyper_parallel.distributed import ShardingPlanner
+    from hyper_parallel.frozen_models import check_vocabulary
+    from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_config, frozen_needs, named_in_errors
+    from hyper_parallel.models.building.build import adapter_in_folder, build_described
+    from hyper_parallel.objectives import objective_for
+
+    needs, found = frozen_needs(config, objective_for(config.objective)), dict[str, dict[str, Any]]()
+    if needs.is_adapters_off:
+        found["reference"] = {"path": STARTING_MODEL, "is_cached": needs.is_cached, "plan": None}
+    for role, path in needs._replace(is_cached=False).in_memory.items():
+        own = frozen_config(config, path)
+        with named_in_errors(config, path):
+            if path != STARTING_MODEL:
+                if objection := adapter_in_folder(own.model):
+                    raise objection
+                check_vocabulary(config, path)
+            model = build_described(own.model, DTYPES.get(own.train.precision, DTYPES["bf16"])).requires_grad_(False)
+            plan = ShardingPlanner(own.parallel, devices, own.memory).plan(model)
+        is_cached = role == "reference" and needs.is_cached
+        found[role] = {"path": path, "is_cached": is_cached, "plan": plan.model_dump(mode="json")}
+    return found
+
+
+def _frozen_line(role: str, frozen: Mapping[str, Any]) -> str:
+    text = "the model with its adapters off"
+    if plan := frozen["plan"]:
+        count = sum(math.prod(each["shape"]) for each in plan["parameters"].values())
+        name = "the model as it starts" if frozen["path"] == "auto" else frozen["path"]
+        text = f"{name}: a frozen {plan['architecture']} of {count:,} parameters, on the same ranks"
+    return f"The {role} is {text}." + " It scores all rows before the first step, and no later." * frozen["is_cached"]
 
 
 def _parameter_lines(parameters: Mapping[str, Any], axes: int) -> dict[str, tuple[str, ...]]:

@@ -17,6 +17,7 @@ from hyper_parallel.codegen.modeling import parallel_source
 from hyper_parallel.codegen.rewriting.formatting import RUFF_SETTINGS, formatted
 from hyper_parallel.config import MemoryConfig, RunConfig
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
+from hyper_parallel.objectives import objective_for
 
 Outcome = Literal["written", "reused", "replaced"]
 
@@ -100,7 +101,8 @@ def check(
 def _design(config: RunConfig, world_size: int, replacements: Mapping[str, str]) -> tuple[Design, Signature]:
     model_config = load_model_config(config.model)
     config = config.model_copy(update={"memory": MemoryConfig()})  # a run chooses that, and it shapes no code
-    stock = build_on_meta(model_config, config.model, getattr(torch, _planned_in(config)))
+    needs = objective_for(config.objective).needs
+    stock = build_on_meta(model_config, config.model, getattr(torch, _planned_in(config)), needs)
     design = Design.of(config, stock, world_size, replacements)
     check_settings(config, design.model)
     return design, signature_of_settings(config, model_config, world_size) | design.signature

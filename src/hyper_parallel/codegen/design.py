@@ -18,6 +18,7 @@ from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.models.building.lora import add_adapters
 
 PLACEMENTS, CALLS = "the placements", "the transfers"
+_ARCHITECTURE = "the class"
 LIBRARY_VERSIONS = tuple(VERSION + name for name in ("transformers", "torch", "peft"))
 
 # These choose how and when the same code runs. `cp_mode` counts once the plan has resolved it.
@@ -41,7 +42,7 @@ def signature_of_settings(config: RunConfig, model_config: Any, world_size: int)
 
 def differences(meta: Meta, now: Signature, ignored: Collection[str] = ()) -> list[str]:
     """What the bundle stored is read anew, so that it has the fields that were added since, with their defaults."""
-    made_for = dict(meta.made_for)
+    made_for = meta.made_for | {_ARCHITECTURE: meta.plan["architecture"]}
     if made_for["model.lora"] is not None:
         made_for["model.lora"] = LoraSettings(**made_for["model.lora"]).model_dump(mode="json")
     if PLACEMENTS in now:
@@ -79,6 +80,7 @@ class Design:
     def signature(self) -> Signature:
         """The part that `signature_of_settings` lacks."""
         return {
+            _ARCHITECTURE: self.plan.architecture,
             "parallel.cp_mode": self.plan.strategy.cp_mode,
             f"the installed {self.original.name}": digest(self.original.text)[:16],
             PLACEMENTS: _placements_of(self.plan),

@@ -28,9 +28,10 @@ from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import fetch_on_ranks
-from hyper_parallel.distributed import forward_backward, plan_of, token_logprobs, totals_of
+from hyper_parallel.distributed import forward_backward, plan_of, token_logprobs
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.mesh import resolve_degrees
+from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.frozen import as_reference
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS, STEP_METRICS
 from hyper_parallel.frozen_models import check_vocabulary, fetch_frozen, frozen_blueprint
