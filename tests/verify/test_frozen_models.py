@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch.distributed as dist
-from hyper_parallel.cli.main import main
+from hyper_parallel.cli import main
 
 from hyper_parallel import Objective
 from hyper_parallel.batch import Batch
