@@ -11,13 +11,14 @@ from hyper_parallel.cli import main
 
 from hyper_parallel import Objective
 from hyper_parallel.batch import Batch
+from hyper_parallel.batch.folding import fold
 from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.data import IGNORE, collate
 from hyper_parallel.distributed.step import api, frozen
 from hyper_parallel.distributed.step.teacher import TeacherOutputs
 from hyper_parallel.errors import RunError
-from hyper_parallel.models import language_model
+from hyper_parallel.models import language_model, packing
 from hyper_parallel.models.building.build import load_model_config
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.objectives.stand_in import stand_in_for
@@ -143,7 +144,7 @@ def teacher_a_token_late():
 
 
 def prompt_unseen_by_the_rejected_answer():
-    return mock.patch.object(Batch, "shared_lengths", property(lambda _: None))
+    return mock.patch.object(packing, "fold", lambda *arguments: replace(fold(*arguments), twins=None))
 
 
 def value_read_at_the_padding_token():
@@ -217,7 +218,7 @@ def test_shortened_pairs_still_share_their_prompts_and_have_their_answers(length
     for row in synthetic_rows(3, 4 * length, np.arange(3, 60), records="pairs"):
         for pair in split(shortened(row, 24, np.arange(60), records="pairs"), "pairs"):
             first, second = (np.flatnonzero(each.shift_labels != IGNORE)[0] + 1 for each in split(pair))
-            assert first == second == len(pair) - Batch.parse(collate([pair])).folded().tokens + 1
+            assert first == second == len(pair) - fold(Batch.parse(collate([pair]))).tokens + 1
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from hyper_parallel.auto_parallel.local_run import with_chosen
 from hyper_parallel.blueprint import DTYPES, Blueprint, is_without_dropout, pad_token_for, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
-from hyper_parallel.config import ModelConfig, RunConfig
+from hyper_parallel.config import DataConfig, ModelConfig, RunConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
@@ -34,10 +34,11 @@ from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.frozen import as_reference
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS, STEP_METRICS
-from hyper_parallel.frozen_models import check_vocabulary, fetch_frozen, frozen_blueprint
+from hyper_parallel.frozen_models import check_vocabulary, frozen_blueprint
 from hyper_parallel.frozen_settings import (
     STARTING_MODEL,
     FrozenNeeds,
+    frozen_config,
     frozen_model_settings,
     frozen_needs,
     named_in_errors,
@@ -102,8 +103,10 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     needs = frozen_needs(config, objective)
     fetch_on_ranks(config, weights=not shrink)
     for path in (each for each in (needs.reference, needs.teacher) if each and each != STARTING_MODEL):
-        fetch_frozen(config, path, weights=not shrink)
-        check_vocabulary(config, path)
+        own = config.model_copy(update={"model": frozen_model_settings(config, path), "data": DataConfig()})
+        with named_in_errors(config, path):
+            fetch_on_ranks(own, weights=not shrink)
+            check_vocabulary(config, path)
     # A shrunk model may lack what they name.
     check_settings(config, build_described(config.model, torch.float32, objective.needs))
     model_config = load_model_config(config.model)
@@ -366,8 +369,12 @@ class Trial:
         self._set_weights(model, blueprint.model, precision)
         plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
         for role, (path, model_config, _) in self._frozen.items():
-            bundle = self.bundle if path == STARTING_MODEL else None
-            frozen[role] = frozen_blueprint(blueprint.config, path, model_config, bundle).build()
+            if self.bundle and path == STARTING_MODEL:
+                own = Blueprint.of(frozen_config(blueprint.config, path), model_config, self.bundle)
+                own.model.requires_grad_(False).eval()
+            else:
+                own = frozen_blueprint(blueprint.config, path, model_config)
+            frozen[role] = own.build()
             probe_on_ranks(frozen[role])
         choices: dict[str, Choices] = {}
         with ExitStack() as routers:
