@@ -7,12 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch.distributed as dist
-from hyper_parallel.cli import main
 
 from hyper_parallel import Objective
 from hyper_parallel.batch import Batch
 from hyper_parallel.batch.folding import fold
 from hyper_parallel.blueprint import resolve_auto
+from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
 from hyper_parallel.data import IGNORE, collate
 from hyper_parallel.distributed.step import api, frozen
