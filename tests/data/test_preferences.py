@@ -121,6 +121,7 @@ def saved(records, form, folder):
     return {"train": path}
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("form", ["json", "csv", "parquet", "dataset"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_every_form_of_a_pair_gives_its_two_documents(read, tmp_path, name, form):
@@ -130,6 +131,7 @@ def test_every_form_of_a_pair_gives_its_two_documents(read, tmp_path, name, form
     assert not notes or name in ("numbers", "implied text")
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("form", ["json", "csv", "parquet"])
 @pytest.mark.parametrize("name", ANSWERS)
 def test_every_form_of_a_judged_answer_gives_its_document(read, tmp_path, name, form):

@@ -187,3 +187,16 @@ def test_ranks_with_different_datasets_are_refused(tmp_path):
             prepare(dataset)
     with pytest.raises(ConfigError, match=r"data\.train is required"):
         prepare(None if dist.get_rank() else same)
+
+
+def test_streamed_and_packed_pairs_train_as_cached_ones_in_one_row_each(model, tmp_path):
+    pairs = [{"prompt": chat(f"{number}+1?"), "chosen": number + 1, "rejected": "No idea"} for number in range(7, 14)]
+    losses = []
+    for name, overrides in {"cached": [], "streamed": ["data.streaming=true", "data.packing=true"]}.items():
+        (folder := tmp_path / name).mkdir()
+        write_records(folder / "train.jsonl", pairs)
+        whole_epochs = ["train.steps=2", "train.global_batch=8", "data.seq_len=80", "optimizer.lr=1e-2"]
+        trained(settings(model, folder, "objective.name=simpo", "train.check=false", *whole_epochs, *overrides))
+        losses.append([line["loss"] for line in metrics_of(folder)])
+    assert losses[0][1] < losses[0][0]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
