@@ -53,7 +53,9 @@ def frozen_needs(config: RunConfig, objective: Objective) -> FrozenNeeds:
     if "reference_logprobs" not in objective.needs:
         return FrozenNeeds(teacher=section.teacher)
 
-    is_adapters_off = section.reference == STARTING_MODEL and _keeps_its_base(config)
+    is_adapters_off = (
+        section.reference == STARTING_MODEL and _keeps_its_base(config) and "values" not in objective.needs
+    )
     obstacle, is_cached = why_not_cached(config, objective), section.precompute_ref_log_probs
     if is_cached is True and obstacle:
         raise ConfigError(f"{section.setting('precompute_ref_log_probs')} cannot work, since {obstacle}. Use auto.")

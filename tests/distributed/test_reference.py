@@ -37,7 +37,8 @@ def pair(prompt, answers, seed):
     return [{key: start[key] + end[key] for key in start} for end in ends]
 
 
-ROWS = [pair(4, (3, 6), 1) + pair(2, (1, 2), 2), pair(7, (5, 2), 3), pair(3, (4, 4), 4)]
+ROWS = [pair(4, (3, 6), 1) + pair(2, (1, 2), 2), pair(7, (5, 2), 3), pair(3, (4, 4), 4) + pair(7, (5, 2), 3)]
+"""One pair is there twice, on two ranks."""
 DOCUMENTS = [each for row in ROWS for each in row]
 
 
@@ -191,7 +192,7 @@ def test_what_cannot_be_a_reference_is_refused_on_all_ranks():
 
 
 def test_mismatched_answers_depend_on_no_order_and_fit_the_positions():
-    documents = [(each["input_ids"], each["labels"]) for each in DOCUMENTS]
+    documents = [(each["input_ids"], each["labels"]) for each in DOCUMENTS[:-2]]
     found = mismatched(documents)
     assert found == mismatched(documents[::-1], math.inf)[::-1]
 

@@ -108,7 +108,7 @@ def watched():
         gc.enable()
 
 
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("name", "layout", "more"),
     [

@@ -81,7 +81,8 @@ class ReferenceCache:
     def _is_policy_the_reference(self) -> bool:
         lora = self._prepared.config.model.lora
         starts_at_zero = lora is None or (lora.model_extra or {}).get("init_lora_weights") is not False
-        return self._is_fresh and self._frozen.needs.reference == STARTING_MODEL and starts_at_zero
+        is_as_it_starts = self._is_fresh and starts_at_zero and "values" not in self._prepared.objective.needs
+        return is_as_it_starts and self._frozen.needs.reference == STARTING_MODEL
 
     def _is_read_often_enough(self, start: Start) -> bool:
         """For the runs whose config cannot tell. One with a time limit might spend it all on scoring."""
@@ -100,7 +101,7 @@ class ReferenceCache:
             weights = content_checksum(list(map(Path, weight_files(model.path))), cache_root(config.data.cache_dir))
         return {
             "weights": weights,
-            "config": [config_fingerprint(model.path), model.overrides],
+            "config": [config_fingerprint(model.path), model.model_dump(mode="json", include={"overrides", "lora"})],
             "code": [version("transformers"), generated.file_digest if generated and model.generated else None],
             "arithmetic": [config.train.precision.removesuffix("-mixed"), get_platform().device_type],
         }

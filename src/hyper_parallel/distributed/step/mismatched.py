@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +53,13 @@ def mismatched_total(model: nn.Module, reference: nn.Module | None, batches: Seq
     rows_by_batch = list(map(_rows_of, batches))
     own = [document for rows in rows_by_batch for row in rows for document in row]
     shares = dict(on_all_ranks(lambda: (data_rank, own), data_ranks))
-    others = [document for rank, share in shares.items() if rank != data_rank for document in share]
-    swapped = iter(mismatched(own + others, positions_of(model, model if reference is None else reference)))
+    # In one order on all ranks, since equal records take their places by it.
+    everyones = [document for rank in sorted(shares) for document in shares[rank]]
+    swapped = islice(
+        mismatched(everyones, positions_of(model, model if reference is None else reference)),
+        sum(len(shares[rank]) for rank in range(data_rank)),
+        None,
+    )
     batches = [_packed([[next(swapped) for _ in row] for row in rows]) for rows in rows_by_batch if rows]
 
     with as_reference(model, reference) as scorer:
