@@ -3,8 +3,11 @@
 from typing import Any
 
 from hyper_parallel.blueprint import Blueprint
+from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import DataConfig, RunConfig
+from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.data import load_tokenizer
+from hyper_parallel.data.fetch import fetch_on_ranks
 from hyper_parallel.distributed.step.frozen import MOST_PADDING
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.frozen_settings import (
@@ -17,17 +20,19 @@ from hyper_parallel.frozen_settings import (
     named_in_errors,
 )
 from hyper_parallel.models.building.build import adapter_in_folder, load_model_config
+from hyper_parallel.models.building.hub import snapshot_of
 
-__all__ = ["FrozenNeeds", "check_vocabulary", "frozen_blueprint", "frozen_needs"]
+__all__ = ["FrozenNeeds", "fetch_frozen", "frozen_blueprint", "frozen_needs"]
 
 
-def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None) -> Blueprint:
+def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None, bundle: Bundle | None = None) -> Blueprint:
     """Nothing of it is trained, and its weights have the type that the policy computes in.
 
     Args:
         config: The run's, with what `auto` stands for.
         path: A model's, or `auto` for the one that the policy starts as.
         model_config: In place of the one that `path` has. Its vocabulary is then not compared with the policy's.
+        bundle: As for `Blueprint.of`.
     """
     settings = frozen_model_settings(config, path)
     with named_in_errors(config, path):
@@ -36,9 +41,18 @@ def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None) -> 
         own_config = model_config or load_model_config(settings)
         if model_config is None and path != STARTING_MODEL:
             check_vocabulary(config, path)
-        blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config)
+        blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config, bundle)
     blueprint.model.requires_grad_(False).eval()
     return blueprint
+
+
+def fetch_frozen(config: RunConfig, path: str, weights: bool = True) -> None:
+    """Call on every rank, once the policy's files are there."""
+    own = config.model_copy(update={"model": frozen_model_settings(config, path), "data": DataConfig()})
+    with named_in_errors(config, path):
+        if on_first_rank_outside_timeout(lambda: snapshot_of(own.model.path) is not None):  # before a long download
+            on_first_rank_outside_timeout(lambda: check_vocabulary(config, path))
+        fetch_on_ranks(own, weights)
 
 
 def check_vocabulary(config: RunConfig, path: str) -> None:

@@ -242,6 +242,18 @@ def test_a_stream_keeps_its_reference_and_kto_needs_two_records(job, tmp_path):
     assert "a step has one record" in first_loss([*job, "objective.name=kto", "train.global_batch=1"])
 
 
+@on_ranks(1)
+def test_only_auto_goes_on_with_a_cache_that_cannot_be_written(job):
+    job += ["objective.name=dpo"]
+    with (
+        mock.patch("hyper_parallel.data.stored.os.truncate", side_effect=OSError("No space left")),
+        watched() as events,
+    ):
+        assert first_loss(job) == pytest.approx(math.log(2))
+        assert events == ["policy", "frozen"]
+        assert "No space left" in first_loss([*job, "objective.precompute_ref_log_probs=true"])
+
+
 class NearReference(Objective):
     needs = ("logprobs", "reference_logprobs")
 

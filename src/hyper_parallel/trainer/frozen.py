@@ -6,13 +6,11 @@ from functools import cached_property
 from torch import nn
 
 from hyper_parallel.blueprint import Blueprint
-from hyper_parallel.config import DataConfig, RunConfig
-from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout, outside_timeout
-from hyper_parallel.data.fetch import fetch_on_ranks
+from hyper_parallel.config import RunConfig
+from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.distributed.apply import probe_on_ranks
-from hyper_parallel.frozen_models import check_vocabulary, frozen_blueprint
-from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_model_settings, frozen_needs, named_in_errors
-from hyper_parallel.models.building.hub import snapshot_of
+from hyper_parallel.frozen_models import fetch_frozen, frozen_blueprint
+from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_needs, named_in_errors
 from hyper_parallel.objectives import Objective
 
 logger = logging.getLogger(__name__)
@@ -26,7 +24,7 @@ class FrozenModels:
         """It `is_cached` once the rows carry the reference's values."""
         self._blueprints: dict[str, Blueprint] = {}
         for path in (each for each in (self.needs.reference, self.needs.teacher) if each and each != STARTING_MODEL):
-            self._fetch(path)
+            fetch_frozen(config, path)
             self._blueprint(path)
 
     @cached_property
@@ -58,11 +56,3 @@ class FrozenModels:
         if path not in self._blueprints:
             self._blueprints[path] = outside_timeout(lambda: frozen_blueprint(self._config, path))
         return self._blueprints[path]
-
-    def _fetch(self, path: str) -> None:
-        config = self._config
-        own = config.model_copy(update={"model": frozen_model_settings(config, path), "data": DataConfig()})
-        with named_in_errors(config, path):
-            if on_first_rank_outside_timeout(lambda: snapshot_of(path) is not None):  # before a long download
-                on_first_rank_outside_timeout(lambda: check_vocabulary(config, path))
-            fetch_on_ranks(own)

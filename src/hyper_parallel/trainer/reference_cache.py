@@ -3,7 +3,8 @@
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from importlib.metadata import version
@@ -21,6 +22,7 @@ from hyper_parallel.data.cache.folders import cache_root
 from hyper_parallel.distributed import plan_of, token_logprobs
 from hyper_parallel.distributed.step.frozen import as_reference, scoring
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS
+from hyper_parallel.errors import DataError
 from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_model_settings, frozen_needs, why_not_cached
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.preparation import Preparation
@@ -53,7 +55,8 @@ class ReferenceCache:
         """Where that needs a model of its own, which is thus never in memory beside the policy."""
         path = self._frozen.needs.reference
         if self._is_open and self._covers_training and path and not self._is_policy_the_reference:
-            self._take(self._scored(self._prepared.data, self._key, self._frozen.build(path)))
+            with self._if_writable():
+                self._take(self._scored(self._prepared.data, self._key, self._frozen.build(path)))
             gc.collect()  # a parallel model is full of cycles
 
     def fill_beside(self, policy: nn.Module) -> None:
@@ -66,12 +69,23 @@ class ReferenceCache:
             reference = policy
         elif self._frozen.needs.reference:
             reference = self._frozen.in_memory["reference"]
-        with as_reference(policy, reference) as scorer:
+        with self._if_writable(), as_reference(policy, reference) as scorer:
             if self._covers_training:
                 self._take(self._scored(data, self._key, scorer))
             else:  # they may be a share of a source, whose other rows then have no values
                 held_out = self._scored(replace(data, training={}), [self._key, data.description], scorer)
                 self._prepared.data = replace(data, evaluation=held_out.evaluation)
+
+    @contextmanager
+    def _if_writable(self) -> Iterator[None]:
+        """A token cache that somebody else has prepared may be read-only."""
+        try:
+            yield
+        except DataError as error:
+            if self._prepared.config.objective.precompute_ref_log_probs is True:
+                raise
+            self._is_open = False
+            logger.warning("%s The run goes on with the reference in each step.", error)
 
     def _take(self, data: PreparedData) -> None:
         self._prepared.data, self._is_open = data, False
