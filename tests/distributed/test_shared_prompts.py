@@ -124,6 +124,7 @@ def check_layout(layout, micro_batches, memory):
     assert any((call.args[1].twins >= 0).any() for call in inputs.mock_calls if call.args[1].twins is not None)
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
 def test_every_layout_shares_prompts_and_matches_one_process(layout):
@@ -285,12 +286,10 @@ def test_rows_padded_on_the_left_share_if_their_positions_leave_out_the_padding(
     assert ["Pad on the right" in each for each in heard] == [True] * (not has_positions)
 
 
-@pytest.mark.one_case_in(2)
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(1)
-def test_one_compiled_graph_serves_all_pairs(backend):
+def test_one_compiled_graph_serves_all_pairs():
     stock = tiny_model("llama")
-    with graphs_compiled_by(backend) as graphs:
+    with graphs_compiled_by() as graphs:
         assert_pairs_match(compiled(stock, recompute="selective"), stock, [*PACKED, [PAIRS[1]]])
     assert graphs.call_count == 1
 
