@@ -25,7 +25,6 @@ from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.build import (
-    build_described,
     build_on_meta,
     config_to_build,
     give_fp32_masters,
@@ -58,7 +57,8 @@ def plan_for(config: RunConfig, world_size: int) -> Plan:
     """The plan that a run on accelerators would have, from the model's config alone."""
     needs = objective_for(config.objective).needs
     planner = ShardingPlanner(config.parallel, world_size, config.memory)
-    model = build_described(config.model, DTYPES.get(config.train.precision, torch.bfloat16), needs)
+    dtype = DTYPES.get(config.train.precision, torch.bfloat16)
+    model = _to_train(build_on_meta(load_model_config(config.model), config.model, dtype, needs), config)
     _check(config, model)
     return planner.plan(model)
 
@@ -77,6 +77,12 @@ def pad_token_for(config: RunConfig, model_config: Any) -> int | None:
     found = (getattr(holder, name, None) for holder in holders for name in ("pad_token_id", "eos_token_id"))
     ids = (each[0] if isinstance(each, list) and each else each for each in found)
     return next((each for each in ids if isinstance(each, int) and 0 <= each < own.vocab_size), None)
+
+
+def _to_train(stock: nn.Module, config: RunConfig, objective: Objective | None = None) -> nn.Module:
+    if is_without_dropout(config, objective):
+        disable_dropout(stock)
+    return add_adapters(stock, config.model.lora) if config.model.lora else stock
 
 
 def _check(config: RunConfig, model: nn.Module) -> None:
@@ -120,10 +126,7 @@ class Blueprint:
         if "values" in needs:  # only now, or the embedding would take it for a row that is not trained
             pad = pad_token_for(config, stock.config)
             stock.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id = pad
-        if is_without_dropout(config, objective):
-            disable_dropout(model)
-        if settings.lora:
-            model = add_adapters(model, settings.lora)
+        model = _to_train(model, config, objective)
         if is_described:  # a shrunk model may lack the layers that are named
             _check(config, model)
         if config.train.precision == "bf16-mixed":

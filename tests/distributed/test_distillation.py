@@ -134,7 +134,7 @@ PAIRINGS = {
     "bent student": lambda: (with_bent_logits(), tiny_model("llama")),
     "bent teacher": lambda: (tiny_model("llama"), with_bent_logits()),
     "student in pieces": lambda: (tiny_model("bloom"), wider()),
-    "teacher in pieces": lambda: (tiny_model("llama"), tiny_model("mamba")),
+    "teacher in pieces": lambda: (tiny_model("llama"), tiny_model("bloom")),
 }
 
 
@@ -166,6 +166,7 @@ def test_ranks_may_have_other_tokens_of_the_teacher(axis):
 @pytest.mark.parametrize("way", ["policy", "autocast"])
 @on_ranks(2)
 def test_in_bf16(way):
+    """One autocast region spans all micro-batches, and so does its cache of weights."""
     student, teacher, rows = tiny_model("llama"), wider().requires_grad_(False), uneven_rows()
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if way == "policy" else None
     model, frozen = (parallelize(copy.deepcopy(each), Strategy(), mp_policy=policy) for each in (student, teacher))
@@ -179,7 +180,6 @@ def test_in_bf16(way):
         torch.cat([whole(param.grad).flatten() for param in each.parameters()]) for each in (model, in_bf16, student)
     )
     assert_rounded_alike([(loss, expected)])
-    print((found - exact).norm(), (rounded - exact).norm(), exact.norm())
     assert (found - exact).norm() <= 2 * (rounded - exact).norm()
 
 

@@ -1,7 +1,5 @@
 """A value head gives the scores and gradients of the stock `...ForSequenceClassification`, on every layout."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +9,8 @@ from transformers import AutoModelForSequenceClassification, BertConfig
 
 from hyper_parallel import Objective, forward_backward, plan_of, save_pretrained, token_logprobs
 from hyper_parallel.config import MemoryConfig
-from hyper_parallel.errors import ModelError, ObjectiveError
+from hyper_parallel.errors import ConfigError, ModelError, ObjectiveError
+from hyper_parallel.integration.step_forward import StepForward
 from hyper_parallel.objectives import Reward
 from hyper_parallel.platform import get_platform
 from tests.distributed.test_objectives import LAYOUTS
@@ -143,9 +142,15 @@ def test_a_reward_model_refuses_logprobs_and_is_saved_as_stock(layout, tmp_path)
         assert_near(score(model, ids), score(stock, ids))
 
 
+@on_ranks(2)
+def test_a_trainer_cannot_split_its_rows():
+    with pytest.raises(ConfigError, match="cannot split a reward model's rows"):
+        StepForward(parallel_copy(reward_model(), cp=2), "logits")
+
+
 @on_ranks(1)
 def test_an_encoder_is_refused():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     stock = AutoModelForSequenceClassification.from_config(BertConfig(vocab_size=67, num_labels=1, **sizes))
     with pytest.raises(ModelError, match="no output for each token"):
-        forward_backward(parallel_copy(copy.deepcopy(stock)), [micro_batch(pairs())], objective=Reward())
+        forward_backward(parallel_copy(stock), [micro_batch(pairs())], objective=Reward())

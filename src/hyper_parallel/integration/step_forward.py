@@ -23,12 +23,13 @@ from hyper_parallel.core.wrap import Order, instead, wrap, wrappers_of
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.tensor_parallel.transfers import gather_along, paired
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.integration.media import split_at_decoder
 from hyper_parallel.integration.rows import read_rows
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import STOCK_LOGITS
 from hyper_parallel.models.mixers.attention import attention_kernel
-from hyper_parallel.models.structure import find_language_model, stock_model
+from hyper_parallel.models.structure import find_language_model, stock_model, value_head
 from hyper_parallel.objectives import CrossEntropy, Outputs
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,10 @@ class StepForward:
     """
 
     def __init__(self, model: nn.Module, usual_result: Result) -> None:
+        if value_head(model) is not None:
+            raise ConfigError(
+                "A Trainer cannot split a reward model's rows. Use cp=1, or forward_backward with Reward."
+            )
         self._model, self._usual_result = model, usual_result
         self._result: Result | None = None
         self._parallelism, self._backward = parallelism_of(model), ExitStack()

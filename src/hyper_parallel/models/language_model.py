@@ -83,6 +83,7 @@ class LanguageModel:
         if found.routers:
             found.routers.watch(self._model)
         if self._platform.get_rank() == 0 and (state := balance_loss_state(self._model, found.balance_weight)):
+            state = "off, as in any stock reward model" if self.has_value_head else state
             logger.info("The routers' balance loss is %s.", state)
         return found
 

@@ -198,6 +198,8 @@ class Driver:
             self._in_backward, self._backward_calls = False, []
             self._users.clear()
             self.scheduler.abandon_backward()
+        # Backward would reach a cast from an earlier pass last, when its weight's gradient has been reduced already.
+        torch.clear_autocast_cache()
         self._used.clear()
         self._kept.clear()
         self._last_entered = self._last_left = None
