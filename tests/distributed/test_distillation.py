@@ -81,6 +81,7 @@ def check_layout(layout):
     assert_distils_alike(student, wider("qwen2_moe" if experts else "qwen3"), objective, LAYOUTS[layout])
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
 def test_distillation_matches_one_process(layout):

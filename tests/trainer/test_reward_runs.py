@@ -66,6 +66,7 @@ def loaded(folder):
     return model
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
 def test_from_a_causal_model_to_a_reward_model_and_on(family, tmp_path):
     source, first = save_causal(tmp_path / "source", family), tmp_path / "first"

@@ -22,17 +22,17 @@ def run_model(model: nn.Module, **inputs: Any) -> Any:
         return model(**inputs)
 
 
-class _Values(BaseException):
+class _Scored(BaseException):
     """Not an `Exception`, so that no model takes it for a failure."""
 
 
 def _stop(_head: nn.Module, args: tuple[Tensor, ...], values: Tensor) -> None:
     if values.ndim == 3:  # an encoder has pooled already
-        raise _Values(torch.cat([args[0].to(values.dtype), values], -1))
+        raise _Scored(torch.cat([args[0].to(values.dtype), values], -1))
 
 
 def _until_values(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return forward(*args, **kwargs)
-    except _Values as end:
+    except _Scored as end:
         return CausalLMOutput(logits=end.args[0])
