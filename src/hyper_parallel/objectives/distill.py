@@ -1,5 +1,6 @@
 """Distillation (Hinton et al., 2015) on given text, with the divergences of GKD (Agarwal et al., 2024)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.batch import Batch
@@ -13,7 +14,7 @@ class Distill(BuiltIn):
     """The mean over the step's labelled tokens. As in TRL, there is no factor of the temperature squared."""
 
     name = "distill"
-    needs = ("divergence", "logprobs")
+    needs: Sequence[str] = ("divergence", "logprobs")
     beta: float
     temperature: float
     cross_entropy_weight: float
