@@ -246,7 +246,7 @@ def test_a_stream_keeps_its_reference_and_kto_needs_two_records(job, tmp_path):
 def test_only_auto_goes_on_with_a_cache_that_cannot_be_written(job):
     job += ["objective.name=dpo"]
     with (
-        mock.patch("hyper_parallel.data.stored.os.truncate", side_effect=OSError("No space left")),
+        mock.patch("hyper_parallel.data.stored.seal", side_effect=OSError("No space left")),
         watched() as events,
     ):
         assert first_loss(job) == pytest.approx(math.log(2))
