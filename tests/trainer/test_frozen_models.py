@@ -250,7 +250,7 @@ def test_only_auto_goes_on_with_a_cache_that_cannot_be_written(job):
         watched() as events,
     ):
         assert first_loss(job) == pytest.approx(math.log(2))
-        assert events == ["policy", "frozen"]
+        assert events == ["policy", "scored", "frozen"]
         assert "No space left" in first_loss([*job, "objective.precompute_ref_log_probs=true"])
 
 
