@@ -58,13 +58,13 @@ class Critic(Objective):
         return ((outputs.values - batch.fields["weights"]).square() * batch.labelled).sum() / totals["tokens"]
 
 
-def records_for(objective):
+def records_for(records):
     random = np.random.default_rng(0)
 
     def tokens():
         return random.integers(3, 60, random.integers(3, 12)).tolist()
 
-    if objective.records == "text":
+    if records == "text":
         return [{"input_ids": (ids := tokens() + tokens()), "weights": [0.5] * len(ids)} for _ in range(24)]
     return [{"prompt_ids": tokens(), "chosen_ids": [*tokens(), 2], "rejected_ids": [*tokens(), 2]} for _ in range(24)]
 
@@ -78,7 +78,9 @@ def verdict_of(models, case, rows="made up", folder=None):
     overrides = overrides_of(models, case)
     if rows in ("real", "shortened"):
         if dist.get_rank() == 0:
-            write_records(folder / "train.jsonl", records_for(objective_for(load_config(None, overrides).objective)))
+            write_records(
+                folder / "train.jsonl", records_for(objective_for(load_config(None, overrides).objective).records)
+            )
         dist.barrier()
         overrides = [*settings("", folder)[1:], *overrides]
     return trial.verify(load_config(None, ["data.seq_len=40", *overrides]), shrink=rows in ("shortened", "shrunk"))
