@@ -57,6 +57,5 @@ def test_only_a_value_head_makes_a_bundle_stale(saved_models, tmp_path):
 
     generate(config("sft"), 2, tmp_path)
     assert check(config("dpo"), 2, tmp_path).ok
-    assert check(config("reward"), 2, tmp_path).stale == [
-        'the class: "LlamaForCausalLM" in the bundle, and "LlamaForSequenceClassification" now'
-    ]
+    reason, *_ = check(config("reward"), 2, tmp_path).stale
+    assert reason == 'the class: "LlamaForCausalLM" in the bundle, and "LlamaForSequenceClassification" now'

@@ -122,6 +122,13 @@ def test_each_objective_passes_the_check_before_training(case, saved_models):
     check_alone(*overrides_of(saved_models, case), "train.precision=bf16-mixed")
 
 
+@pytest.mark.parametrize("case", [CASES[2], CASES[11], "llama objective.name=reward data.packing=true"])
+@pytest.mark.one_case_in(3)
+@on_ranks(1, device="cuda")
+def test_they_pass_it_on_a_card(case, saved_models):
+    check_alone(*overrides_of(saved_models, case))
+
+
 def swapped_reference():
     """The policy scores in the reference's place."""
     real = frozen.ReferenceLogprobs.compute_missing
