@@ -14,7 +14,7 @@ from hyper_parallel.objectives import objective_for
 from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.platform import get_platform
 from tests.distributed.test_objectives import LAYOUTS
-from tests.objectives.trl_oracle import case, frozen_of, policy_of, records_for, tokenizer, trl_step
+from tests.objectives.trl_oracle import case, frozen_of, policy_of, records_for, tokenizer_for, trl_step
 from tests.support.data import training_rows
 from tests.support.parity import assert_near, assert_same_gradients
 from tests.support.ranks import run_on_ranks
@@ -43,7 +43,9 @@ def step_of(case, strategy, packing):
     with tempfile.TemporaryDirectory() as cache:
         data = DataConfig(seq_len=80, packing=packing, cache_dir=cache)
         dataset = Dataset.from_list(records_for(case.name))
-        prepared = prepare_data(data, tokenizer(), vocab_size=260, seed=0, dataset=dataset, **data_needs(objective))
+        prepared = prepare_data(
+            data, tokenizer_for(case.name), vocab_size=260, seed=0, dataset=dataset, **data_needs(objective)
+        )
         device, rows, metrics = get_platform().device, training_rows(prepared), {}
         model = parallel_copy(policy_of(case).to(device), **strategy)
         dense = strategy | {"ep": 1}
@@ -90,8 +92,8 @@ def test_label_smoothing_mixes_the_sigmoid_loss_with_that_of_the_flipped_pair():
     (plain, *_), (robust, *_) = trl_step(case("dpo")), trl_step(case("dpo", loss_type="robust", label_smoothing=0.2))
     flipped = (0.8 * plain - 0.6 * robust) / 0.2
     (found,) = run_on_ranks(1, loss_of, case=case("dpo", label_smoothing=0.2))
-    assert found == pytest.approx(0.8 * plain + 0.2 * flipped, rel=1e-5)
-    assert found != pytest.approx(plain, rel=1e-3)
+    assert found == pytest.approx(float(0.8 * plain + 0.2 * flipped), rel=1e-5)
+    assert found != pytest.approx(float(plain), rel=1e-3)
 
 
 def loss_of(case):

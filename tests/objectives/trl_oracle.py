@@ -11,6 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from hyper_parallel.distributed.step.mismatched import mismatched
 from tests.support.data import byte_tokenizer, chat
 from tests.support.models import perturbed, tiny_config
 
@@ -41,9 +42,10 @@ def case(name, **keys):
     return Case(name, tuple(keys.items()))
 
 
-def tokenizer():
+def tokenizer_for(name):
+    """Only if an answer ends with EOS do all have the same labels: these trainers of TRL's add one, or a line's end."""
     made = byte_tokenizer()
-    made.chat_template = TEMPLATE
+    made.chat_template = TEMPLATE.replace("<end>\n", "</s>") if name in ("simpo", "orpo", "distill") else TEMPLATE
     return made
 
 
@@ -106,10 +108,11 @@ def trl_step(case):
         trainer = _trainer(case, folder)
     model = trained(trainer.model)
     examples = list(trainer.train_dataset)
-    if "KL_completion_ids" in examples[0]:  # TRL gives each prompt its neighbour's answer, in any order of the records
-        examples.sort(key=lambda each: each["prompt_ids"] + each["completion_ids"])
-        for example, other in zip(examples, examples[1:] + examples[:1], strict=True):
-            example["KL_completion_ids"] = other["completion_ids"]
+    if "KL_completion_ids" in examples[0]:  # TRL pairs a prompt with another answer by its shuffle, and we by content
+        parts = [(each["prompt_ids"], each["completion_ids"]) for each in examples]
+        documents = [(prompt + answer, [-100] * len(prompt) + answer) for prompt, answer in parts]
+        for example, (ids, _) in zip(examples, mismatched(documents), strict=True):
+            example["KL_completion_ids"] = ids[len(example["prompt_ids"]) :]
     batch = trainer.data_collator(examples)
     if case.name == "distill":
         loss, metrics = _distillation_loss(trainer, batch, **dict(case.keys)), {}
@@ -143,7 +146,7 @@ def _trainer(case, folder):
             model=start_of(case),
             args=config(folder, remove_unused_columns=False, **plain, **own),
             train_dataset=Dataset.from_list(records_for(case.name)),
-            processing_class=tokenizer(),
+            processing_class=tokenizer_for(case.name),
             peft_config=adapters_of(case) if case.lora else None,
             **{names[key]: model for key, model in frozen.items()},
         )
