@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -96,16 +96,15 @@ class _Links:
 
     def __init__(self, survey: Survey, scope: str, groups: list[list[int]]) -> None:
         self._survey, self._scope, self.groups = survey, scope, groups
-
-    @cached_property
-    def _group(self) -> ProcessGroup | None:
-        return dist.new_subgroups_by_enumeration(self.groups)[0]
+        # Within the first check, so that a failure to connect is that check's finding.
+        self._connect_once = cache(lambda: dist.new_subgroups_by_enumeration(groups)[0])
 
     def check(self, name: str) -> Finding:
-        wrong, rate = self._try(_COLLECTIVES[name], self._group) if self._group else (0, None)
+        group = self._connect_once()
+        wrong, rate = self._try(_COLLECTIVES[name], group) if group else (0, None)
         rates = [each for each in gather_json(rate, dist.group.WORLD) if each]
         usual = statistics.median_high(rates)
-        self._note(name, min(rates))
+        self._note(name, min(rates), group)
         if wrong:
             return Finding(f"{wrong:,} of the values that arrived are wrong.", ok=False)
         if rate and rate < _SLOW * usual:
@@ -128,7 +127,7 @@ class _Links:
                 return wrong, parts.nbytes * collective.traffic(ranks) / seconds / 1e9
             size *= 4
 
-    def _note(self, name: str, rate: float) -> None:
+    def _note(self, name: str, rate: float, group: ProcessGroup | None) -> None:
         measured = self._survey.measured
         if name == "all-gather":  # as the nominal rate with which an estimate arrives at this one
             unit = {"intra_node_gb_s": 1.0, "devices_per_node": 2, "latency_us": 0.0}
@@ -136,6 +135,6 @@ class _Links:
             measured["intra_node_gb_s" if self._scope == _WITHIN else "inter_node_gb_s"] = rate * at_unit_s
         if name == "all-reduce" and self._scope == _WITHIN:
             measured["measured_allreduce_busbw_gb_s"] = rate
-            if self._group:
+            if group:
                 smallest = torch.zeros(1, device=get_platform().device)
-                measured["latency_us"] = 1e6 * seconds_of(partial(_all_reduce, smallest, self._group), self._group)
+                measured["latency_us"] = 1e6 * seconds_of(partial(_all_reduce, smallest, group), group)
