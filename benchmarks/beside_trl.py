@@ -7,6 +7,7 @@ TRL runs without gradient checkpointing, once for each of its `--batches`. The r
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -91,33 +92,37 @@ def run_ours(arguments: argparse.Namespace, scratch: Path) -> Result:
     if arguments.objective == "distill":
         settings |= {"objective.teacher": arguments.teacher, "data.train_on": "last"}
     overrides = [*(f"{key}={value}" for key, value in settings.items()), *arguments.set]
-    whole_s, peak_gib = measured("hyper_parallel", "train", *overrides, f"--nproc={arguments.ranks}")
+    whole_s, peak_gib, log = measured("hyper_parallel", "train", *overrides, f"--nproc={arguments.ranks}")
+    scoring_s = [float(each) for each in re.findall(r"log-probabilities are cached, after ([0-9.]+) s", log)]
+    assert len(scoring_s) == log.count(", from the cache")
     steps = [json.loads(line) for line in (scratch / "ours/metrics.jsonl").read_text().splitlines()]
-    training_s = sum(step["step_s"] for step in steps)
+    training_s = sum(scoring_s) + sum(step["step_s"] for step in steps)
     return Result(len(steps), training_s, whole_s, peak_gib, sum(step["loss"] for step in steps) / len(steps))
 
 
 def run_trl(arguments: argparse.Namespace, scratch: Path, batch: int) -> Result:
     os.environ["BATCH"] = str(batch)
     launch = [f"--nproc-per-node={arguments.ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    whole_s, peak_gib = measured("torch.distributed.run", *launch, "--local-addr=127.0.0.1", __file__, *sys.argv[1:])
+    whole_s, peak_gib, _ = measured("torch.distributed.run", *launch, "--local-addr=127.0.0.1", __file__, *sys.argv[1:])
     found = json.loads((scratch / "trl.json").read_text())
     return Result(found["steps"], found["train_runtime"], whole_s, peak_gib, found["train_loss"])
 
 
-def measured(module: str, *arguments: str) -> tuple[float, float]:
-    """The seconds, and the peak of the proportional set sizes of all its processes, sampled each second."""
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, "-m", module, *arguments], stdout=sys.stderr) as command:
-        while command.poll() is None:
+def measured(module: str, *arguments: str) -> tuple[float, float, str]:
+    """The seconds, the peak of its processes' proportional set sizes as sampled each second, and what it printed."""
+    start, peak, log = time.perf_counter(), 0, None
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with psutil.Popen([sys.executable, "-m", module, *arguments], **output) as command:
+        while log is None:
             with suppress(psutil.Error):
                 family = [command, *command.children(recursive=True)]
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
             with suppress(subprocess.TimeoutExpired):
-                command.communicate(timeout=1)
+                log, _ = command.communicate(timeout=1)
+    print(log, file=sys.stderr)
     if command.returncode:
         raise SystemExit(f"{module} failed.")
-    return time.perf_counter() - start, peak / 2**30
+    return time.perf_counter() - start, peak / 2**30, log
 
 
 def print_table(records: int, results: dict[str, Result]) -> None:

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import chdir
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +27,7 @@ from tests.support.ranks import run_on_ranks
 from tests.support.runs import RECORDS, launchers_store, metrics_of, settings, write_records
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in ("demo", "own_loss"))
+CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in ("demo", "own_loss", "dpo"))
 
 
 def answer_of(example, command, capfd, *overrides):
@@ -51,8 +52,11 @@ def test_its_strategy_equals_one_process(example, capfd, tmp_path):
     def on_running_ranks(_entry_point, config, nproc):
         return run_on_ranks(nproc, verify_shrunk, config=config)[0]
 
+    ids = [record["input_ids"] for record in RECORDS]
+    pairs = [{"prompt_ids": one[:3], "chosen_ids": one[3:], "rejected_ids": other} for one, other in pairwise(ids)]
+    path = write_records(tmp_path / "train.jsonl", pairs if example.startswith("dpo") else RECORDS)
     with mock.patch("hyper_parallel.launch.launcher.launch", on_running_ranks):
-        verdict = answer_of(example, "verify", capfd, f"data.train={write_records(tmp_path / 'train.jsonl')}")
+        verdict = answer_of(example, "verify", capfd, f"data.train={path}")
     assert verdict["ok"]
     assert verdict["parameters"] > 0
 

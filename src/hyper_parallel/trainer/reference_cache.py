@@ -133,9 +133,11 @@ class ReferenceCache:
             return [row for batch in found for row in batch.cpu()]
 
         own = plan.data_rank(get_platform().get_rank())
-        return store_field(
+        scored = store_field(
             data, REFERENCE_LOGPROBS, key, compute, data_rank=own, data_ranks=plan.data_ranks, rows_at_once=at_once
         )
+        report.finish()
+        return scored
 
 
 class _Progress:
@@ -145,7 +147,11 @@ class _Progress:
 
     def add(self, rows: int) -> None:
         is_first, self._done, now = not self._done, min(self._done + rows, self._rows), time.monotonic()
-        if self._done and (is_first or now - self._last_line >= _SECONDS_BETWEEN_LINES):
+        if 0 < self._done < self._rows and (is_first or now - self._last_line >= _SECONDS_BETWEEN_LINES):
             left = timedelta(seconds=round((now - self._started) * (self._rows / self._done - 1)))
             logger.info(f"The reference has scored {self._done:,} of {self._rows:,} rows for the cache; {left} left.")
             self._last_line = now
+
+    def finish(self) -> None:
+        if self._done:
+            logger.info("The reference's log-probabilities are cached, after %.1f s.", time.monotonic() - self._started)
