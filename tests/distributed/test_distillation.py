@@ -49,7 +49,7 @@ def stock_loss(student, teacher, rows, objective):
         q, p = (Categorical(logits=each[:, :common] / objective.temperature) for each in (own, taught.detach()))
         m = Categorical(beta * p.probs + (1 - beta) * q.probs)
         jsd = beta * kl_divergence(p, m) + (1 - beta) * kl_divergence(q, m)
-        terms.append({0: kl_divergence(p, q), 1: kl_divergence(q, p)}.get(beta, jsd))
+        terms.append(jsd if 0 < beta < 1 else kl_divergence(*(q, p) if beta else (p, q)))
         if isinstance(objective, ByToken):
             terms[-1] = terms[-1] * (labels[1:][is_labelled] % 3) + 0.1 * Categorical(logits=own).entropy()
         nll.append(functional.cross_entropy(own, labels[1:][is_labelled], reduction="none"))
@@ -112,6 +112,25 @@ def adapted_head():
     config = LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
     with get_platform().seeded(0):
         return get_peft_model(tiny_model("llama", tie_word_embeddings=False), config)
+
+
+@pytest.mark.one_case_in(4)
+@pytest.mark.parametrize("layout", ["tp+sp", "ring", "gpipe", "zbv"])
+@on_ranks(2)
+def test_adapters_under_a_frozen_head(layout):
+    with get_platform().seeded(0):
+        config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        student = get_peft_model(tiny_model("llama", num_hidden_layers=4), config)
+    assert_distils_alike(student, wider(), Distill(beta=0.0), LAYOUTS[layout])
+
+
+@pytest.mark.one_case_in(2)
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+@on_ranks(2)
+def test_a_teacher_may_ban_a_token(beta):
+    teacher = wider("phi")
+    teacher.lm_head.bias.data[0] = -torch.inf
+    assert_distils_alike(tiny_model("llama"), teacher, Distill(beta=beta), {"tp": 2})
 
 
 def with_bent_logits():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
@@ -16,7 +17,7 @@ from hyper_parallel.errors import ConfigError, ModelError
 from tests.support.data import byte_tokenizer
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_config, tiny_model
-from tests.support.parity import assert_near
+from tests.support.parity import assert_near, whole
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, settings, train_with, write_records
 from tests.support.steps import blueprint_of
@@ -93,14 +94,28 @@ def test_an_adapter_holds_the_head_and_merges(tmp_path):
     export_checkpoint(second, merged := tmp_path / "merged", merge=True)
     assert_near(loss_of(loaded(merged), merged), torch.tensor(losses[2]))
 
-    resumed = run(2, source, tmp_path / "resumed", lora, "train.steps=2", "train.check=false")
-    assert resumed == pytest.approx(losses[:2], rel=1e-4)  # the same head was drawn on this layout
+    first = second.with_name(second.name[:-1] + "1")
+    resumed = run(2, source, tmp_path / "resumed", lora, "train.steps=2", f"output.resume={first}")
+    assert resumed[-1] == pytest.approx(losses[1], rel=1e-4)
+    in_bf16 = run(2, source, tmp_path / "bf16", lora, "train.steps=1", "train.precision=bf16-mixed", "parallel.tp=2")
+    assert in_bf16[0] == pytest.approx(losses[0], rel=0.01)
     export_checkpoint(second, tmp_path / "adapter")
     for adapter in (tmp_path / "adapter", tmp_path / "resumed/run/model"):
         assert json.loads((adapter / "adapter_config.json").read_text())["task_type"] == "SEQ_CLS"
         config = AutoConfig.from_pretrained(adapter / "base_config")
         base = AutoModelForSequenceClassification.from_pretrained(source, config=config)
         assert_near(loss_of(PeftModel.from_pretrained(base, adapter), adapter), torch.tensor(losses[2]))
+
+
+@on_ranks(2)
+def test_a_new_head_depends_on_the_seed_and_not_on_the_layout(tmp_path):
+    source = save_causal(tmp_path / str(dist.get_rank()))
+    sharded, split, other = (
+        whole(blueprint_of(source, REWARD, setting).build().score.weight)
+        for setting in ("parallel.dp_shard=2", "parallel.tp=2", "train.seed=99")
+    )
+    assert sharded.equal(split)
+    assert not sharded.equal(other)
 
 
 @on_ranks(1)
