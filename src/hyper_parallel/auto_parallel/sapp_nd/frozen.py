@@ -19,6 +19,7 @@ from hyper_parallel.frozen_settings import (
     STARTING_MODEL,
     FrozenNeeds,
     frozen_config,
+    frozen_model_settings,
     frozen_needs,
     frozen_setting,
     named_in_errors,
@@ -121,7 +122,8 @@ def check_engine(engine: Engine, needs: FrozenNeeds) -> None:
 def _pricing(policy: Pricing, role: str, path: str) -> Pricing:
     job = policy.asked
     model = frozen_model(policy.model, job.config, role, path)
-    config = frozen_config(job.config.model_copy(update={"parallel": job.strategy}), STARTING_MODEL)
+    sections = {"model": frozen_model_settings(job.config, path), "parallel": job.strategy}
+    config = frozen_config(job.config.model_copy(update=sections), STARTING_MODEL)  # which builds no model
     ep = job.strategy.ep if any(model.truncated.experts.values()) else 1
     strategy = config.parallel.model_copy(update={"ep": ep, "pp_layers": "auto", "pp_chunks": job.strategy.chunks})
     with named_in_errors(job.config, path):

@@ -18,7 +18,8 @@ from hyper_parallel.platform import get_platform
 
 REFERENCE_LOGPROBS = "reference_logprobs"
 _LOSS = "loss"
-STEP_METRICS = (_LOSS, "tokens", "labelled_tokens", "aux_loss", "expert_imbalance", "ep_imbalance", "swapped_gib")
+_TOKEN_COUNTS = ("tokens", "labelled_tokens", "computed_tokens")
+STEP_METRICS = (_LOSS, *_TOKEN_COUNTS, "aux_loss", "expert_imbalance", "ep_imbalance", "swapped_gib")
 
 
 def counts_of(objective: Objective) -> Callable[[Batch], dict[str, float]]:

@@ -60,11 +60,15 @@ class MicroBatches:
                 "counts": _summed([count(batch) for batch in self.given]),
                 "tokens": sum(batch.tokens for batch in self.given),
                 "labelled": sum(batch.labelled_tokens for batch in self.given),
+                "computed": sum(each.batch.tokens for each in self._parts),
                 "forwards": len(self._parts),
                 "has_cut_group": any(each.group and each.group.forwards_left > 1 for each in self._parts),
             }
 
-        ranks = _one_for_each_share(on_all_ranks(prepare, groups_of(self._meshes.named)))
+        of_all = on_all_ranks(prepare, groups_of(self._meshes.named))
+        ranks = _one_for_each_share(of_all)
+        computed = sum(each["computed"] for each in of_all) // (self._strategy.tp * self._strategy.pp)
+        self._of_pairs = {"computed_tokens": computed} if records == "pairs" else {}
         self.totals = _summed([each["counts"] for each in ranks if each["counts"] is not None]) or {}
         self.tokens, self.labelled_tokens = (sum(each[key] for each in ranks) for key in ("tokens", "labelled"))
         self._scores_ahead = any(each["has_cut_group"] for each in ranks)
@@ -109,7 +113,7 @@ class MicroBatches:
         self._run_passes(partial(self._finish, score, balances))
         if self._parts:
             self._parallelism.kernels.settle()
-        metrics: dict[str, Any] = {"tokens": self.tokens, "labelled_tokens": self.labelled_tokens}
+        metrics: dict[str, Any] = {"tokens": self.tokens, "labelled_tokens": self.labelled_tokens} | self._of_pairs
         if self._strategy.ep > 1:
             metrics |= imbalances(self._expert_loads, self._strategy.ep, self._meshes)
         if self._behaviour.has_balance_loss:
