@@ -112,7 +112,8 @@ def stock_step(
 
     What is there several times runs once. Without a `reference`, that is `stock` with its adapters off.
     """
-    groups = Counter({tuple(relabelled(each, objective)): n for each, n in Counter(map(tuple, micro_batches)).items()})
+    given = Counter(tuple(each) for each in micro_batches)
+    groups = Counter({tuple(relabelled(each, objective)): times for each, times in given.items()})
     rows, models = Counter(chain(*groups.elements())), _Models(stock, reference, teacher)
     labelled = sum(int((row.shift_labels != IGNORE).sum()) for row in rows.elements())
     totals, sums = Counter[Any](), Counter[Any]()

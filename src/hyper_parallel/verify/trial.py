@@ -1,5 +1,6 @@
 """One step of a strategy against the stock model in one process: the loss, and every gradient."""
 
+import gc
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,7 +20,7 @@ from hyper_parallel.auto_parallel.local_run import with_chosen
 from hyper_parallel.blueprint import DTYPES, Blueprint, is_without_dropout, pad_token_for, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
-from hyper_parallel.config import DataConfig, ModelConfig, RunConfig
+from hyper_parallel.config import ModelConfig, RunConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
@@ -34,11 +35,10 @@ from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.frozen import as_reference
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS, STEP_METRICS
-from hyper_parallel.frozen_models import check_vocabulary, frozen_blueprint
+from hyper_parallel.frozen_models import check_vocabulary, fetch_frozen, frozen_blueprint
 from hyper_parallel.frozen_settings import (
     STARTING_MODEL,
     FrozenNeeds,
-    frozen_config,
     frozen_model_settings,
     frozen_needs,
     named_in_errors,
@@ -103,10 +103,8 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     needs = frozen_needs(config, objective)
     fetch_on_ranks(config, weights=not shrink)
     for path in (each for each in (needs.reference, needs.teacher) if each and each != STARTING_MODEL):
-        own = config.model_copy(update={"model": frozen_model_settings(config, path), "data": DataConfig()})
-        with named_in_errors(config, path):
-            fetch_on_ranks(own, weights=not shrink)
-            check_vocabulary(config, path)
+        fetch_frozen(config, path, weights=not shrink)
+        check_vocabulary(config, path)
     # A shrunk model may lack what they name.
     check_settings(config, build_described(config.model, torch.float32, objective.needs))
     model_config = load_model_config(config.model)
@@ -290,6 +288,8 @@ class Trial:
         # oneDNN rounds otherwise than the stock model's products, and some models magnify that a thousandfold.
         with without_onednn() if precision == "fp32" else nullcontext(), _without_tf32():
             judge = partial(self._judge, rows, precision, get_platform().device, *self._parallel_step(rows, precision))
+            if self._frozen:
+                gc.collect()  # their hooks refer to the parallel models, and the stock ones need the room
             return on_first_rank_outside_timeout(judge)
 
     def _judge(
@@ -364,17 +364,13 @@ class Trial:
     def _parallel_step(
         self, rows: Sequence[Row], precision: str
     ) -> tuple[StepOutcome, list[dict[str, Choices]], Behaviour, str]:
-        blueprint, frozen = self.blueprint(precision), {}
+        blueprint, frozen = self.blueprint(precision), dict[str, nn.Module]()
         model = blueprint.build(tries_compiling=self.tries_compiling)
         self._set_weights(model, blueprint.model, precision)
         plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
         for role, (path, model_config, _) in self._frozen.items():
-            if self.bundle and path == STARTING_MODEL:
-                own = Blueprint.of(frozen_config(blueprint.config, path), model_config, self.bundle)
-                own.model.requires_grad_(False).eval()
-            else:
-                own = frozen_blueprint(blueprint.config, path, model_config)
-            frozen[role] = own.build()
+            bundle = self.bundle if path == STARTING_MODEL else None
+            frozen[role] = frozen_blueprint(blueprint.config, path, model_config, bundle).build()
             probe_on_ranks(frozen[role])
         choices: dict[str, Choices] = {}
         with ExitStack() as routers:
