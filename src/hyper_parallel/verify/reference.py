@@ -116,7 +116,7 @@ def stock_step(
     groups = Counter({tuple(relabelled(each, objective)): times for each, times in given.items()})
     rows, models = Counter(chain(*groups.elements())), _Models(stock, reference, teacher)
     labelled = sum(int((row.shift_labels != IGNORE).sum()) for row in rows.elements())
-    totals, sums = Counter[Any](), Counter[Any]()
+    totals, sums = cast(tuple[Any, Any], (Counter(), Counter()))  # of floats, which its stubs do not allow
     for group, times in groups.items():
         totals.update({name: times * _number(n) for name, n in objective.counts(batch_of(group, objective)).items()})
     if objective.scores_mismatched:

@@ -385,7 +385,7 @@ class Trial:
         return StepOutcome(loss, _whole_gradients(model), metrics), of_ranks, behaviour, plan.summary
 
     def _forward_backward(
-        self, model: nn.Module, frozen: Mapping[str, nn.Module], rows: Sequence[Row]
+        self, model: nn.Module, frozen: Mapping[str, Any], rows: Sequence[Row]
     ) -> tuple[float, dict[str, float]]:
         objective, batches, frozen = self.objective, self.micro_batches(model, rows), dict(frozen)
         metrics: dict[str, Any] = {}

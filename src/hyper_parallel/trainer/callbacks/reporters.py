@@ -39,7 +39,8 @@ class Usage(LockstepCallback):
         own = torch.tensor(get_platform().peak_memory_bytes(), device="cpu")
         metrics["peak_memory_gib"] = reduce_over(own, all_ranks(), dist.ReduceOp.MAX).item() / 2**30
         if self._at_peak_s:
-            metrics["mfu"] = self._at_peak_s * metrics.get("computed_tokens", metrics["tokens"]) / metrics["step_s"]
+            tokens: int = metrics.get("computed_tokens", metrics["tokens"])
+            metrics["mfu"] = self._at_peak_s * tokens / metrics["step_s"]
 
 
 class Reporting(Callback):

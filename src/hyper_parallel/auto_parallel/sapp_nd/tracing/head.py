@@ -61,7 +61,7 @@ def head_outputs(
             logits = run_model(model, **inputs).logits
             if HEAD_INPUT in needs:
                 return {HEAD_INPUT: logits}
-            taught = teacher and teacher.beside(ids.numel(), logits.size(-1), logits.dtype)
+            taught = teacher.beside(ids.numel(), logits.size(-1), logits.dtype) if teacher else None
             return outputs_of_logits(logits.flatten(0, 1)[ids.flatten()], ids.flatten(), needs, taught)
         with wrap(layer, instead(take_over), Order.STEP):
             logits = run_model(model, **inputs).logits
@@ -75,7 +75,7 @@ def head_outputs(
     if device == "cuda" and (autocasts or layer.weight.dtype == torch.bfloat16):
         chunking = Chunking.in_place(len(layer.weight))._replace(into_gradient=in_place_gradient)
     head = Head(transform, waits_long_for_backward=kind == "chunked_twice", chunking=chunking, device_type=device)
-    taught = teacher and teacher.beside(ids.numel(), len(layer.weight), layer.weight.dtype, in_chunks=True)
+    taught = teacher.beside(ids.numel(), len(layer.weight), layer.weight.dtype, in_chunks=True) if teacher else None
     return head.linear(taken[0].flatten(0, 1).clone(), layer.weight, layer.bias, ids.flatten(), needs, taught)
 
 
