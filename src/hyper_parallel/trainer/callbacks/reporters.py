@@ -39,7 +39,7 @@ class Usage(LockstepCallback):
         own = torch.tensor(get_platform().peak_memory_bytes(), device="cpu")
         metrics["peak_memory_gib"] = reduce_over(own, all_ranks(), dist.ReduceOp.MAX).item() / 2**30
         if self._at_peak_s:
-            tokens: int = metrics.get("computed_tokens", metrics["tokens"])
+            tokens = metrics["computed_tokens" if "computed_tokens" in metrics else "tokens"]
             metrics["mfu"] = self._at_peak_s * tokens / metrics["step_s"]
 
 
