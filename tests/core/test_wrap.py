@@ -65,6 +65,18 @@ def test_a_copy_runs_its_own_forward_inside_wrappers_of_its_own(duplicate):
     assert (module(""), twin("")) == ("SHARD own", "SHARD KERNEL twin")
 
 
+def test_a_class_that_is_given_later_has_its_forward_run():
+    class Doubling(nn.Identity):
+        def forward(self, x):
+            return 2 * x
+
+    module = nn.Identity()
+    with wrap(module, lambda inner, x: inner(x) + 1, Order.SWAP):
+        module.__class__ = Doubling
+        assert module(3) == 7
+    assert (module(3), is_wrapped(module)) == (6, False)
+
+
 def test_somebody_elses_forward_stays():
     module = Echo()
     theirs = module.forward = partial(says, "theirs", module.forward)

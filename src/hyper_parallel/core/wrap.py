@@ -97,8 +97,21 @@ def is_wrapped(module: nn.Module) -> bool:
     return "forward" in vars(module)
 
 
+class _OfClass(partial[Any]):
+    """Looked up at each call: sharding makes a subclass, and transformers checkpoints only in the newest one's."""
+
+    @property
+    def __wrapped__(self) -> Forward:
+        return MethodType(type(self.args[0]).forward, self.args[0])
+
+
+def _call_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
 def _forward_of(module: nn.Module) -> Forward:
-    forward = module.forward
+    if (forward := module.forward) == (own := _OfClass(_call_class, module)).__wrapped__:
+        return own
     return forward.__self__ if isinstance(forward, MethodType) and forward.__func__ is Wrapped._call else forward  # type: ignore[return-value]
 
 
@@ -113,7 +126,7 @@ def _chain(module: nn.Module) -> Iterator[Wrapped]:
 def _put_inside(outer: Wrapped | None, module: nn.Module, forward: Forward) -> None:
     if outer is not None:
         outer._bind(outer.func, forward)
-    elif forward == MethodType(type(module).forward, module):
+    elif isinstance(forward, _OfClass):
         del vars(module)["forward"]
     elif isinstance(forward, Wrapped) and forward.order <= Order.SHARD:
         # torch.compile tells methods apart by their code, and other objects by identity: a graph for each block.
