@@ -64,7 +64,7 @@ def test_a_formula_prices_a_quantised_reference():
 
 
 def test_without_room_for_two_models_auto_caches_the_reference():
-    roomy = "objective.name=dpo train.steps=9 data.seq_len=16 memory.swap=none parallel.dp_shard=1"
+    roomy = "objective.name=dpo train.steps=9 train.global_batch=2 data.seq_len=16 memory.swap=none parallel.dp_shard=1"
     both, one = (
         estimate(config_of("wide", f"{roomy} objective.precompute_ref_log_probs={each}"), 1, "cpu")
         for each in (False, True)

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks.known_runs import model_folder
 from hyper_parallel.auto_parallel import Estimator, estimate, search
-from hyper_parallel.auto_parallel.sapp_nd.advice import with_values
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
@@ -37,7 +36,7 @@ def test_the_first_is_as_fast_as_any_that_trying_everything_finds():
         if tp * pp <= 4 and (pp > 1 or schedule == "1f1b"):
             keys = {"tp": tp, "sp": tp > 1, "pp": pp, "zero": zero, "pp_schedule": schedule}
             values = {f"parallel.{key}": value for key, value in keys.items()} | {"train.micro_batch": rows}
-            placement = estimator.place(Job.of(with_values(estimator.config, values), estimator.device, 4))
+            placement = estimator.place(Job.of(estimator.config.with_values(values), estimator.device, 4))
             times += [placement.time.step_s] * placement.is_safe
     assert search(config, 4, "h100", top=1).candidates[0].step_s <= min(times) * 1.0001
 

@@ -125,7 +125,7 @@ def test_a_case_that_was_not_foreseen_is_agreed_on_after_the_first_step_and_new_
         assert calls
         calls.clear()
         step(model)  # the first rank now meets the next kernel
-        with mock.patch.multiple(verdicts, gather_json=None, ThreadPoolExecutor=None):
+        with mock.patch.multiple(verdicts, gather_json=None, in_background=None):
             forward_backward(model, own_micro_batches(model, [[document(length, 5, 0)] for length in (11, 23)]))
         assert not calls
     assert_told(heard, "varlen forward", "doubled")

@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import importlib
 import inspect
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -150,6 +151,7 @@ def _serve(rank, size, device, store, pipe, environment):
         except BaseException:
             pipe.send((traceback.format_exc(), None))
         faulthandler.cancel_dump_traceback_later()
+        logging.getLogger("hyper_parallel").setLevel(logging.NOTSET)  # a `Run` silences all ranks but the first
         forget_survivors()
 
 

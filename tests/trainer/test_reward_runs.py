@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-import torch.distributed as dist
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
@@ -97,8 +96,8 @@ def test_an_adapter_holds_the_head_and_merges(tmp_path):
     first = second.with_name(second.name[:-1] + "1")
     resumed = run(2, source, tmp_path / "resumed", lora, "train.steps=2", f"output.resume={first}")
     assert resumed[-1] == pytest.approx(losses[1], rel=1e-4)
-    in_bf16 = run(2, source, tmp_path / "bf16", lora, "train.steps=1", "train.precision=bf16-mixed", "parallel.tp=2")
-    assert in_bf16[0] == pytest.approx(losses[0], rel=0.01)
+    in_bf16 = run(2, merged, tmp_path / "bf16", lora, "train.steps=1", "train.precision=bf16-mixed", "parallel.tp=2")
+    assert in_bf16[0] == pytest.approx(losses[2], rel=0.01)
     export_checkpoint(second, tmp_path / "adapter")
     for adapter in (tmp_path / "adapter", tmp_path / "resumed/run/model"):
         assert json.loads((adapter / "adapter_config.json").read_text())["task_type"] == "SEQ_CLS"
@@ -107,9 +106,11 @@ def test_an_adapter_holds_the_head_and_merges(tmp_path):
         assert_near(loss_of(PeftModel.from_pretrained(base, adapter), adapter), torch.tensor(losses[2]))
 
 
-@on_ranks(2)
 def test_a_new_head_depends_on_the_seed_and_not_on_the_layout(tmp_path):
-    source = save_causal(tmp_path / str(dist.get_rank()))
+    run_on_ranks(2, compare_new_heads, source=save_causal(tmp_path))
+
+
+def compare_new_heads(source):
     sharded, split, other = (
         whole(blueprint_of(source, REWARD, setting).build().score.weight)
         for setting in ("parallel.dp_shard=2", "parallel.tp=2", "train.seed=99")

@@ -77,8 +77,10 @@ def test_rounding_is_no_mismatch(shrink, family, overrides, saved_models):
 @pytest.mark.one_case_in(5)
 @on_ranks(2)
 def test_an_error_of_a_tenth_is_found_in_bf16(fault, family, layout, name, saved_models):
+    # One near tie in the balance loss moves so small a router's gradient by 5%, and leaves it `unresolved`.
+    unbalanced = ["model.overrides.router_aux_loss_coef=0.0"] * (family == "mixtral")
     with spoiling(name, FAULTS[fault]):
-        verdict = verdict_of(saved_models / family, f"parallel.{layout}=2", "train.precision=bf16-mixed")
+        verdict = verdict_of(saved_models / family, f"parallel.{layout}=2", "train.precision=bf16-mixed", *unbalanced)
     if verdict:
         assert verdict["precisions"]["fp32"]["ok"]
         assert (verdict["ok"], verdict["precision"], verdict["worst_parameter"]) == (False, "bf16-mixed", name)

@@ -9,7 +9,7 @@ from itertools import combinations
 from hyper_parallel.auto_parallel.sapp_nd.frozen import Scorer, scorers_of
 from hyper_parallel.auto_parallel.sapp_nd.job import Layer
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
-from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
+from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, Term
 from hyper_parallel.auto_parallel.sapp_nd.time.network import host_link_s
 from hyper_parallel.core.activation_memory.swap_group import AHEAD
 
@@ -40,6 +40,14 @@ class Sketch:
         def kept(layer: Layer) -> float:
             return sum(layer.activations.kept.values()) - swapped(layer)
 
+        def working(layer: Layer) -> float:
+            """Where nothing is sharded, the whole gradient is the one that the state counts."""
+            peak, is_counted = (
+                layer.activations.backward_peak,
+                is_bound or job.strategy.dp_shard == job.strategy.cp == 1,
+            )
+            return sum(peak.values()) - is_counted * peak.get(Term.WHOLE_GRADIENTS, 0)
+
         scorers = scorers_of(pricing)
         scoring = sum(each.passes * each.total(partial(_scoring_s, each, is_bound)) for each in scorers) / len(kinds)
         self._ways = [(mean(kept, way), mean(seconds, way) + scoring, mean(swapped, way)) for way in ways]
@@ -48,8 +56,7 @@ class Sketch:
             self._ways += [(0.0, max(time, 2 * host_link_s(job.device, size)), size) for size, time, _ in self._ways]
         ends = pricing.embedding, pricing.head
         self._end_seconds = [seconds(layer) for layer in ends]
-        working = max(sum(layer.activations.backward_peak.values()) for layer, _ in ways[0])
-        self._working = max(working, sum(pricing.head.activations.backward_peak.values()))
+        self._working = max(map(working, (pricing.head, *(layer for layer, _ in ways[0]))))
         self._postponed = sum(pricing.block(len(kinds) - 1, "none").activations.kept.values())
         self._boundary = pricing.ends.hidden_bytes + pricing.ends.shared_bytes
         self._resident = self._once = self._ends_once = 0.0
