@@ -1,6 +1,6 @@
 """One epoch of DPO or distillation on CPU ranks, from the command to the saved model, beside TRL with DDP.
 
-Both sides start from the same chats, and train in fp32 with clipping and fused AdamW, for the same number of steps.
+Both sides start from the same chats, and train in fp32 with clipping and fused AdamW, in about as many steps.
 TRL runs without gradient checkpointing, once for each of its `--batches`. The ratios are to the fastest of those.
 """
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=16, help="the file's first ones that fit")
     parser.add_argument("--length", type=int, default=1024, help="the most tokens of a prompt with an answer")
     parser.add_argument("--step", type=int, default=4, help="records on each rank in a step")
-    parser.add_argument("--batches", type=int, nargs="*", default=[1, 2], help="TRL's records in a forward")
+    parser.add_argument("--batches", type=int, nargs="*", default=[1], help="TRL's records in a forward")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides for our side")
     arguments = parser.parse_args()
@@ -90,7 +90,8 @@ def run_ours(arguments: argparse.Namespace, scratch: Path) -> Result:
         "output.dir": scratch / "ours",
     }
     if arguments.objective == "distill":
-        settings |= {"objective.teacher": arguments.teacher, "data.train_on": "last"}
+        settings |= {"objective.teacher": arguments.teacher, "data.train_on": "last", "data.packing": True}
+        settings["train.global_batch"] = -(-arguments.step // 2) * arguments.ranks  # a row holds about two chats
     overrides = [*(f"{key}={value}" for key, value in settings.items()), *arguments.set]
     whole_s, peak_gib, log = measured("hyper_parallel", "train", *overrides, f"--nproc={arguments.ranks}")
     scoring_s = [float(each) for each in re.findall(r"log-probabilities are cached, after ([0-9.]+) s", log)]

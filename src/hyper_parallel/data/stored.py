@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json, on_all_ranks
 from hyper_parallel.core.communication.collectives import all_ranks, reduce_over
 from hyper_parallel.core.communication.patience import outside_timeout
+from hyper_parallel.data.batching.dealing import dealt
 from hyper_parallel.data.batching.rows import Row, Rows
 from hyper_parallel.data.cache.folders import digest, publish_first, writing_in
 from hyper_parallel.data.cache.sealed import Mapped, read_summary, seal, write_summary
@@ -100,15 +101,16 @@ def _is_stored(folder: Path) -> bool:
 def _computed(rows: Rows, numbers: range, own: slice, compute: Compute) -> NDArray[np.float32]:
     """Of all these rows, end to end, and the same on every rank."""
     lengths: list[int] = []
-    given: list[Row] = []
+    given: dict[int, Row] = {}
 
     def read() -> None:
         lengths.extend(map(rows.length_of, numbers))
-        given.extend(rows[number] for number in numbers[own])
+        given.update({n: rows[numbers[n]] for n in dealt(list(map(rows.work_of, numbers)), own)})
 
     on_all_ranks(read, all_ranks())  # one host's cache may be damaged
     values = torch.full((sum(lengths),), torch.inf, dtype=torch.float32, device="cpu")
-    for part, result in zip(values.split(lengths)[own], compute(given), strict=True):
+    parts = values.split(lengths)
+    for part, result in zip((parts[n] for n in given), compute(list(given.values())), strict=True):
         part.copy_(torch.as_tensor(result)[: len(part)].detach().nan_to_num(-torch.inf, -torch.inf, -torch.inf))
     return reduce_over(values, all_ranks(), dist.ReduceOp.MIN).numpy()
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from hyper_parallel.checkpoint.restore import restore_optimizer, restore_random_state
 from hyper_parallel.checkpoint.snapshot import OptimizerState
+from hyper_parallel.config.objective import FORMULA_KEYS
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.distributed.mesh import AXES
@@ -80,9 +81,10 @@ class TrainingLoop:
         self.step += 1
         self._check_gradients(metrics["grad_norm"])
         if metrics["labelled_tokens"] and (self._sample is None or not self._non_finite_steps):
-            self._sample = batch.micro_batches  # another objective may divide by a count that is 0 in any part of them
-            if self.prepared.objective_name == "sft":
-                self._sample = [each for each in self._sample if each["shift_labels"].max() >= 0][:1]
+            self._sample = batch.micro_batches  # a user's objective may divide by a count that is 0 in any part of them
+            if self.prepared.objective_name in FORMULA_KEYS:
+                labelled = [each for each in self._sample if each["shift_labels"].max() >= 0]
+                self._sample = sorted(labelled, key=lambda each: each["input_ids"].numel())[:1]
         step_s = time.perf_counter() - started
         self._tokens_seen += metrics["tokens"]
         return {

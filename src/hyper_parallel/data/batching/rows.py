@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from hyper_parallel.batch import IGNORE
-from hyper_parallel.data.documents import TOKENS, DocumentArrays
+from hyper_parallel.data.documents import LABELLED, TOKENS, DocumentArrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,12 @@ class Rows:
 
     def length_of(self, index: int) -> int:
         return sum(map(len, self.places_of(index)))
+
+    def work_of(self, index: int) -> int:
+        """About the tokens that are computed: a pair's two documents share what has no label."""
+        members, totals = self._members_of(index), self.documents.totals
+        counts = (totals[members + 1] - totals[members]).sum(0)
+        return int(counts[LABELLED] + (counts[TOKENS] - counts[LABELLED]) // self.documents.schema.documents_together)
 
     def places_of(self, index: int) -> list[range]:
         """Where each of a row's documents is among the tokens of all."""

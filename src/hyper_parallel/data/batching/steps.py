@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from hyper_parallel.data.batching.dealing import dealt
 from hyper_parallel.data.batching.order import Concatenation, Mix
 from hyper_parallel.data.batching.rows import Row, Rows
 
@@ -47,7 +48,11 @@ class CachedSteps(Iterator[Step]):
 
     def __next__(self) -> Step:
         places = range(self._row, min(self._row + self._global_batch, len(self._order)))
-        found = [self._order.locate(self._epoch, place) for place in places[self._own]]
+        if self._sources[0].documents.schema.records == "text":
+            found = [self._order.locate(self._epoch, place) for place in places[self._own]]
+        else:  # even packed, whole records leave rows unequal
+            found = [self._order.locate(self._epoch, place) for place in places]
+            found = [found[n] for n in dealt([self._sources[source].work_of(row) for source, row in found], self._own)]
         step = Step([self._sources[source][row] for source, row in found], self._epoch + 1)
         self._epoch, self._row = (self._epoch, places.stop) if places.stop < len(self._order) else (self._epoch + 1, 0)
         return step
