@@ -108,8 +108,9 @@ def node_number(node: Node) -> int:
 
 def set_timeout(group: ProcessGroup, seconds: float) -> None:
     """For gloo and NCCL. `group.set_timeout` would raise for a backend that cannot change its own."""
+    backends = dict(each.split(":") for each in torch.distributed.get_backend_config(group).split(","))
     for device in group._device_types:
-        if device.type in ("cpu", "cuda"):
+        if backends.get(device.type) in ("gloo", "nccl"):
             group._get_backend(device).set_timeout(timedelta(seconds=seconds))
 
 
