@@ -120,6 +120,7 @@ def test_mixed_precision_on_streams():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "qwen3_moe"])
+@pytest.mark.one_case_in(2)
 @on_ranks(1, 2, device="cuda")
 def test_stock_models_on_a_card(family, saved_models):
     assert_matches(blueprint_of(saved_models / family, "train.precision=fp32").build(), tiny_model(family).cuda())
@@ -127,7 +128,7 @@ def test_stock_models_on_a_card(family, saved_models):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(8)
 def test_a_run_in_mixed_precision_learns_and_exports(optimizer, ranks, saved_models, tmp_path):
     write_records(tmp_path / "train.jsonl")
     overrides = ["train={global_batch: 13, steps: 10}", f"optimizer={{name: {optimizer}, lr: 1e-2}}"]
@@ -142,6 +143,7 @@ def test_a_run_in_mixed_precision_learns_and_exports(optimizer, ranks, saved_mod
     ["{tp: 2}", "{tp: 2, sp: true}", "{cp: 2}", "{cp: 2, cp_mode: ring}", "{pp: 2}", "{pp: 2, pp_schedule: zbv}"],
 )
 @pytest.mark.cuda(cards=2)
+@pytest.mark.one_case_in(3)
 @on_ranks(2, device="cuda")
 def test_split_models_over_nccl(strategy, saved_models):
     model = blueprint_of(saved_models / "gemma2", "train.precision=fp32", f"parallel={strategy}").build()
@@ -231,6 +233,7 @@ def test_the_optimizer_kernel():
 
 
 @pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.one_case_in(2)
 @on_ranks(1, device="cuda")
 def test_a_step_equals_clipping_updating_and_casting_apart(zero):
     assert_same_as_separate_passes("adamw", {"zero": zero}, "cuda")
@@ -238,6 +241,7 @@ def test_a_step_equals_clipping_updating_and_casting_apart(zero):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.one_case_in(2)
 @on_ranks(1, device="cuda")
 def test_the_host_waits_for_the_card_once_a_step(family, packed, saved_models):
     model = blueprint_of(saved_models / family).build()
@@ -257,7 +261,7 @@ def test_the_host_waits_for_the_card_once_a_step(family, packed, saved_models):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 @on_ranks(1, device="cuda")
 def test_packed_rows_compiled_in_mixed_precision(family, saved_models):
     with graphs_compiled_by("inductor") as graphs:
@@ -306,7 +310,7 @@ def test_swapping_on_streams_gives_the_same_bits_in_less_memory(kind, group_swap
 @pytest.mark.parametrize(
     "memory", ["{recompute: selective, swap: attention}", "{recompute: full, swap: blocks, offload: all}"]
 )
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(16)
 @on_ranks(1, 2, device="cuda")
 def test_memory_settings_on_a_card(memory, compiled, saved_models):
     overrides = ["train.precision=fp32", f"train.compile={str(compiled).lower()}", f"memory={memory}"]

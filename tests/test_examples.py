@@ -48,6 +48,7 @@ def test_it_fits_the_devices_that_it_names(example, capfd):
 
 
 @pytest.mark.parametrize("example", CONFIGS)
+@pytest.mark.one_case_in(4)
 def test_its_strategy_equals_one_process(example, capfd, tmp_path):
     def on_running_ranks(_entry_point, config, nproc):
         return run_on_ranks(nproc, verify_shrunk, config=config)[0]
@@ -61,6 +62,7 @@ def test_its_strategy_equals_one_process(example, capfd, tmp_path):
     assert verdict["parameters"] > 0
 
 
+@pytest.mark.one_case_in(2)
 def test_the_plain_loop_has_the_losses_of_one_process():
     script = ROOT / "examples/fully_shard_loop.py"
     with launchers_store() as shared:

@@ -6,7 +6,7 @@ import pytest
 CASES = """
 import pytest
 
-@pytest.mark.parametrize("case", range(20))
+@pytest.mark.parametrize("case", range(21))
 @pytest.mark.one_case_in(3)
 def test_many(case): pass
 """
@@ -41,6 +41,13 @@ def test_the_sample_moves_with_the_commit_and_what_is_printed_repeats_it(run):
     assert run(*samples[0][1]) == samples[0]
 
 
+def test_a_single_case_runs_in_some_samples_and_whenever_its_file_is_named(run, pytester):
+    pytester.makepyfile(test_cases=CASES.replace("range(21)", "[0]"))
+    counts = [len(run(f"--sample={word}")[0]) for word in "abcdefgh"]
+    assert set(counts) == {0, 1}
+    assert run(f"--sample={'abcdefgh'[counts.index(0)]}", "test_cases.py")[0] == {0}
+
+
 def test_all_cases_run_on_request_and_so_does_one_that_is_named(run):
-    assert run("--all-cases") == (set(range(20)), [])
+    assert run("--all-cases") == (set(range(21)), [])
     assert run("test_cases.py::test_many[4]")[0] == {4}

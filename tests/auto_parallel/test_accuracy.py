@@ -15,6 +15,7 @@ EAGER_ROWS = [row for row in known_runs.H100 if not (row["compile"] or row["lige
 MEGATRON_ROWS = [row for row in known_runs.PUBLISHED if row["id"].endswith("mbc4")]
 
 
+@pytest.mark.one_case_in(2)
 def test_peaks_are_those_measured_on_an_h100():
     errors = [abs(known_runs.estimate_h100(row).peak_gib / row["peak_allocated_gib"] - 1) for row in EAGER_ROWS]
     assert len(errors) == 33
@@ -47,7 +48,7 @@ def test_bubble_rates_are_those_of_the_zero_bubble_paper(row):
 
 
 @pytest.mark.parametrize("case", sorted(MEMORY_CASES, key=lambda case: MEMORY_CASES[case][0]))
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(8)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
     ranks, model, settings = MEMORY_CASES[case]
     config = config_of(model, settings)

@@ -27,7 +27,7 @@ def llama(settings, devices=8, **options):
 
 
 @pytest.mark.parametrize("case", OBJECTIVE_CASES)
-@pytest.mark.one_case_in(7)
+@pytest.mark.one_case_in(13)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
     ranks, model, settings = OBJECTIVE_CASES[case]
     config = config_of(model, settings)

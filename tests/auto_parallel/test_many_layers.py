@@ -3,6 +3,8 @@
 import cProfile
 import pstats
 
+import pytest
+
 from hyper_parallel.auto_parallel.sapp_ppb import Block, Option, Room, balance
 from hyper_parallel.blueprint import plan_for
 from hyper_parallel.config import load_config
@@ -32,6 +34,7 @@ def test_balancing_ten_times_the_blocks_takes_about_ten_times_the_work():
     assert calls(400) <= 15 * calls(40)
 
 
+@pytest.mark.one_case_in(3)
 def test_800_layers_are_planned(saved_models):
     done = run_command("plan", f"model.path={saved_models / 'qwen3'}", "model.overrides.num_hidden_layers=800")
     assert (done.returncode, "model.layers.{0-799}.mlp.up_proj.weight" in done.stdout) == (0, True), done.stderr

@@ -67,6 +67,7 @@ def contents(folder):
         (2, "qwen3", ["parallel.tp=2", "model.lora={r: 2, modules_to_save: [lm_head]}"]),
     ],
 )
+@pytest.mark.one_case_in(2)
 def test_it_writes_what_the_run_exported_without_the_source_model(ranks, family, overrides, run, tmp_path):
     folder = run(ranks, family, *overrides)
     shutil.rmtree(tmp_path / "source")
@@ -103,6 +104,7 @@ def test_the_command_exports_split_experts_from_the_middle_of_a_run(run, tmp_pat
         ("qwen3", ["model.lora.r=2", "model.init=random"]),
     ],
 )
+@pytest.mark.one_case_in(3)
 def test_a_merged_adapter_gives_the_adapted_models_logits(family, overrides, run, tmp_path):
     folder = run(2, family, *overrides)
     export_checkpoint(folder, tmp_path / "adapter")

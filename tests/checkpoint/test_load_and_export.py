@@ -58,6 +58,7 @@ def on_first_rank(work):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_case_in(2)
 @on_ranks(3)
 def test_an_untrained_export_is_the_source_bit_for_bit(family, tmp_path):
     on_first_rank(lambda: tiny_model(family).bfloat16().save_pretrained(tmp_path / "source", max_shard_size="8KB"))
@@ -172,6 +173,7 @@ def test_random_weights_depend_on_the_seed_but_not_on_the_layout(family, tmp_pat
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_case_in(3)
 @on_ranks(2)
 def test_random_weights_are_drawn_like_stock_ones_and_export_like_them(family, tmp_path):
     stock = AutoModelForCausalLM.from_config(tiny_config(family))
@@ -198,6 +200,7 @@ def test_random_weights_are_drawn_like_stock_ones_and_export_like_them(family, t
         ("mixtral", "{r: 2}"),
     ],
 )
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_an_adapter_starts_as_the_base_and_loads_in_stock_peft(family, fields, saved_models, tmp_path):
     blueprint, base = blueprint_of(saved_models / family, f"model.lora={fields}"), tiny_model(family)

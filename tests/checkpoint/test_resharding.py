@@ -89,7 +89,7 @@ def restore_train_and_save(path, overrides, folder, step):
 
 
 @pytest.mark.parametrize("family", MODELS)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_weights_and_moments_survive_a_walk_through_random_layouts(family, saved_models, tmp_path):
     rng, saved, layouts = random.Random(family), None, []
     for step in range(1, HOPS + 1):

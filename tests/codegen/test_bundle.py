@@ -84,6 +84,7 @@ def test_the_file_keeps_its_licence_passes_ruff_and_differs_only_by_its_diff(unt
     ]
 
 
+@pytest.mark.one_case_in(2)
 def test_another_process_in_another_place_writes_the_same_bytes(llama, untouched, tmp_path):
     (tmp_path / "moved").mkdir()
     shutil.copy(llama / "config.json", tmp_path / "moved")

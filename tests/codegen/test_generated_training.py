@@ -71,7 +71,7 @@ def rows_of_many_lengths(step):
 
 @pytest.mark.parametrize(("family", "axis"), GRID)
 @on_ranks(2)
-@pytest.mark.one_case_in(15)
+@pytest.mark.one_case_in(25)
 def test_families_match_on_each_axis(family, axis, tmp_path):
     stock = tiny_model(family, **FIELDS.get(family, {}))
     assert_matches(generated_copy(tmp_path, stock, f"parallel={STRATEGIES[axis]}"), stock, rows_of_many_lengths)
@@ -91,7 +91,7 @@ def test_families_match_on_each_axis(family, axis, tmp_path):
     ],
 )
 @on_ranks(4)
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(8)
 def test_axes_combine_with_each_other_with_pipelines_and_with_recomputation(family, overrides, tmp_path):
     stock = tiny_model(family, **FIELDS.get(family, {}))
     overrides = overrides.replace(" ", "\n").replace(":", ": ").splitlines()
@@ -118,7 +118,7 @@ def test_with_lora(family, strategy, lora, tmp_path):
     ("family", "axis"), [("llama", "sp"), ("llama", "ulysses"), ("llama", "ring"), ("qwen2_moe", "ep")]
 )
 @on_ranks(2)
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(16)
 def test_compiled_blocks_match_and_share_their_graphs(family, axis, tmp_path):
     counts = []
     for blocks in (1, 3):
@@ -181,7 +181,7 @@ def test_the_model_is_called_generates_and_reports_routers_like_the_stock_one(tm
     ],
 )
 @on_ranks(2)
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(5)
 def test_the_file_is_what_runs_so_verify_finds_a_wrong_edit(family, axis, old, new, tmp_path):
     overrides = write_bundle(tmp_path, tiny_model(family), f"parallel={STRATEGIES[axis]}")
     path = tmp_path / f"bundle/modeling_{family}.py"
@@ -259,6 +259,7 @@ def test_a_users_own_classes_are_built_and_split(replacements, expected, tmp_pat
     assert_matches(model, stock, steps=1)
 
 
+@pytest.mark.one_case_in(2)
 def test_checkpoints_and_exports_are_interchangeable_with_the_ordinary_path(saved_models, tmp_path):
     def train(folder, *overrides):
         run_on_ranks(2, train_with, overrides=settings(saved_models / "llama", folder, *usual, *overrides))

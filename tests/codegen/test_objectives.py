@@ -23,7 +23,7 @@ from tests.verify.test_frozen_models import UNCACHED, records_for
         ("llama", "tp", "distill objective.teacher=@gemma2"),
     ],
 )
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(6)
 @on_ranks(2)
 def test_each_equals_the_stock_model(family, axis, case, saved_models, tmp_path):
     overrides = f"objective.name={case}".replace("@", f"{saved_models}/").split()

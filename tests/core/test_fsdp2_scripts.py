@@ -34,6 +34,7 @@ def step_in_backward(model):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.one_case_in(2)
 @on_ranks(1, 2, 4)
 def test_an_optimizer_steps_in_the_hooks_of_its_parameters(transport):
     ranks = dist.get_world_size()

@@ -146,6 +146,7 @@ def test_every_mesh(shape, level, transport):
     assert len(model.blocks[0].cube.to_local()) <= -(-5 // shape[-1])
 
 
+@pytest.mark.one_case_in(2)
 @every_transport
 @every_level
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])

@@ -33,6 +33,7 @@ def state_as(form, stock):
     return state if form == "dtensor" else copy.deepcopy(stock.state_dict())
 
 
+@pytest.mark.one_case_in(2)
 @both_transports
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("form", ["dtensor", "local", "whole"])

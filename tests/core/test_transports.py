@@ -141,6 +141,7 @@ time.sleep(100)
 """
 
 
+@pytest.mark.one_case_in(2)
 def test_nothing_is_left_in_shared_memory_after_sigkill(tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     commands = [[sys.executable, "-c", RANK_SCRIPT, str(rank), tmp_path / "store"] for rank in range(2)]

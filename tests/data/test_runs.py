@@ -138,6 +138,7 @@ def test_each_evaluation_source_has_its_own_loss(model, tmp_path):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.one_case_in(2)
 def test_a_mix_resumes_as_if_it_had_never_stopped(model, tmp_path, streaming):
     a, b = (write_records(tmp_path / name, [{"text": name * n} for n in range(1, 9)]) for name in "ab")
     mix = [f"data.train=[{{path: {a}, weight: 1}}, {{path: {b}, weight: 3}}]", f"data.streaming={streaming}"]

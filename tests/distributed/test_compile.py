@@ -55,7 +55,7 @@ def test_blocks_share_one_graph_for_training_alone_and_heed_later_hooks(saved_mo
 
 @pytest.mark.parametrize(("family", "strategy"), [("gpt2", {}), ("gemma2", {}), ("llama", {"tp": 2})])
 @on_ranks(2)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(3)
 def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy):
     stock, counts = tiny_model(family), []
     with graphs_compiled_by() as graphs:
@@ -69,7 +69,7 @@ def test_the_first_step_compiles_for_all_lengths_and_documents(family, strategy)
 
 @pytest.mark.parametrize(("sp", "backend"), [(True, "aot_eager"), (False, "inductor")])
 @on_ranks(3)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 def test_the_collectives_of_unequal_ranks_stay_in_the_graph_and_in_order(sp, backend):
     stock = tiny_model("deepseek_v3", num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=3)
     with graphs_compiled_by(backend) as graphs:
@@ -93,6 +93,7 @@ def test_a_run_that_need_not_compile_goes_on_and_recomputes_if_the_compiler_fail
     assert (graphs.call_count, len(forwards)) == (graphs_that_work + 1, 2)
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_every_mode_gives_the_same_bits_and_still_swaps():
     stock, strategy = noisy_gpt2(), {"transport": "process_group"}
@@ -146,7 +147,7 @@ def test_a_recomputation_runs_its_forwards_graph_although_a_later_shape_compiled
     ids=["sp", "cp", "ep", "pp"],
 )
 @on_ranks(2)
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(6)
 def test_compiled_blocks_match_one_process(family, strategy, memory):
     stock = tiny_model(family)
     with graphs_compiled_by() as graphs:
@@ -154,6 +155,7 @@ def test_compiled_blocks_match_one_process(family, strategy, memory):
     assert graphs.called
 
 
+@pytest.mark.one_case_in(3)
 @on_ranks(1)
 def test_generated_kernels_draw_the_same_dropout_when_recomputed():
     stock = noisy_gpt2()

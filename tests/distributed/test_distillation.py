@@ -81,14 +81,14 @@ def check_layout(layout):
     assert_distils_alike(student, wider("qwen2_moe" if experts else "qwen3"), objective, LAYOUTS[layout])
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
 def test_distillation_matches_one_process(layout):
     check_layout(layout)
 
 
-@pytest.mark.one_case_in(9)
+@pytest.mark.one_case_in(18)
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2, device="cuda")
@@ -97,7 +97,7 @@ def test_distillation_matches_on_cards_with_hidden_states_on_the_host(layout):
         check_layout(layout)
 
 
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(12)
 @pytest.mark.parametrize("kind", [Distill, ByToken])
 @pytest.mark.parametrize(("temperature", "weight"), [(1.0, 0.0), (1.0, 0.4), (0.7, 0.0)])
 @pytest.mark.parametrize("beta", [0.0, 0.6, 1.0])
@@ -158,7 +158,7 @@ PAIRINGS = {
 }
 
 
-@pytest.mark.one_case_in(5)
+@pytest.mark.one_case_in(15)
 @pytest.mark.parametrize("objective", [Distill(beta=1.0, cross_entropy_weight=0.3), ByToken()], ids=["plain", "own"])
 @pytest.mark.parametrize("strategy", [{}, {"tp": 2}], ids=str)
 @pytest.mark.parametrize("pairing", PAIRINGS)

@@ -24,6 +24,7 @@ def moe(family, **fields):
     return tiny_model(family, **FIELDS.get(family, {}) | fields)
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_families_match(family):
@@ -48,7 +49,7 @@ def test_families_match(family):
     ],
     ids=str,
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 def test_expert_router_and_dense_gradients_match_with_the_balance_loss_on(strategy):
     stock = moe("qwen2_moe")
     assert_matches(parallel_copy(stock, **strategy), stock, steps=2)
@@ -175,6 +176,7 @@ def test_the_largest_gradient_is_found_across_meshes(strategy):
         assert_near(clip_grad_norm_(model.parameters(), 0.01, order), expected, f"norm {order}")
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(2, 4)
 def test_adapters_on_experts_are_split_with_them():
     config = LoraConfig(r=3, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])

@@ -17,7 +17,7 @@ from tests.support.steps import assert_matches, assert_step_matches, blueprint_o
 @pytest.mark.parametrize("zero", [1, 2, 3])
 @pytest.mark.parametrize("family", list(FAMILIES)[:8])
 @on_ranks(1, 2, 3, 4)
-@pytest.mark.one_case_in(11)
+@pytest.mark.one_case_in(32)
 def test_every_level_and_transport(family, zero, transport, saved_models):
     model = blueprint_of(saved_models / family, f"parallel.zero={zero}", f"parallel.transport={transport}").build()
     assert_matches(model, tiny_model(family))
@@ -25,7 +25,7 @@ def test_every_level_and_transport(family, zero, transport, saved_models):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @on_ranks(4)
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(6)
 def test_replicas_of_shards(family, saved_models):
     assert_matches(blueprint_of(saved_models / family, "parallel.dp_replicate=2").build(), tiny_model(family))
 

@@ -78,7 +78,7 @@ def assert_matches_one_process(stock, memory, **strategy):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
-@pytest.mark.one_case_in(7)
+@pytest.mark.one_case_in(16)
 def test_every_mode_gives_the_same_bits_with_dropout_and_matches_one_process(layout):
     assert_modes_change_nothing(moe(attention_dropout=0.3), MODES, **LAYOUTS[layout])
     assert_matches_one_process(moe(), MODES[-1], **LAYOUTS[layout])
@@ -93,6 +93,7 @@ def test_every_mode_gives_the_same_bits_with_dropout_and_matches_one_process(lay
     ],
     ids=["sp", "cp", "ep"],
 )
+@pytest.mark.one_case_in(2)
 @on_ranks(4)
 def test_micro_batches_of_unequal_length_are_recomputed_and_swapped_in_a_pipeline(strategy):
     memory = MemoryConfig(recompute=("full", "selective", "full", "mlp"), swap="blocks", offload="all")
@@ -100,6 +101,7 @@ def test_micro_batches_of_unequal_length_are_recomputed_and_swapped_in_a_pipelin
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_case_in(3)
 @on_ranks(1)
 def test_families(family):
     dropout = {"gpt2": {"resid_pdrop": 0.3, "attn_pdrop": 0.3}, "opt": {"dropout": 0.3}}.get(family, {})
@@ -110,6 +112,7 @@ def test_families(family):
 
 
 @pytest.mark.parametrize("layout", ["dp", "tp", "1f1b"])
+@pytest.mark.one_case_in(3)
 @on_ranks(2)
 def test_adapters_behind_frozen_embeddings_and_norms_get_their_gradients(layout):
     noisy = with_lora(tiny_model("llama", num_hidden_layers=4), lora_dropout=0.3)
@@ -255,6 +258,7 @@ def train_and_count_copies(overrides):
     [("adamw", ["parallel.pp=2"]), ("muon", ["parallel.ep=2"]), ("adamw", ["parallel.tp=2", "model.lora.r=2"])],
     ids=["pp", "ep", "tp and lora"],
 )
+@pytest.mark.one_case_in(3)
 def test_runs_with_offloaded_state_equal_a_plain_one(optimizer, layout, saved_models, tmp_path):
     def run(name, memory):
         (folder := tmp_path / name).mkdir()

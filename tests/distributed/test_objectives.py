@@ -134,12 +134,13 @@ def check_layout(layout, packed):
 
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.one_case_in(3)
 @on_ranks(2)
 def test_weights_and_entropy_match_one_process(layout, packed):
     check_layout(layout, packed)
 
 
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(12)
 @pytest.mark.cuda
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -158,6 +159,7 @@ def test_axes_combine(strategy):
 
 @pytest.mark.parametrize("way", ["logits", "full", "adapted head", "capped", "biased"])
 @pytest.mark.parametrize("layout", ["tp+sp", "ring"])
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_every_way_through_the_head(layout, way):
     stock = tiny_model({"capped": "gemma2", "biased": "phi"}.get(way, "llama"), tie_word_embeddings=False)

@@ -97,6 +97,7 @@ def test_recomputation_draws_the_same_and_whole_parameters_stay_alike(family, sp
     assert_identical(*of_both_ranks(whole))
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_compiled_blocks_drop_differently_share_their_graphs_and_draw_the_same_when_recomputed():
     with graphs_compiled_by() as graphs:

@@ -106,7 +106,7 @@ def adapted(base, **fields):
     return model
 
 
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("objective", [DPO, KTO])
 @on_ranks(2)

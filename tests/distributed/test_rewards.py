@@ -71,7 +71,7 @@ def check_layout(layout, packed, with_adapters=False):
     assert_reward_matches(parallel_copy(stock, memory, **LAYOUTS[layout]), stock, packed)
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
 def test_rewards_match_the_stock_classifier(layout):

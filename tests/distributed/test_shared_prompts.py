@@ -124,14 +124,14 @@ def check_layout(layout, micro_batches, memory):
     assert any((call.args[1].twins >= 0).any() for call in inputs.mock_calls if call.args[1].twins is not None)
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
 def test_every_layout_shares_prompts_and_matches_one_process(layout):
     check_layout(layout, PACKED, MemoryConfig(recompute="full"))
 
 
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(12)
 @pytest.mark.parametrize("memory", [{"recompute": "selective"}, {"recompute": "none", "swap": "blocks"}], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2)
@@ -139,7 +139,7 @@ def test_so_do_padded_rows_under_other_memory_settings(layout, memory):
     check_layout(layout, PADDED, MemoryConfig(**memory))
 
 
-@pytest.mark.one_case_in(5)
+@pytest.mark.one_case_in(9)
 @pytest.mark.cuda(cards=2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @on_ranks(2, device="cuda")

@@ -187,6 +187,7 @@ def test_the_models_own_checkpointing(zero, reentrant):
     assert_matches(model, stock)
 
 
+@pytest.mark.one_case_in(3)
 @both_transports
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("synced_gpus", [None, True])

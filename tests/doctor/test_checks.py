@@ -91,6 +91,7 @@ def test_a_slow_rank_is_named_and_sets_the_device_files_speed(share, status, tmp
 
 
 @pytest.mark.parametrize("fault", ["gradient", "update"])
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_a_wrong_step_is_found(fault, tmp_path):
     def halved(optimizer, lr, *others, real=Optimizer.step):

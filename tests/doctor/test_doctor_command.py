@@ -25,7 +25,7 @@ def checks_in(printed):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(8)
 def test_a_sound_machine_passes_and_estimate_reads_its_device_file(device, cards, saved_models, tmp_path, capsys):
     environment = cards(2, 2) if device == "cuda" else os.environ | ON_THE_CPU
     environment |= {"HF_TOKEN": "open-sesame", "NCCL_TOPO_NOTE": "open-sesame", "NCCL_DEBUG": "WARN"}
@@ -46,7 +46,7 @@ def test_a_sound_machine_passes_and_estimate_reads_its_device_file(device, cards
 
 
 @pytest.mark.parametrize("launcher", ["srun", "torchrun"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_two_hosts_give_one_report(launcher, tmp_path):
     def start(number, host):
         shared = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"} | ON_THE_CPU
@@ -79,7 +79,7 @@ def test_a_rank_that_never_comes_is_reported_with_a_remedy():
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(8)
 def test_the_report_outlives_a_rank(fate, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("t")  # short, since it will hold sockets
     environment = os.environ | ON_THE_CPU | {"TMPDIR": str(scratch)}

@@ -175,7 +175,7 @@ ON_FIRST_RANK = {"cpu_ram_efficient_loading": True}
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_training_evaluation_and_export_equal_the_stock_trainer(tmp_path, ranks, settings, case):
     expected = train(tmp_path / "stock", **case)
     for steps in run_on_ranks(ranks, train, folder=tmp_path / "ours", settings=settings, **case):

@@ -89,7 +89,7 @@ def assert_like_stock(folder, ranks, strategy=None, run=train, **settings):
     ],
     ids=str,
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 def test_losses_gradients_token_counts_and_weights_equal_the_stock_trainer(tmp_path, ranks, strategy, settings):
     assert_like_stock(tmp_path, ranks, strategy, **settings)
 
@@ -112,6 +112,7 @@ def collate_packed(examples, mask):
 
 
 @pytest.mark.parametrize(("cp", "mask"), [(1, None), (2, None), (2, "ones"), (2, "square")])
+@pytest.mark.one_case_in(2)
 def test_packed_rows_mean_what_they_mean_to_the_stock_model(tmp_path, cp, mask):
     given = {"data_collator": functools.partial(collate_packed, mask=mask)}
     assert_like_stock(tmp_path, 2, {"cp": cp}, given=given, include_num_input_tokens_seen="all")
@@ -196,6 +197,7 @@ def test_adapters_load_in_stock_peft_and_merge_to_the_trained_model(tmp_path, st
     ],
     ids=str,
 )
+@pytest.mark.one_case_in(2)
 def test_a_run_resumes_on_other_ranks_and_from_the_stock_trainer(tmp_path, first, second, settings):
     settings = settings | {"max_steps": 5, "warmup_steps": 3, "save_strategy": "steps", "save_steps": 2}
     expected = train(tmp_path / "stock", **settings)

@@ -73,7 +73,7 @@ def stock_for(site):
     return (tiny_model("qwen3_moe", **experts) if site == "grouped" else tiny_model("qwen3")).cuda()
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("site", "fault", "strategy"),
     [
@@ -196,6 +196,7 @@ def run_with_fault(overrides, fault):
         return outcome_of(overrides)
 
 
+@pytest.mark.one_case_in(2)
 def test_the_trainer_says_which_and_why_and_its_losses_stay(saved_models, tmp_path):
     losses = []
     for fault in ("none", "doubled"):

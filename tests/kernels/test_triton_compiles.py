@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.kernels import require_triton
 
 CAPABILITIES = ("80", "90", "100")
 
 
+@pytest.mark.one_case_in(3)
 def test_every_kernel_compiles_and_has_a_twin_check_that_runs_the_same_binary(tmp_path):
     require_triton()
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}

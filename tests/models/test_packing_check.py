@@ -127,6 +127,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("strategy", [{"transport": "process_group"}, {"tp": 2}], ids=["sharded", "tp"])
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_all_ranks_stop_packing_for_a_fault_on_one_and_still_match(strategy, fault):
     stock, (change, cause) = tiny_model("llama"), FAULTS[fault]

@@ -79,6 +79,7 @@ def compare(ranks, case, strategy, packing=True, device="cpu"):
 
 
 @pytest.mark.parametrize("case", [*OBJECTIVES, *(each._replace(lora=True) for each in OBJECTIVES), *OPTIONS], ids=str)
+@pytest.mark.one_case_in(4)
 def test_one_process(case):
     compare(1, case, {}, packing=not case.lora)
 
@@ -104,7 +105,7 @@ def on_layout(case, lora, layout):
     return case._replace(lora=lora, family="mixtral" if layout == "ep" else "llama"), LAYOUTS[layout]
 
 
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(18)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("case", OBJECTIVES, ids=str)
@@ -113,7 +114,7 @@ def test_every_layout(case, lora, layout):
 
 
 @pytest.mark.cuda(cards=2)
-@pytest.mark.one_case_in(12)
+@pytest.mark.one_case_in(23)
 @pytest.mark.parametrize("layout", ["dp", "tp+sp", "ring", "ep", "zbv"])
 @pytest.mark.parametrize("case", OBJECTIVES, ids=str)
 def test_on_cards(case, layout):

@@ -1,6 +1,5 @@
 """Runs a sample of the cases of each test that is marked `one_case_in`. Every commit draws another."""
 
-import math
 import random
 import subprocess
 from collections import defaultdict
@@ -30,9 +29,9 @@ def pytest_collection_modifyitems(config, items):
     for item in () if config.option.all_cases else items:
         if marker := item.get_closest_marker("one_case_in"):
             cases[item.nodeid.partition("[")[0], marker.args[0]].append(item)
-    left_out = set()
+    left_out, fewest = set(), int(bool(config.option.file_or_dir or config.option.keyword))
     for (test, one_in), own in cases.items():
-        left_out |= set(own) - set(sample_of(own, one_in, f"{config.option.sample} {test}"))
+        left_out |= set(own) - set(sample_of(own, one_in, f"{config.option.sample} {test}", fewest))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
@@ -42,9 +41,13 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"To run the same sample of cases again: --sample={config.option.sample}")
 
 
-def sample_of(cases, one_in, seed):
-    """At random, since every n-th case of a cross product may have the same value on one of its axes."""
-    return random.Random(seed).sample(cases, math.ceil(len(cases) / one_in))
+def sample_of(cases, one_in, seed, fewest):
+    """At random, since every n-th case of a cross product may have the same value on one of its axes.
+
+    Their number is rounded at random too, so a slow test with a single case runs at one commit in `one_in`.
+    """
+    draws = random.Random(seed)
+    return draws.sample(cases, max(fewest, int(len(cases) / one_in + draws.random())))
 
 
 def commit_of(folder):

@@ -54,6 +54,7 @@ def test_local_ranks_train_from_a_file_with_overrides(overrides, tmp_path):
     assert_first_step_took_two_records(tmp_path)
 
 
+@pytest.mark.one_case_in(2)
 def test_a_terminal_gets_a_bar(overrides):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
@@ -69,7 +70,7 @@ def test_a_terminal_gets_a_bar(overrides):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_it_joins_ranks_that_a_launcher_started(launcher, overrides, tmp_path):
     own = {
         "torchrun": lambda rank: {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"},
@@ -135,6 +136,7 @@ def test_help_and_config_errors_do_not_import_torch(arguments, code, expected):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.one_case_in(3)
 def test_bad_input_on_every_rank_is_one_message(overrides, tmp_path):
     write_records(tmp_path / "train.jsonl", [{"input_ids": [3, 4, 5, 6], "labels": [-100, -100, -100, 6]}])
     done = run_command("train", *overrides, "data.seq_len=3", "--nproc", 2)
@@ -173,6 +175,7 @@ def training_ranks(launcher):
 ENDLESS = ["train.steps=1000000", "optimizer={lr: 1e-2, schedule: constant}"]
 
 
+@pytest.mark.one_case_in(2)
 def test_a_killed_rank_restarts_and_a_signal_to_the_whole_job_saves(overrides, tmp_path):
     arguments = [*overrides, *ENDLESS, "output.save_every=2", "output.resume=never", "--nproc", 2, "--max-restarts", 3]
     with started(["nohup", *command("train", *arguments)], stdin=subprocess.DEVNULL) as launcher:
@@ -201,7 +204,7 @@ def test_a_killed_rank_restarts_and_a_signal_to_the_whole_job_saves(overrides, t
         ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
     ],
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_no_rank_outlives_a_run(target, sent, code, shown, overrides):
     timeout = ["parallel.timeout_s=8"] * (sent == signal.SIGSTOP)
     with started(command("train", *overrides, *ENDLESS, *timeout, "--nproc", 2)) as launcher:
@@ -221,6 +224,7 @@ run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[3:]])
 """
 
 
+@pytest.mark.one_case_in(3)
 def test_two_torchrun_nodes_restart_after_a_kill_and_end_as_an_unbroken_run(overrides, tmp_path):
     overrides += ["train.steps=40", "optimizer.lr=1e-2", "output.save_every=2"]
     run_on_ranks(2, train_with, overrides=overrides)

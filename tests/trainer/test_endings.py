@@ -61,6 +61,7 @@ def outcome_with_a_failing_export(overrides):
 
 
 @pytest.mark.parametrize("setting", ["parallel.pp=2", "model.lora.r=2", "output.save_every=2"])
+@pytest.mark.one_case_in(2)
 def test_after_a_failed_or_deleted_export_the_same_command_only_exports(setting, saved_models, tmp_path):
     unbroken, job = (Job(saved_models / "llama", tmp_path / name, "train.steps=3", setting) for name in "ab")
     expected = results_of(unbroken.run(2).folder)

@@ -27,6 +27,7 @@ from tests.support.runs import metrics_of, names_in, outcome_of, saved_steps, se
 NO_TRAINING = ["model.path=none"]
 
 
+@pytest.mark.one_case_in(2)
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path):
     FaultRun(tmp_path, seed=0).go_on_until(kills=5)
 

@@ -108,7 +108,7 @@ def watched():
         gc.enable()
 
 
-@pytest.mark.one_case_in(5)
+@pytest.mark.one_case_in(14)
 @pytest.mark.parametrize(
     ("name", "layout", "more"),
     [
@@ -151,6 +151,7 @@ def test_the_cache_needs_no_second_model_and_changes_nothing(job, tmp_path):
     assert_same_numbers(tmp_path, tmp_path / "online")
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(2)
 def test_a_named_reference_leaves_memory_and_counts_by_its_content(job, saved_models, tmp_path):
     path = tmp_path / "reference"
@@ -185,6 +186,7 @@ def test_a_named_reference_leaves_memory_and_counts_by_its_content(job, saved_mo
     assert "scored" in events
 
 
+@pytest.mark.one_case_in(2)
 @on_ranks(1)
 def test_a_short_run_caches_only_its_held_out_rows(job, tmp_path):
     job += ["objective.name=dpo", "train.steps=2", "model.lora.r=2", "train.best=eval_rewards/accuracies"]

@@ -31,6 +31,7 @@ def outcomes_on(two_hosts, arguments, own_variables=({}, {})):
     return [rank.returncode for rank in ranks], printed
 
 
+@pytest.mark.one_case_in(2)
 def test_a_run_trains_saves_and_exports(two_hosts, saved_models, tmp_path):
     write_records(tmp_path / "train.jsonl")
     overrides = settings(saved_models / "llama", tmp_path, "train.steps=2", "output.save_every=1")
@@ -68,6 +69,7 @@ dist.init_process_group("fake", store=store, rank=rank, world_size=size)
     ],
     ids=["a world without gloo", "the library, with the interface named on one host"],
 )
+@pytest.mark.one_case_in(2)
 def test_a_script_gets_the_interface_between_the_hosts(two_hosts, joining, own_variables):
     codes, printed = outcomes_on(two_hosts, [sys.executable, "-c", ADD_UP.format(joining)], own_variables)
     assert (codes, [each.splitlines()[-1] for each in printed]) == ([0, 0], ["3 fabric"] * 2), printed

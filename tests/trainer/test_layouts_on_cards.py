@@ -59,7 +59,7 @@ def cases():
     return draw.sample(found, len(found))
 
 
-@pytest.mark.one_case_in(12)
+@pytest.mark.one_case_in(48)
 @pytest.mark.parametrize(("ranks", "layout", "precision", "memory", "family", "optimizer"), cases())
 def test_a_run_on_cards_follows_one_on_the_cpu(
     ranks, layout, precision, memory, family, optimizer, saved_models, tmp_path

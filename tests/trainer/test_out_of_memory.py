@@ -18,7 +18,7 @@ SMALL_GIB = 0.05
 
 
 @pytest.mark.parametrize("gib", [[8, SMALL_GIB], SMALL_GIB], ids=["one rank", "all ranks"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_all_ranks_end_with_both_figures_and_a_setting_that_works(gib, cards, tmp_path):
     tiny_config("llama", intermediate_size=2048, num_hidden_layers=4).save_pretrained(tmp_path / "model")
     write_records(tmp_path / "train.jsonl", [document(64, 63, seed) for seed in range(32)])

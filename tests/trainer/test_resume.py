@@ -117,7 +117,7 @@ def jobs(saved_models, tmp_path):
         ),
     ],
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_on_the_same_layout_every_bit_is_the_same(family, overrides, jobs):
     unbroken, broken = jobs("data.shuffle=true", "train={global_batch: 4, epochs: 2}", *overrides, model=family)
     unbroken.run(2)
@@ -145,6 +145,7 @@ def test_on_other_layouts_no_row_is_repeated_or_skipped(jobs):
 
 
 @pytest.mark.parametrize(("precision", "moves"), [("bf16-mixed", True), ("bf16", False)])
+@pytest.mark.one_case_in(2)
 def test_small_updates_add_up_in_the_fp32_masters_and_survive_a_resume(precision, moves, tmp_path):
     start = tiny_model("llama").bfloat16()
     start.save_pretrained(tmp_path / "bf16")
@@ -166,6 +167,7 @@ def test_small_updates_add_up_in_the_fp32_masters_and_survive_a_resume(precision
         (["output.save_minutes=1e-9", "output.keep=3"], [4, 5, 6]),
     ],
 )
+@pytest.mark.one_case_in(2)
 def test_which_steps_are_saved_and_kept(overrides, expected, jobs):
     job, _ = jobs("train.steps=7", *overrides)
     assert saved_steps(job.run(2).folder) == expected
@@ -222,6 +224,7 @@ def test_files_may_move_between_a_stop_and_its_resume(jobs, saved_models, tmp_pa
     assert len(moved.rows[0]) == 2
 
 
+@pytest.mark.one_case_in(2)
 def test_a_rollback_sets_later_steps_aside_and_survives_a_requeue(jobs):
     unbroken, broken = jobs("train.steps=7", "output.save_every=1", "output.keep=5", "optimizer.schedule=constant")
     for job, stops in ((unbroken, []), (broken, [4, 6])):

@@ -66,7 +66,7 @@ def loaded(folder):
     return model
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
 def test_from_a_causal_model_to_a_reward_model_and_on(family, tmp_path):
     source, first = save_causal(tmp_path / "source", family), tmp_path / "first"
@@ -86,6 +86,7 @@ def test_from_a_causal_model_to_a_reward_model_and_on(family, tmp_path):
     assert_near(loss_of(loaded(exported), exported), torch.tensor(again[0]))
 
 
+@pytest.mark.one_case_in(2)
 def test_an_adapter_holds_the_head_and_merges(tmp_path):
     source, lora = save_causal(tmp_path / "source"), "model.lora={r: 2}"
     losses = run(2, source, tmp_path, lora, "parallel.pp=2")

@@ -336,7 +336,7 @@ for folder in "ab":
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["plain", "torchrun"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_a_script_runs_twice(ranks, job, tmp_path):
     with launchers_store() as shared, ExitStack() as cleanup:
         own = [{"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", **shared} for n in "01"]

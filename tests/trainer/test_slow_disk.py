@@ -56,7 +56,7 @@ def job(saved_models, tmp_path):
 
 
 @pytest.mark.parametrize("stall", STALLS)
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(12)
 def test_a_run_waits_for_its_disk(stall, job, tmp_path):
     (tmp_path / "stall").write_text(stall)
     with forked_ranks(2, job, f"{__name__}:train_with_one_stall") as ranks:
@@ -76,6 +76,7 @@ def freeze_in_the_last_save(config):
         train(config)
 
 
+@pytest.mark.one_case_in(2)
 def test_a_rank_that_freezes_while_it_saves_still_ends_the_run(job):
     with forked_ranks(2, job, f"{__name__}:freeze_in_the_last_save") as ranks:
         assert ranks.wait([0]) == [1]

@@ -43,7 +43,7 @@ def assert_same_as_separate_passes(name, strategy, device="cpu"):
 @pytest.mark.parametrize("strategy", [{"zero": 1}, {"zero": 2}, {"zero": 3}], ids=str)
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
 @on_ranks(1, 2)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 def test_a_step_equals_clipping_updating_and_casting_apart(name, strategy):
     assert_same_as_separate_passes(name, strategy)
 

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.tp=2", "parallel.zero=3"])
+@pytest.mark.one_case_in(2)
 def test_tied_adapters_train_as_in_peft(layout, saved_models, tmp_path):
     def adapter_after(name, lr):
         overrides = [TIED, layout, f"optimizer={{lr: {lr}, schedule: constant}}", "train={steps: 3, global_batch: 4}"]

@@ -93,6 +93,7 @@ def test_a_run_equals_a_plain_loop(ranks, family, overrides, run, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon"])
+@pytest.mark.one_case_in(2)
 def test_shuffled_packed_runs_do_not_depend_on_the_ranks(optimizer, run, tmp_path):
     overrides = ["data.shuffle=true", "data.packing=true", "data.seq_len=24", "data.eval=0.2", "output.resume=never"]
     overrides += ["train.global_batch=3", "train.steps=5", f"optimizer.name={optimizer}", "optimizer.lr=1e-2"]

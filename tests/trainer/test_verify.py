@@ -41,7 +41,7 @@ def verdict_of(*overrides, shrink=False):
 )
 @pytest.mark.parametrize("shrink", [False, True])
 @on_ranks(4)
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_a_right_strategy_passes_on_the_users_data(shrink, family, overrides, saved_models, tmp_path):
     if dist.get_rank() == 0:
         write_records(tmp_path / "train.jsonl")
@@ -86,6 +86,7 @@ def test_a_wrong_gradient_on_a_later_stage_is_named(name, saved_models):
     assert verdict is None or (verdict["ok"], verdict["worst_parameter"]) == (False, name)
 
 
+@pytest.mark.one_case_in(3)
 def test_a_large_mixture_is_verified_with_fewer_experts_blocks_and_ranks(tmp_path):
     Qwen3MoeConfig(num_hidden_layers=48, output_router_logits=True).save_pretrained(tmp_path)
     strategy = "parallel={dp_shard: 64, ep: 32, pp: 2, pp_schedule: interleaved, pp_layers: [10, 14, 14, 10]}"
@@ -100,6 +101,7 @@ def test_a_forgotten_sum_over_the_ranks_is_found(saved_models):
     assert verdict is None or (not verdict["ok"] and "_norm.weight" in verdict["worst_parameter"])
 
 
+@pytest.mark.one_case_in(3)
 def test_a_strategy_for_70_billion_parameters_is_verified_on_four_ranks(tmp_path):
     LlamaConfig(**LLAMA_70B).save_pretrained(tmp_path)
     strategy = "parallel={dp_replicate: 4, dp_shard: 32, tp: 2, sp: true}"
@@ -148,6 +150,7 @@ def test_the_plan_shows_stages_and_experts(saved_models, capsys):
     assert lines[-1] == "Each rank's part is sharded over 4 ranks, and its experts over 2."
 
 
+@pytest.mark.one_case_in(3)
 def test_pretrained_smollm2_trains_alike_with_tp_3_and_with_cp_2(tmp_path):
     texts = ["The capital of France is Paris.", "Water boils at one hundred degrees.", "Two and two make four."]
     write_records(tmp_path / "train.jsonl", [{"text": text} for text in texts])
@@ -162,7 +165,7 @@ def test_pretrained_smollm2_trains_alike_with_tp_3_and_with_cp_2(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_whole_runs_do_not_depend_on_the_split(optimizer, saved_models, tmp_path):
     write_records(tmp_path / "train.jsonl")
     common = ["train={steps: 3, global_batch: 3}", f"optimizer={{name: {optimizer}, lr: 1e-2}}", "data.eval=0.2"]

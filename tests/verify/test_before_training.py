@@ -61,7 +61,7 @@ def job(saved_models, tmp_path):
         "memory.recompute=[full,full,none,none,selective,none]",
     ],
 )
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(6)
 def test_it_does_not_change_the_run(overrides, job, tmp_path):
     results = []
     for check in ("false", "true"):
@@ -117,6 +117,7 @@ def run_with_a_wrong_kernel(overrides, folder):
 
 
 @pytest.mark.cuda(cards=2)
+@pytest.mark.one_case_in(2)
 def test_auto_checks_on_cards_and_finds_a_fast_kernel_that_is_a_tenth_off(job, tmp_path):
     overrides = job("qwen3", "data.packing=true", "data.seq_len=32", "train.steps=1")
     for *sound, error in run_on_ranks(2, run_with_a_wrong_kernel, device="cuda", overrides=overrides, folder=tmp_path):

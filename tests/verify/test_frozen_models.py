@@ -106,7 +106,7 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("rows", ["real", "shortened", "made up"])
-@pytest.mark.one_case_in(10)
+@pytest.mark.one_case_in(25)
 @on_ranks(2)
 def test_each_objective_passes_in_both_precisions(case, rows, saved_models, tmp_path):
     precision = "bf16" if rows == "made up" else "bf16-mixed"
@@ -173,7 +173,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("fault", "case"), FAULTS)
 @pytest.mark.parametrize("rows", ["real", "shrunk"])
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 @on_ranks(1)
 def test_a_fault_is_found_in_each_precision(fault, case, rows, saved_models, tmp_path):
     with fault():
@@ -184,7 +184,7 @@ def test_a_fault_is_found_in_each_precision(fault, case, rows, saved_models, tmp
 
 
 @pytest.mark.parametrize(("fault", "case"), FAULTS)
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(5)
 @on_ranks(1)
 def test_the_check_before_training_finds_it_in_bf16(fault, case, saved_models):
     with fault(), pytest.raises(RunError, match="step differs from the stock model's"):

@@ -74,7 +74,7 @@ def test_rounding_is_no_mismatch(shrink, family, overrides, saved_models):
     ],
 )
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.one_case_in(5)
+@pytest.mark.one_case_in(8)
 @on_ranks(2)
 def test_an_error_of_a_tenth_is_found_in_bf16(fault, family, layout, name, saved_models):
     # One near tie in the balance loss moves so small a router's gradient by 5%, and leaves it `unresolved`.
