@@ -18,13 +18,14 @@ from hyper_parallel.blueprint import Blueprint
 from hyper_parallel.config import load_config
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import ConfigError, InputError
+from hyper_parallel.frozen_models import frozen_blueprint
 from hyper_parallel.frozen_settings import frozen_config, frozen_needs
 from hyper_parallel.objectives import DPO, Distill, objective_for
 from hyper_parallel.trainer import reference_cache
 from tests.codegen.test_generated_training import write_bundle
 from tests.distributed.test_reference import stock_logprobs
 from tests.support.data import byte_tokenizer
-from tests.support.models import document, tiny_model
+from tests.support.models import document, tiny_config, tiny_model
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import RECORDS, metrics_of, settings, train_with, write_records
 
@@ -329,6 +330,14 @@ def test_a_teacher_needs_the_same_tokens_but_not_the_same_head(job, tmp_path):
     assert f"objective.teacher={tmp_path / 'other'} has another vocabulary" in outcome("other")
     assert "its head has 272 tokens, and the model's 264" in outcome("bare")
     assert outcome("missing").startswith(f"objective.teacher={tmp_path / 'missing'} is not a folder")
+
+
+@pytest.mark.parametrize(("name", "key"), [("dpo", "reference"), ("distill", "teacher")])
+def test_a_reward_model_is_no_frozen_model(name, key, tmp_path):
+    tiny_config("llama", architectures=["LlamaForSequenceClassification"]).save_pretrained(tmp_path)
+    config = load_config(None, [f"model.path={tmp_path}", f"objective.name={name}", f"objective.{key}={tmp_path}"])
+    with pytest.raises(ConfigError, match=rf"objective\.{key}=.* is a LlamaForSequenceClassification"):
+        frozen_blueprint(config, str(tmp_path))
 
 
 def test_another_architecture_gets_its_own_plan(saved_models):
