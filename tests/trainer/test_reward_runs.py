@@ -1,6 +1,7 @@
 """A run trains a reward model from a causal one or another reward model, and exports what stock classes load."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hyper_parallel.blueprint import plan_for
 from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError, ModelError
+from hyper_parallel.trainer import exporting
 from tests.support.data import byte_tokenizer
 from tests.support.logs import warnings_heard
 from tests.support.models import tiny_config, tiny_model
@@ -105,6 +107,14 @@ def test_an_adapter_holds_the_head_and_merges(tmp_path):
         config = AutoConfig.from_pretrained(adapter / "base_config")
         base = AutoModelForSequenceClassification.from_pretrained(source, config=config)
         assert_near(loss_of(PeftModel.from_pretrained(base, adapter), adapter), torch.tensor(losses[2]))
+
+
+def test_the_run_says_how_to_load_an_adapters_base(tmp_path):
+    (tmp_path / "base_config").mkdir()
+    config = load_config(None, ["model.path=base", REWARD, "model.lora={r: 2}"])
+    with mock.patch.object(exporting, "logger") as logger:
+        exporting._announce(config, mock.Mock(model=tmp_path))
+    assert tmp_path / "base_config" in logger.info.call_args.args
 
 
 def test_a_new_head_depends_on_the_seed_and_not_on_the_layout(tmp_path):

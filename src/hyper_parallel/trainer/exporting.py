@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hyper_parallel.blueprint import DTYPES
 from hyper_parallel.checkpoint.export import export_bytes, export_model
 from hyper_parallel.checkpoint.export_saved import export_checkpoint
+from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER
 from hyper_parallel.checkpoint.restore import restore_weights
 from hyper_parallel.checkpoint.save import Saver
 from hyper_parallel.checkpoint.saved import open_checkpoint
@@ -86,3 +87,5 @@ def _keep_last_weights(loop: TrainingLoop, saver: Saver) -> None:
 
 def _announce(config: RunConfig, folder: RunFolder) -> None:
     logger.info("The %s is in %s.", "adapter" if config.model.lora else "model", folder.model)
+    if (base_config := folder.model / BASE_CONFIG_FOLDER).is_dir():
+        logger.info("Load its base with the config in %s, or it may compute something else.", base_config)
