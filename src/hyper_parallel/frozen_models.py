@@ -17,6 +17,7 @@ from hyper_parallel.frozen_settings import (
     frozen_model_settings,
     frozen_needs,
     frozen_setting,
+    load_causal_config,
     named_in_errors,
 )
 from hyper_parallel.models.building.build import adapter_in_folder, load_model_config
@@ -58,13 +59,7 @@ def fetch_frozen(config: RunConfig, path: str, weights: bool = True) -> None:
 def check_vocabulary(config: RunConfig, path: str) -> None:
     """Heads may differ by entries that no token has, but only two tokenizers can show that."""
     models = config.model, frozen_model_settings(config, path)
-    own, other = map(load_model_config, models)
-    # With tied embeddings a classifier would load, and its embedding would pass for a trained head.
-    for name in (each for each in other.architectures or () if each.endswith("Classification")):
-        raise ConfigError(
-            f"{frozen_setting(config, path)} is a {name}, which gives no probabilities of tokens. "
-            "Use a causal language model."
-        )
+    own, other = load_model_config(config.model), load_causal_config(config, path)
     own_size, size = (each.get_text_config(decoder=True).vocab_size for each in (own, other))
     tokenizers = [load_tokenizer(each, DataConfig()) for each in models]
     ours, theirs = (None if each is None else each.get_vocab() for each in tokenizers)

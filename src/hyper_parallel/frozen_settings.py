@@ -85,12 +85,23 @@ def frozen_config(config: RunConfig, path: str, model_config: Any = None) -> Run
     strategy = config.parallel if model.generated else config.parallel.model_copy(update={"zero": 3})
     if path != STARTING_MODEL:
         with named_in_errors(config, path):
-            stock = build_on_meta(model_config or load_model_config(model), model, torch.bfloat16)
+            stock = build_on_meta(model_config or load_causal_config(config, path), model, torch.bfloat16)
         strategy = _strategy_for(stock, strategy)
     memory = MemoryConfig(recompute="none", loss=config.memory.loss, offload=offload)
     sections = {"model": model, "parallel": strategy, "memory": memory, "objective": ObjectiveConfig()}
     precision = config.train.precision.removesuffix("-mixed")
     return config.model_copy(update=sections).with_values({"train.compile": False, "train.precision": precision})
+
+
+def load_causal_config(config: RunConfig, path: str) -> Any:
+    """With tied embeddings a classifier would load too, and its embedding would pass for a trained head."""
+    found = load_model_config(frozen_model_settings(config, path))
+    for name in (each for each in found.architectures or () if each.endswith("Classification")):
+        raise ConfigError(
+            f"{frozen_setting(config, path)} is a {name}, which gives no probabilities of tokens. "
+            "Use a causal language model."
+        )
+    return found
 
 
 def frozen_model_settings(config: RunConfig, path: str) -> ModelConfig:

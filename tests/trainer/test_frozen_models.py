@@ -336,8 +336,9 @@ def test_a_teacher_needs_the_same_tokens_but_not_the_same_head(job, tmp_path):
 def test_a_reward_model_is_no_frozen_model(name, key, tmp_path):
     tiny_config("llama", architectures=["LlamaForSequenceClassification"]).save_pretrained(tmp_path)
     config = load_config(None, [f"model.path={tmp_path}", f"objective.name={name}", f"objective.{key}={tmp_path}"])
-    with pytest.raises(ConfigError, match=rf"objective\.{key}=.* is a LlamaForSequenceClassification"):
-        frozen_blueprint(config, str(tmp_path))
+    for use in (frozen_blueprint, frozen_config):  # an estimate needs only the second
+        with pytest.raises(ConfigError, match=rf"objective\.{key}=.* is a LlamaForSequenceClassification"):
+            use(config, str(tmp_path))
 
 
 def test_another_architecture_gets_its_own_plan(saved_models):
