@@ -12,7 +12,8 @@ from hyper_parallel.platform import get_platform
 
 def kernel_checks() -> list[Check]:
     if not get_platform().is_accelerator:
-        return [Check("kernels", lambda: Finding(f"CPU ranks use none of the {len(USUAL_CASES)} fast ones."), "")]
+        finding = Finding(f"CPU ranks use none of the {len(USUAL_CASES)} fast ones.")
+        return [Check("kernels", lambda: finding, "No kernel ran, so see what else ended or stopped the rank.")]
     return [
         Check(
             f"kernel {kernel.name}",

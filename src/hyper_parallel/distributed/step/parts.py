@@ -22,6 +22,8 @@ class OwnPart(NamedTuple):
     batch: Batch
     context: ForwardContext
     group: DocumentGroup | None = None
+    tokens: int = 0
+    """Of all its context ranks together, without their padding."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Cutter:
         for piece in pieces:
             part, context = self._own_part(piece)
             context = replace(context, expert_loads=self.expert_loads or None)
-            yield OwnPart(part, context, DocumentGroup(piece, 1, context_ranks) if is_separable else whole)
+            group = DocumentGroup(piece, 1, context_ranks) if is_separable else whole
+            yield OwnPart(part, context, group, piece.tokens)
 
     def filler(self) -> OwnPart:
         return OwnPart(*self._own_part(Batch.filler()))

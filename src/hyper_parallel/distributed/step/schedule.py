@@ -60,15 +60,14 @@ class MicroBatches:
                 "counts": _summed([count(batch) for batch in self.given]),
                 "tokens": sum(batch.tokens for batch in self.given),
                 "labelled": sum(batch.labelled_tokens for batch in self.given),
-                "computed": sum(each.batch.tokens for each in self._parts),
+                "computed": sum(each.tokens for each in self._parts),
                 "forwards": len(self._parts),
                 "has_cut_group": any(each.group and each.group.forwards_left > 1 for each in self._parts),
             }
 
         of_all = on_all_ranks(prepare, groups_of(self._meshes.named))
         ranks = _one_for_each_share(of_all)
-        computed = sum(each["computed"] for each in of_all) // (self._strategy.tp * self._strategy.pp)
-        self._of_pairs = {"computed_tokens": computed} if records == "pairs" else {}
+        self._of_pairs = {"computed_tokens": sum(each["computed"] for each in ranks)} if records == "pairs" else {}
         self.totals = _summed([each["counts"] for each in ranks if each["counts"] is not None]) or {}
         self.tokens, self.labelled_tokens = (sum(each[key] for each in ranks) for key in ("tokens", "labelled"))
         self._scores_ahead = any(each["has_cut_group"] for each in ranks)
@@ -135,7 +134,7 @@ class MicroBatches:
                 _one_after_another(self._model, passes)
 
     def _finish(self, score: Score, balances: list[Tensor], number: int, forward: Forward) -> Roots:
-        (batch, _, group), (outputs, balance) = self._parts[number], forward
+        (batch, _, group, _), (outputs, balance) = self._parts[number], forward
         if group and group.forwards_left:
             group.add(batch, outputs, score)
         if group and balance is not None:
