@@ -85,8 +85,10 @@ class Walk:
         is_last = action.micro_batch == self._last_micro_batch
         swapping = [layer for layer in layers if self._swaps and layer.activations.swapped]
         reached = fetched = 0
-        arriving = {Term.PIPELINE_BUFFERS: self._boundary_bytes * (action.stage != self._last_stage)}
-        allocations.hold(layers[0].name, arriving)
+        # Our links let go of the gradient that was sent last only when its reader is known to have it.
+        is_sending = self._engine.name == "hyper_parallel" and action.stage > 0 and action.micro_batch > 0
+        gradients = {Term.PIPELINE_BUFFERS: self._boundary_bytes * ((action.stage != self._last_stage) + is_sending)}
+        allocations.hold(layers[0].name, gradients)
         for layer, following in zip_longest(layers, layers[1:]):
             allocations.begin(f"backward of {layer.name}")
             holder.before(layer, following, is_backward=True)
@@ -103,7 +105,7 @@ class Walk:
             else:
                 holder.take_gradients(layer, is_last)
         holder.end_backward(is_last)
-        allocations.hold(layers[0].name, arriving, -1)
+        allocations.hold(layers[0].name, gradients, -1)
         self._hold_around(action.stage, -self._times)
 
     def _weights(self, action: Action) -> None:
