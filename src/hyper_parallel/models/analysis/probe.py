@@ -13,7 +13,7 @@ from torch.nn import functional
 from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.fully_shard.module import HSDPModule
 from hyper_parallel.core.wrap import Order, wrap
-from hyper_parallel.errors import ModelError
+from hyper_parallel.errors import InputError, ModelError
 from hyper_parallel.models.analysis.packing_check import PackingCheck, root_cause, tolerance
 from hyper_parallel.models.analysis.routers import find_routers
 from hyper_parallel.models.balance import Routers
@@ -74,7 +74,7 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
     with torch.inference_mode(False), platform.seeded(0):
         ids = random_tokens(stock, _LENGTH).to(platform.device)
         with _in_mode(model, training=True), torch.no_grad():  # some terms are added only in training
-            output = run_model(model, input_ids=ids, **{} if has_values else {"labels": ids})
+            output = _first_forward(model, input_ids=ids, **{} if has_values else {"labels": ids})
             if output.logits.ndim != 3:
                 raise ModelError(f"{type(stock).__name__} has no output for each token. Use a causal language model.")
             has_balance_loss = isinstance(getattr(output, "aux_loss", None), Tensor)
@@ -115,6 +115,19 @@ def probe(model: nn.Module, platform: Platform, group: ProcessGroup | None = Non
         why_not_shared=why_not_shared,
         longest_shared=longest_with_short_tables(model),
     )
+
+
+def _first_forward(model: nn.Module, **inputs: Tensor) -> Any:
+    try:
+        return run_model(model, **inputs)
+    except InputError:
+        raise
+    except ValueError as error:  # some need an image in each row, or rows of one length
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ModelError(
+            f"{type(stock_model(model)).__name__} cannot be trained, because its own forward fails on a row of "
+            f"{_LENGTH} tokens of text (ValueError: {reason}). Use a model that takes text alone, of any length."
+        ) from error
 
 
 def _balance_weight(stock: Any) -> float:
