@@ -42,8 +42,41 @@ STRATEGIES = {
     "pp": "{pp: 2}",
 }
 COLUMNS = [*STRATEGIES, "codegen"]
-OUTCOMES = "matches", "refused", "n/a", "not built small", "FAILS", "WRONG"
-MATCHES, REFUSED, DENSE, NOT_BUILT, FAILS, WRONG = OUTCOMES
+OUTCOMES = "matches", "refused", "n/a", "unsuited", "not built small", "FAILS", "WRONG"
+MATCHES, REFUSED, DENSE, UNSUITED, NOT_BUILT, FAILS, WRONG = OUTCOMES
+# What a default config lacks, although its model cannot be built without it.
+COMPLETIONS = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10000.0}}},
+    "dbrx": {"attn_config": {"rope_theta": 500000, "clip_qkv": 8.0, "kv_n_heads": 4}, "ffn_config": {"moe_top_k": 2}},
+    "emu3": {"vocabulary_map": {"<image>": 250}},
+}
+# Why the stock model fails on rows of text, by a field of its config class.
+UNSUITED_BY_FIELD = {
+    "backbone_hidden_size": "it drafts tokens for a larger model, whose states and keys it takes in place of text",
+    "audio_encoder": "it predicts audio codes from several codebooks, and not text",
+    "axial_pos_shape": "in training it takes only rows of one length, the product of axial_pos_shape",
+    "num_image_with_embedding": "its loss skips the tokens of an image, so each row needs one",
+}
+# Name, the row that stands for it, and what its release has beside a causal model's bf16 weights.
+FAMILIES = [
+    ("Llama 3", "llama", ""),
+    ("Llama 4", "llama4", "wrapper"),
+    ("Qwen3", "qwen3", ""),
+    ("Qwen3-MoE", "qwen3_moe", ""),
+    ("Qwen3.5", "qwen3_5", "wrapper, MTP"),
+    ("Qwen3.5-MoE", "qwen3_5_moe", "wrapper, MTP"),
+    ("Qwen3-VL", "qwen3_vl", "wrapper"),
+    ("Qwen3-VL-MoE", "qwen3_vl_moe", "wrapper"),
+    ("Gemma 3", "gemma3", "wrapper, from 4B"),
+    ("Gemma 4", "gemma4", "wrapper"),
+    ("Mistral Small 3.1, Ministral 3", "mistral3", "wrapper; Ministral's Instruct models in fp8"),
+    ("Mixtral", "mixtral", ""),
+    ("gpt-oss", "gpt_oss", "mxfp4 experts"),
+    ("DeepSeek-V3", "deepseek_v3", "fp8, MTP"),
+    ("GLM-4.5", "glm4_moe", "MTP"),
+    ("Nemotron-H, Nemotron 3", "nemotron_h", "MTP in Nemotron 3 Super"),
+    ("Phi-3, Phi-4", "phi3", ""),
+]
 
 
 def main(chosen):
@@ -62,8 +95,8 @@ def rows_of(text):
 
 def try_model(model_type):
     with tempfile.TemporaryDirectory() as folder:
-        if reason := outcome_on(1, save_tiny, model_type=model_type, folder=folder):
-            return dict.fromkeys(COLUMNS, (NOT_BUILT, reason[1]))
+        if outcome := outcome_on(1, save_tiny, model_type=model_type, folder=folder):
+            return dict.fromkeys(COLUMNS, outcome)
         is_dense = not has_experts(transformers.AutoConfig.from_pretrained(folder))
         row = {
             name: (DENSE, "") if name == "ep" and is_dense else outcome_on(2, check, folder=folder, strategy=value)
@@ -106,7 +139,7 @@ def save_tiny(model_type, folder):
     """Why stock transformers cannot save, load and train it, if so."""
     warnings.simplefilter("ignore")
     try:
-        whole, settings = default_config(model_type), ModelConfig(path=folder)
+        whole, settings = default_config(model_type, **COMPLETIONS.get(model_type, {})), ModelConfig(path=folder)
         config = without_dropout(shrink_config(whole))
         if lost := kinds_of_layer(whole) - kinds_of_layer(config):
             return NOT_BUILT, f"shrinking loses its {', '.join(sorted(lost))}"
@@ -115,8 +148,17 @@ def save_tiny(model_type, folder):
         ids = random_tokens(stock, 40)
         stock(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     except Exception as error:
-        return NOT_BUILT, f"{type(error).__name__}: {error}"
+        return why_not_built(model_type, error)
     return None
+
+
+def why_not_built(model_type, error):
+    for field, reason in UNSUITED_BY_FIELD.items():
+        if hasattr(transformers.CONFIG_MAPPING[model_type], field):
+            return UNSUITED, reason
+    if missing := re.search(r"requires the (\S+) library", str(error)):
+        return NOT_BUILT, f"it needs the {missing[1]} library, which is not installed"
+    return NOT_BUILT, f"{type(error).__name__}: {error}"
 
 
 def config_of(folder, strategy, *overrides):
@@ -156,22 +198,39 @@ def page(results):
     lines = [
         "# Models",
         "",
-        f"A tiny version of each of the {len(results)} causal language models in transformers "
-        f"{transformers.__version__}, checked as",
-        f"`hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}.",
+        f"A tiny version of each of {len(results)} types of model in transformers {transformers.__version__},",
+        f"checked as `hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}.",
         "`make models` writes this page, and `python -m tests.model_table gpt2 llama` only those rows.",
+        "",
+        "## Common families",
+        "",
+        *table(["family", "model type", "published with", "works under", "refused"], families(results)),
+        "",
+        "A *wrapper* holds the language model beside towers for images or sound, and is trained on text. *MTP* is",
+        "extra layers that predict several tokens, which transformers does not build. The outcomes are those of the",
+        "type's row below, which gives the reason for each refusal. Its weights are not quantised.",
+        "",
+        "## Every type",
         "",
         "*Matches* means that the loss and every gradient equal the stock model's to 1e-4. `cp` is ring attention.",
         "Under `tp`, parts that cannot be split stay replicated, and `hyper-parallel plan` names them. A model",
         "whose blocks would all stay whole is refused. `codegen` trains with a [generated file](codegen.md), under all",
         "those of `tp`, `sp`, `cp` and `ep` at once that match in its row, on 4 ranks if need be. *n/a* is `ep` on a",
-        "model without experts.",
+        "model without experts. An *unsuited* model is one that transformers itself cannot train on rows of text.",
         "",
         *table(["outcome", *COLUMNS], [[outcome, *(count[outcome] for count in counts)] for outcome in OUTCOMES]),
         "",
         *table(["model type", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in results.items()]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def families(results):
+    for name, model_type, published in FAMILIES:
+        if model_type in results:
+            outcomes = dict(zip(COLUMNS, results[model_type], strict=False))
+            works, refused = ([way for way in COLUMNS if outcomes[way] == wanted] for wanted in (MATCHES, REFUSED))
+            yield [name, f"`{model_type}`", published, ", ".join(works), ", ".join(refused)]
 
 
 def table(headings, rows):

@@ -5,7 +5,10 @@ import torch
 import transformers as hf
 
 from hyper_parallel.errors import ModelError
+from hyper_parallel.models.analysis.probe import probe
 from hyper_parallel.models.building.shrink import VOCABULARY, default_config, shrink_config, without_dropout
+from hyper_parallel.platform import get_platform
+from tests.support.published import publish
 
 CONFIGS = {
     "llama-70b": hf.LlamaConfig(
@@ -130,6 +133,37 @@ def test_sub_configs_shrink_and_lose_their_dropout() -> None:
     assert small.image_token_index < small.text_config.vocab_size
     assert without_dropout(config).text_config.attention_dropout == 0
     assert config.text_config.attention_dropout == 0.1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "ministral3", "deepseek_v3", "nemotron_h"])
+def test_a_released_config_keeps_its_class_and_its_quantisation(family: str, tmp_path: Path) -> None:
+    config = hf.AutoConfig.from_pretrained(publish(family, tmp_path))
+    small = shrink_config(config)
+    assert small.to_dict().get("quantization_config") == config.to_dict().get("quantization_config")
+    model = getattr(hf, small.architectures[0])(small).float()
+    assert model(input_ids=torch.arange(20)[None], use_cache=False).logits.shape == (1, 20, VOCABULARY)
+
+
+def test_a_tower_still_fits_the_language_model() -> None:
+    small = shrink_config(hf.Qwen3VLConfig(vision_config={"out_hidden_size": 4096}))
+    assert small.vision_config.out_hidden_size == small.text_config.hidden_size
+    assert max(small.vision_config.deepstack_visual_indexes) < small.vision_config.depth
+    assert sum(small.text_config.rope_parameters["mrope_section"]) == small.text_config.head_dim // 2
+
+
+def test_blocks_that_loop_or_read_others_still_do() -> None:
+    if not {"dory", "kolibri1_1"} <= set(hf.CONFIG_MAPPING.keys()):
+        pytest.skip("needs a newer transformers")
+    small = shrink_config(default_config("dory"))
+    assert (small.n_input_layers, small.n_recurrent_layers, small.n_output_layers) == (2, 2, 2)
+    assert {"store", "reuse"} <= set(shrink_config(default_config("kolibri1_1")).kv_sharing_modes)
+
+
+@pytest.mark.parametrize("model_type", ["git", "reformer"])
+def test_a_small_model_that_cannot_train_on_any_text_is_refused(model_type: str) -> None:
+    model = build(shrink_config(default_config(model_type)))
+    with pytest.raises(ModelError, match="its own forward fails on a row of 12 tokens of text"):
+        probe(model, get_platform("cpu"))
 
 
 def test_router_noise_is_removed() -> None:

@@ -23,8 +23,9 @@ HEAD_WIDTHS = (8, 16, 32)  # The first that suits the rope and the config class 
 _ALIGNED = 8  # values of bf16 in 16 bytes
 
 # Kinds of field, as patterns that match the whole name.
-_DEPTH = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks|num_layers_per_stack"
-_LAYER_INDICES = r"(mlp_only|moe|cross_attention|index)_layers|.*(layers?|attn)_(ids|idxs|indices|indexes)"
+_DEPTH = r"(num|n)_((hidden|decoder|encoder|global)_)?layers?|(de|en)coder_layers|depth|num_(blocks|layers_per_stack)"
+_LAYER_INDICES = r"(mlp_only|moe|cross_attention|index)_layers|.*(layers?|attn|block|visual)_(ids|idxs|indices|indexes)"
+_SOURCES = r".*_source_layers"  # For each block, the one whose states it reads.
 _HIDDEN = r"hidden_size|d_model|n_embd|emb_dim"
 _HEADS = r"(num_)?(decoder_)?attention_heads|n_heads?|num_heads"
 _HEAD_WIDTH = r"(?!mamba).*head_(dim|size)|d_head|dim_head|d_kv|kv_channels|rotary_dim"
@@ -32,6 +33,8 @@ _FOLLOWS_HIDDEN = (
     r".*(embed|embedding|embed_proj)_(dim|size)|(attention|out|backbone)_hidden_size|hidden_size_global|lru_width"
     r"|mamba_(d_ssm|d_head|headdim)|(projector|vision|adapter)_(in|out)(put)?_(dim|size)"
 )
+_OTHERS_HIDDEN = r"out_hidden_size|hidden_size_global|adapter_out_dim"  # Where one part feeds another.
+_SHARES_OF_HIDDEN = r".*_embds_dim"
 _FEED_FORWARD = r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|[nd]_inner|d_?ff|dim_ff|mlp_dim|feed_forward_size"
 _EXPERTS = r"(moe_)?num_(local_)?experts|n_routed_experts"
 _TOP_K = r"num_experts_per_tok(en)?|moe_(k|topk|top_k)|top_k_experts"
@@ -42,10 +45,12 @@ _LIMITS = {
     r"(attention_|mamba_)?chunk_size|.*attn_chunk_length|index_topk|indexer_budget": 8,
     r"(ssm_)?state_size|mamba_(d_state|head_dim)|zero_expert_num|split_ngram_parts": 8,
     r".*rank|hidden_size_per_layer_input|router_hidden_size|moe_latent_size|prompt_mid_dim": 16,
-    r"n_layers_per_.*block": 1,
+    r"n_layers_per_.*block|num_res_blocks": 1,
+    r"index_(compression|num_(local|sink)_tokens)": 2,
+    r"index_pool_size|downsample_hidden_size|base_channels": 32,
 }
-# Numbers that divide the blocks into two kinds: (block, depth, a value for each pattern) -> its kind.
-_BLOCK_RULES: dict[tuple[str, ...], Callable[..., bool]] = {
+# Numbers that divide the blocks into kinds: (block, depth, a value for each pattern) -> its kind.
+_BLOCK_RULES: dict[tuple[str, ...], Callable[..., object]] = {
     ("first_k_dense_replace|num_dense_(layers|blocks)",): lambda block, depth, dense: block < dense,
     ("num_kv_shared_layers",): lambda block, depth, shared: block >= depth - shared,
     ("decoder_sparse_step|moe_layer_interval",): lambda block, depth, step: (block + 1) % step == 0,
@@ -53,6 +58,11 @@ _BLOCK_RULES: dict[tuple[str, ...], Callable[..., bool]] = {
     (".*layer_index_start", ".*layer_index_end"): lambda block, depth, start, end: start <= block < end,
     ("attn_layer_period", "attn_layer_offset"): lambda block, depth, period, offset: block % period == offset,
     ("expert_layer_period", "expert_layer_offset"): lambda block, depth, period, offset: block % period == offset,
+    ("n_input_layers", "n_recurrent_layers", "n_output_layers"): lambda block, depth, first, looped, last: (
+        block >= first,
+        block >= first + looped,
+        block >= depth - last,
+    ),
 }
 # Values for fields that some default configs leave as None, although their model needs them.
 _REQUIRED: dict[str, Callable[[Any], Any]] = {
@@ -112,10 +122,10 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def default_config(model_type: str) -> PreTrainedConfig:
+def default_config(model_type: str, **fields: Any) -> PreTrainedConfig:
     """The default config of a type of model, as a decoder with every kind of layer and every required field."""
     try:
-        config = AutoConfig.for_model(model_type)
+        config = AutoConfig.for_model(model_type, **fields)
     except Exception as error:
         raise ModelError(f"{model_type} has no default config: {' '.join(str(error).split())}") from error
     text = config.get_text_config(decoder=True)
@@ -141,14 +151,28 @@ def _alternating(config: Any, layer_type: str) -> Fields:
 def _shrink(config: PreTrainedConfig, cut: _Cut, least_blocks: int, moved_tokens: dict[int, int]) -> PreTrainedConfig:
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
     fields = {name: value for name, value in config.to_dict().items() if name not in parts}
+    if fields.get("num_hidden_layers") != vars(config).get("num_hidden_layers"):  # Its file counts halves of blocks.
+        fields |= {name: value for name, value in vars(config).items() if re.search("layers$|^layer_types$", name)}
+    rope = fields.get("rope_parameters") or {}
+    if "rope_type" in rope and "mrope_section" in (getattr(config, "ignore_keys_at_rope_validation", None) or ()):
+        rope.setdefault("mrope_section", [1, 1, 1])  # The model's own default is for heads of the full width.
     fields |= _cut_depth(fields, least_blocks)
     for changes in fields.get("per_layer_config", {}).values():
         block = _cut_sizes(fields | changes, cut, whole=fields)
         changes |= {name: block[name] for name in changes}
     fields = _cut_sizes(fields, cut, whole=fields) | _move_tokens(fields, moved_tokens)
-    fields |= {name: _shrink(part, cut, least_blocks, moved_tokens) for name, part in parts.items()}
+    small = {name: _shrink(part, cut, least_blocks, moved_tokens) for name, part in parts.items()}
+    _join_parts(parts, small)
     # The constructor validates, and recomputes what it derives, just as loading the saved config will.
-    return type(config)(**fields, attn_implementation=config._attn_implementation)
+    return type(config)(**fields, **small, attn_implementation=config._attn_implementation)
+
+
+def _join_parts(parts: dict[str, PreTrainedConfig], small: dict[str, PreTrainedConfig]) -> None:
+    """Each part is cut at its own scale, but one whose output was as wide as another's states must stay so."""
+    for name, other in itertools.permutations(parts, 2):
+        for field, width in _numbers(vars(parts[name]), _OTHERS_HIDDEN).items():
+            if width == _first(vars(parts[other]), _HIDDEN):
+                setattr(small[name], field, _first(vars(small[other]), _HIDDEN))
 
 
 def _numbers(fields: Fields, pattern: str) -> dict[str, int]:
@@ -167,6 +191,7 @@ def _cut_depth(fields: Fields, least_blocks: int) -> Fields:
         lists["block_types"] = (lists["block_types"] * depth)[:depth]
     indices = {name: value for name, value in lists.items() if re.fullmatch(_LAYER_INDICES, name)}
     columns = {name: value for name, value in lists.items() if len(value) == depth and name not in indices}
+    sources = {name: columns.pop(name) for name in list(columns) if re.fullmatch(_SOURCES, name)}
     overrides = {int(block): changes for block, changes in fields.get("per_layer_config", {}).items()}
     rules = {}
     for patterns, rule in _BLOCK_RULES.items():
@@ -176,22 +201,25 @@ def _cut_depth(fields: Fields, least_blocks: int) -> Fields:
 
     behaviour = [*columns.values(), *(sides for _, sides in rules.values())]
     behaviour += [[block in chosen for block in range(depth)] for chosen in indices.values()]
+    behaviour += [[source == block for block, source in enumerate(column)] for column in sources.values()]
     kinds = [[overrides.get(block), *(each[block] for each in behaviour)] for block in range(depth)]
     # Hybrid blocks may share their weights, and it takes two to show that.
     kept = [block for block, kind in enumerate(kinds) if kinds[:block].count(kind) < (2 if "hybrid" in kind else 1)]
     kept = sorted([*kept, *sorted(set(range(depth)) - set(kept))[: max(0, least_blocks - len(kept))]])
+    kept = sorted({*kept, *(column[block] for column in sources.values() for block in kept)})
     while (changes := _fit_rules(rules, kept)) is None:  # A period cannot describe every choice of blocks.
         kept = sorted([*kept, min(set(range(depth)) - set(kept))])
 
     changes |= {name: len(kept) if n == depth else min(n, 2) for name, n in _numbers(fields, _DEPTH).items()}
     changes |= {name: [column[block] for block in kept] for name, column in columns.items()}
     changes |= {name: [new for new, old in enumerate(kept) if old in chosen] for name, chosen in indices.items()}
+    changes |= {name: [kept.index(column[block]) for block in kept] for name, column in sources.items()}
     if "per_layer_config" in fields:
         changes["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
     return changes
 
 
-def _fit_rules(rules: dict[tuple[str, ...], tuple[Callable[..., bool], list[bool]]], kept: list[int]) -> Fields | None:
+def _fit_rules(rules: dict[tuple[str, ...], tuple[Callable[..., object], list]], kept: list[int]) -> Fields | None:
     """The smallest values under which each kept block is of the kind that it was, if there are any."""
     changes: Fields = {}
     for names, (rule, sides) in rules.items():
@@ -262,12 +290,15 @@ def _cut_widths(fields: Fields, cut: _Cut, whole: Fields) -> Fields:
     small_hidden = min(hidden, heads * narrow(hidden / heads))
     widths = _numbers(fields, _HEAD_WIDTH)
     if cut.keep:
-        small = widths or {"head_dim": hidden // heads}
+        small: Fields = widths or {"head_dim": hidden // heads}
     else:
         small = {name: min(n, narrow(n)) for name, n in widths.items()}
     for name, n in _numbers(fields, f"{_HIDDEN}|{_FOLLOWS_HIDDEN}").items():
         scaled, remainder = divmod(n * small_hidden, hidden)
         small[name] = 4 * (scaled // 4 + 1) if remainder else scaled
+    for name in filter(re.compile(_SHARES_OF_HIDDEN).fullmatch, fields):
+        shares = [n * small_hidden // hidden for n in fields[name][:-1]]
+        small[name] = [*shares, small_hidden - sum(shares)]
     if {"qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"} <= small.keys():
         small["qk_head_dim"] = small["qk_nope_head_dim"] + small["qk_rope_head_dim"]
     return small
