@@ -73,6 +73,7 @@ MEMORY_CASES = {
     "replicas": (4, "dense", "parallel.dp_replicate=2 train.global_batch=8"),
     "bf16-mixed": (2, "dense", "train.precision=bf16-mixed parallel.transport=process_group"),
     "LoRA": (2, "dense", "model.lora.r=4"),
+    "8-bit AdamW": (2, "wide", "optimizer.name=adamw_8bit data.seq_len=16"),
     "packed rows": (2, "dense", "data.packing=true train.micro_batch=2"),
     "tp": (2, "dense", "parallel.tp=2"),
     "tp, sp": (2, "dense", "parallel.tp=2 parallel.sp=true train.micro_batch=2"),

@@ -37,6 +37,7 @@ def most(found, term, stage=0):
     [
         "optimizer.name=muon model.overrides.vocab_size=1021",
         "parallel.ep=2 parallel.tp=2 model.overrides.vocab_size=1021",
+        "optimizer.name=adamw_8bit parallel.ep=2 train.precision=bf16",
         "parallel.ep=4 train.precision=bf16-mixed",
         "parallel.ep=2 parallel.pp=2 parallel.pp_layers=[3,1] model.overrides.tie_word_embeddings=true",
         "parallel.tp=4 model.lora.r=3 model.lora.target_modules=[q_proj,k_proj]",

@@ -10,6 +10,7 @@ from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.checkpoint.snapshot import named_tensors, random_states
 from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.optimizer.blocks import SCALES, Blocks
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.errors import CheckpointError
 from hyper_parallel.platform import get_platform
@@ -48,7 +49,9 @@ def restore_optimizer(
     for name, param in params.items():
         if name in saved and (state := state_of(name)).keys() == saved[name].keys():
             for key, into in state.items():
-                if into.ndim:
+                if key == SCALES:
+                    Blocks(layout_of(param)).take(saved[name][key], into)
+                elif into.ndim:
                     layout_of(param).take(saved[name][key], local_of(into))
                 else:
                     local_of(into).copy_(saved[name][key].whole())

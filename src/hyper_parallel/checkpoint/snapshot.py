@@ -13,11 +13,12 @@ from hyper_parallel.checkpoint.manifest import Section
 from hyper_parallel.core.buffers import aligned_offsets
 from hyper_parallel.core.dtensor.layout import Layout, layout_of
 from hyper_parallel.core.modules import names_by_tensor
+from hyper_parallel.core.optimizer.blocks import SCALES, Blocks
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.platform import get_platform
 
 OptimizerState = Mapping[str, Mapping[str, Tensor]]
-"""By parameter name. Each tensor is a scalar, or is laid out as its parameter."""
+"""By parameter name. Each tensor is a scalar, the `SCALES` of 8-bit moments, or laid out as its parameter."""
 
 _ALIGNMENT = 64
 
@@ -71,11 +72,17 @@ def _model_parts(model: nn.Module, optimizer_state: OptimizerState, left_out: Co
         if name in left_out or not _is_own_turn(name, layout):
             continue
         is_loose = not (layout.split_over or layout.copied_over)
+        states = dict(optimizer_state.get(name, {}))
+        if SCALES in states:
+            blocks = Blocks(layout)
+            first, scales = blocks.part_to_save(states.pop(SCALES), get_platform().device)
+            if scales.numel():
+                yield Part("optimizer", f"{name}.{SCALES}", (2, blocks.count), (0, first), scales, is_loose)
         for box in layout.boxes:
             if not box.is_primary or 0 in box.size:
                 continue
             yield Part("weights", name, layout.shape, box.stock_start, local_of(tensor)[box.in_local], is_loose)
-            for key, state in optimizer_state.get(name, {}).items():
+            for key, state in states.items():
                 if state.ndim:
                     values = local_of(state)[box.in_local]
                     yield Part("optimizer", f"{name}.{key}", layout.shape, box.stock_start, values, is_loose)

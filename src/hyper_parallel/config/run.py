@@ -110,7 +110,9 @@ class OptimizerConfig(Section):
 
     prefix = "optimizer."
 
-    name: Literal["adamw", "muon", "sgd"] = Field(default="adamw", description="The optimizer. `sgd` has no momentum.")
+    name: Literal["adamw", "adamw_8bit", "muon", "sgd"] = Field(
+        default="adamw", description="The optimizer. `adamw_8bit` needs bitsandbytes. `sgd` has no momentum."
+    )
     lr: NonNegative = Field(default=2e-5, description="The peak learning rate.")
     betas: tuple[RatioBelowOne, RatioBelowOne] = Field(
         default=(0.9, 0.999), description="AdamW's two decay rates. Not for `sgd`."

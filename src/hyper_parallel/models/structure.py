@@ -89,6 +89,12 @@ def norms_and_biases(model: nn.Module) -> set[str]:
     }
 
 
+def embedding_tables(model: nn.Module) -> set[str]:
+    """The names of the parameters whose moments 8-bit AdamW keeps in 32 bits, as in transformers' Trainer."""
+    tables = {param for module in model.modules() if isinstance(module, nn.Embedding) for param in module.parameters()}
+    return {name for name, param in model.named_parameters() if param in tables}
+
+
 def hidden_matrices(model: nn.Module) -> set[str]:
     """The names of the blocks' weight matrices and stacks of them: all but tables, convolutions, norms and biases."""
     names = {

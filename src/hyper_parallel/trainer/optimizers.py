@@ -3,15 +3,24 @@
 import math
 from collections import defaultdict
 
+import torch
 from torch import nn
 
-from hyper_parallel.config import OptimizerConfig
+from hyper_parallel.config import OptimizerConfig, RunConfig
 from hyper_parallel.core.fully_shard.api import HSDPModule
+from hyper_parallel.core.optimizer.adamw_8bit import AdamW8bit, check_kernels_run
 from hyper_parallel.core.optimizer.base import Optimizer
 from hyper_parallel.core.optimizer.elementwise import SGD, AdamW
 from hyper_parallel.core.optimizer.muon import Muon
 from hyper_parallel.distributed import plan_of
-from hyper_parallel.models.structure import hidden_matrices, norms_and_biases
+from hyper_parallel.models.structure import embedding_tables, hidden_matrices, norms_and_biases
+from hyper_parallel.platform import get_platform
+
+
+def check_optimizer(config: RunConfig) -> None:
+    """Refuses one that cannot run on this rank."""
+    if config.optimizer.name == "adamw_8bit":
+        check_kernels_run(torch.device("cpu") if config.memory.offload == "all" else get_platform().device)
 
 
 def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimizer]:
@@ -30,6 +39,8 @@ def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimi
             return Muon(params, decay, offload=offload)
         if settings.name == "sgd":
             return SGD(params, decay)
+        if settings.name == "adamw_8bit":
+            return AdamW8bit(params, decay, settings.betas, settings.eps, offload, embedding_tables(model))
         return AdamW(params, decay, settings.betas, settings.eps, offload)
 
     return [build(params, *kind) for kind, params in groups.items()]

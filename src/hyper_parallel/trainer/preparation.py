@@ -27,6 +27,7 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
 from hyper_parallel.trainer.frozen import FrozenModels
 from hyper_parallel.trainer.objective import named_objective
+from hyper_parallel.trainer.optimizers import check_optimizer
 from hyper_parallel.trainer.out_of_memory import Expectation
 from hyper_parallel.trainer.prefetch import MicroBatches
 from hyper_parallel.trainer.state.folder import RunFolder
@@ -43,6 +44,7 @@ class Preparation:
         given, self._expectation = expectation.config, expectation
         self.objective, self.objective_name = named_objective(given, expectation.objective)
         frozen_needs(given, self.objective)  # for its refusals, before anything takes time
+        check_optimizer(given)
         self.launch_time = on_first_rank_outside_timeout(launch_time)
         self._is_batch_auto = given.train.global_batch == "auto"
         config = resolve_auto(given, get_platform())

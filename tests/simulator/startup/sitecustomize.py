@@ -9,6 +9,7 @@ from pathlib import Path
 
 _ADAPTERS = {
     "torch": "tests.simulator.cuda",
+    "bitsandbytes": "tests.simulator.bitsandbytes",
     "triton.runtime.interpreter": "tests.simulator.interpreter",
     "torch._inductor.runtime.triton_heuristics": "tests.simulator.inductor",
 }

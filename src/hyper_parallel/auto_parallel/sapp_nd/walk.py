@@ -14,6 +14,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.time.pipeline import in_flight
 from hyper_parallel.auto_parallel.sapp_nd.tracing.trace import Ends
 from hyper_parallel.core.activation_memory.swap_group import AHEAD
+from hyper_parallel.core.optimizer.adamw_8bit import workspace_bytes
 from hyper_parallel.distributed.pipeline.schedule import Action, Kind
 
 _OFFLOADED_BATCH_BYTES = 64 * 2**20
@@ -138,6 +139,9 @@ class Walk:
             working = 0.0
             if config.optimizer.name == "muon" and layer.is_block:
                 working += _MUON_COPIES * largest * self._engine.strategy.tp
+            if config.optimizer.name == "adamw_8bit" and config.memory.offload != "all":
+                values = max((unit.trained_values // unit.shards for unit in layer.units), default=0)
+                working += workspace_bytes(values, not self._engine.device.is_accelerator)
             if config.memory.offload == "optimizer":  # one batch arrives, one is updated and one leaves
                 total = sum(unit.optimizer_state for each in self._holder.layers for unit in each.units)
                 state = max((unit.optimizer_state * largest / unit.gathered for unit in layer.units), default=0)

@@ -34,11 +34,11 @@ class Optimizer(ABC):
     def __init__(self, params: Mapping[str, nn.Parameter], weight_decay: float = 0.0, offload: bool = False) -> None:
         self.params, self.weight_decay, self.offload = dict(params), weight_decay, offload
         self.state: States = {}
-        """By parameter name. A tensor that is not a scalar has its parameter's layout."""
+        """By parameter name. A tensor that is not a scalar has its parameter's layout, except the scales of `Blocks`."""
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """A parameter's state, which is made at first use. Write to its tensors to restore it."""
-        if name not in self.state and (initial := self._initial_state(local_of(self.params[name]))):
+        if name not in self.state and (initial := self._initial_state(name, local_of(self.params[name]))):
             self.state[name] = initial
         return self.state.get(name, {})
 
@@ -82,14 +82,14 @@ class Optimizer(ABC):
             room -= size
         return batches
 
-    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+    def _initial_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         return {}
 
-    def _zeros_like(self, weight: Tensor) -> Tensor:
+    def _zeros_like(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not self.offload or not weight.ndim:
-            return torch.zeros_like(weight)
+            return torch.zeros_like(weight, dtype=dtype)
         is_pinned = get_platform(weight.device.type).is_accelerator
-        return torch.zeros(weight.shape, dtype=weight.dtype, device="cpu", pin_memory=is_pinned)
+        return torch.zeros(weight.shape, dtype=dtype or weight.dtype, device="cpu", pin_memory=is_pinned)
 
     @abstractmethod
     def _update(self, update: Update) -> None:

@@ -47,7 +47,7 @@ class AdamW(Optimizer):
         if groups := dict.fromkeys(group for param in shared for group in groups_of(param.device_mesh)):
             check_kernels(list(groups), [(TRITON_ADAMW, ""), (FUSED_ADAMW, "")])
 
-    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+    def _initial_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         counts_on_device = _can_fuse(weight) or TRITON_ADAMW.runs_on(weight.device)
         step = torch.zeros((), dtype=torch.float32, device=weight.device if counts_on_device else "cpu")
         return {"exp_avg": self._zeros_like(weight), "exp_avg_sq": self._zeros_like(weight), "step": step}

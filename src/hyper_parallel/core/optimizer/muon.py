@@ -34,7 +34,7 @@ class Muon(Optimizer):
         super().__init__(params, weight_decay, offload)
         self.momentum = momentum
 
-    def _initial_state(self, weight: Tensor) -> dict[str, Tensor]:
+    def _initial_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         return {"momentum": self._zeros_like(weight)}
 
     def _batches(self, names: list[str]) -> list[list[str]]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import nn
 
 from hyper_parallel.core.dtensor.split import chunk_range
+from hyper_parallel.core.optimizer.adamw_8bit import state_sizes
 from hyper_parallel.distributed.plan import Plan
-from hyper_parallel.models.structure import hidden_matrices
+from hyper_parallel.models.structure import embedding_tables, hidden_matrices
 
 
 def model_state_bytes(
@@ -77,6 +78,7 @@ class State:
         self._widths = {name: param.itemsize for name, param in model.named_parameters()}
         self._has_masters, self._moments = has_masters, 0 if optimizer == "sgd" else 2
         self._with_one_moment = hidden_matrices(model) if optimizer == "muon" else set()
+        self._is_8bit, self._tables = optimizer == "adamw_8bit", embedding_tables(model)
 
     def units(self, plan: Plan, names: Iterable[str], prefix: str, place: RankIndex) -> tuple[UnitBytes, ...]:
         """Those of a layer's parameters: its own, and then that of the experts which `ep` splits."""
@@ -89,7 +91,7 @@ class State:
         shard_rank, ep_rank = divmod(place.shard_rank, plan.strategy.ep if is_experts else 1)
         shards = place.shards // (plan.strategy.ep if is_experts else 1)
         totals, matrices, is_cast, is_end_to_end = Counter[str](), set(), False, True
-        moment_values = 0
+        moment_values = 0.0
         for name in names:
             planned, width = plan.parameters[name], self._widths[name]
             shape = list(planned.shape) or [1]
@@ -105,11 +107,14 @@ class State:
             in_bucket = (largest + 1) * stored  # the 1 is its mark, which can double a block
             totals["trained_bucket" if planned.trainable else "frozen_bucket"] += in_bucket
             if planned.trainable:
-                totals.update(pinned_state=pinned_block(own * stored) * moments)
-                totals.update(gradients=own * stored, optimizer_state=own * stored * moments, trained_values=values)
+                state = [own * stored] * moments
+                if self._is_8bit:
+                    state = state_sizes(own, math.prod(planned.shape), name in self._tables)
+                totals.update(pinned_state=sum(map(pinned_block, state)))
+                totals.update(gradients=own * stored, optimizer_state=sum(state), trained_values=values)
                 totals.update(whole_gradients=values * width, accumulated=values * stored)
                 totals.update(reduce_buffer=largest * shards * stored)
-                moment_values += values * moments
+                moment_values += values * (sum(state) / max(4 * own, 1) if self._is_8bit else moments)
             is_cast, is_end_to_end = is_cast or stored != width, is_end_to_end and not dim
             if planned.trainable and len(shape) > 1:
                 matrices.add((name.removeprefix(prefix), math.prod(shape[-2:]) * width))
