@@ -44,7 +44,8 @@ RULES: dict[str, dict[OnResume, str]] = {
         FREE: "max_minutes micro_batch precision compile check eval_every callbacks",
     },
     "optimizer.": {
-        FIXED: "name lr betas eps weight_decay schedule warmup_steps warmup_ratio min_lr_ratio decay_ratio",
+        FIXED: "name lr betas eps weight_decay schedule warmup_steps warmup_ratio min_lr_ratio decay_ratio "
+        "router_bias_rate",
     },
     "output.": {
         FREE: "dir save_every save_minutes keep keep_every resume export export_dtype report_to samples sample_tokens"

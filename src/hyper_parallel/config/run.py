@@ -130,6 +130,11 @@ class OptimizerConfig(Section):
         default=0.0, description="Where the decay ends, as a share of `lr`. Not for `constant`."
     )
     decay_ratio: Ratio = Field(default=0.1, description="The last share of a `wsd` run, over which it decays.")
+    router_bias_rate: NonNegative = Field(
+        default=0.0,
+        description="How far a step moves the routers' correction bias towards even loads. DeepSeek-V3 used 0.001. "
+        "0 freezes it.",
+    )
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
@@ -229,6 +234,15 @@ class RunConfig(Section):
         if self.objective.name == "distill" and not self.objective.teacher:
             raise ConfigError(
                 "objective.name=distill needs a teacher. Set objective.teacher to a Hub name or a folder."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_router_bias_under_adapter(self) -> Self:
+        if self.optimizer.router_bias_rate and self.model.lora:
+            raise ConfigError(
+                f"{self.optimizer.setting('router_bias_rate')} changes the routers' correction bias, which an adapter "
+                "cannot hold. Remove it, or train in full, without model.lora."
             )
         return self
 

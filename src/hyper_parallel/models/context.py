@@ -35,6 +35,10 @@ class ForwardContext:
     """Leaves the model only a pipeline stage's blocks."""
     router_logits: list[Tensor] | None = None
     """Receives those of each router. Backward's context has none, so a recomputation does not count."""
+    choices: list[tuple[int, Tensor]] | None = None
+    """Likewise, for `Loads`: each router's number, and the experts that it chose."""
+    is_filler: bool = False
+    """The forward only keeps this rank in step with the others."""
     expert_loads: dict[nn.Module, list[Tensor]] | None = None
     """Receives, for each stack of experts, each call's number of tokens for each expert."""
 

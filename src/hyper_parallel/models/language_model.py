@@ -1,10 +1,12 @@
 """One forward of any causal language model: from a batch, through the model's own code and a head, to outputs."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -20,6 +22,7 @@ from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.heads.divergence import Teacher
 from hyper_parallel.models.heads.head import Head, HeadOutputs, is_one_product, outputs_of_logits
 from hyper_parallel.models.heads.values import pooled_before
+from hyper_parallel.models.loads import Loads
 from hyper_parallel.models.mixers.attention import attention_kernel
 from hyper_parallel.models.packing import Packing
 from hyper_parallel.models.structure import stock_model, value_head
@@ -63,6 +66,8 @@ class LanguageModel:
         self._name = type(self._stock).__name__
         self._said: set[str] = set()
         self.has_value_head = value_head(model) is not None
+        self.loads: Loads | None = None
+        """While it is set, it receives the routers' choices in the forwards that are trained on."""
 
     def probe(self) -> Behaviour:
         """The first call runs the model on a few tokens, so all ranks make it together, once there are weights."""
@@ -133,7 +138,7 @@ class LanguageModel:
         """`earlier_sums` are of earlier stages' routers. The context covers the module `within`, or the whole model."""
         inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
         has_own_loss = "cross_entropy" in needs and not self._loss_is_cross_entropy(batch)
-        with context.entered(within or self._model):
+        with self._entered(context, batch, within or self._model):
             if self.has_value_head:
                 outputs, own_balance = {"values": run_model(self._model, **inputs).logits[..., -1].float()}, None
             elif HEAD_INPUT in needs:
@@ -156,9 +161,18 @@ class LanguageModel:
     def forward_stage(self, batch: Batch, context: ForwardContext, earlier_sums: Tensor | None) -> list[Tensor | None]:
         """For a pipeline stage before the last: its blocks' result, and then the router sums so far."""
         inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
-        with context.entered(self._model):
+        with self._entered(context, batch, self._model):
             carried = run_model(self._model, **inputs).carried
         return [*carried, self._router_sums(batch, context, earlier_sums)]
+
+    @contextmanager
+    def _entered(self, context: ForwardContext, batch: Batch, module: nn.Module) -> Iterator[None]:
+        loads = self.loads if torch.is_grad_enabled() and not context.is_filler else None
+        choices: list[tuple[int, Tensor]] = []
+        with replace(context, choices=choices if loads else None).entered(module):
+            yield
+        if loads and choices:
+            loads.add(choices, self._platform.send(batch.row_members.sum(0)))
 
     def _inputs(self, batch: Batch, context: ForwardContext) -> dict[str, Any]:
         behaviour, inputs = self.behaviour, {"input_ids": batch.input_ids, **batch.extras}

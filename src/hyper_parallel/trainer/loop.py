@@ -19,6 +19,7 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
 from hyper_parallel.trainer.prefetch import Ahead, MicroBatches
 from hyper_parallel.trainer.preparation import Preparation
+from hyper_parallel.trainer.router_biases import Balancer
 from hyper_parallel.trainer.state.records import BestSoFar, RunState
 from hyper_parallel.trainer.state.resume import Start
 from hyper_parallel.trainer.step import Metrics, is_finite_on, take_step
@@ -56,6 +57,8 @@ class TrainingLoop:
         self._is_end_checked = False
         self._frozen = prepared.frozen.in_memory
         self._optimizers = build_optimizers(model, config.optimizer)
+        rate = config.optimizer.router_bias_rate
+        self._balancer = Balancer(model, prepared.router_biases, rate) if rate else None
         if start.checkpoint:
             for optimizer in self._optimizers:
                 restore_optimizer(start.checkpoint, optimizer.params, optimizer.state_of)
@@ -75,8 +78,9 @@ class TrainingLoop:
             self.model.train()
         batch = self.batches.take(is_last=self.step + 1 == self.total_steps)
         lr, clip_norm = learning_rate(self._config.optimizer, self.step, self.total_steps), self._config.train.clip_norm
+        objective = self.prepared.objective
         metrics = take_step(
-            self.model, self._optimizers, batch.micro_batches, lr, clip_norm, self.prepared.objective, **self._frozen
+            self.model, self._optimizers, batch.micro_batches, lr, clip_norm, objective, self._balancer, **self._frozen
         )
         self.step += 1
         self._check_gradients(metrics["grad_norm"])

@@ -30,6 +30,7 @@ from hyper_parallel.trainer.objective import named_objective
 from hyper_parallel.trainer.optimizers import check_optimizer
 from hyper_parallel.trainer.out_of_memory import Expectation
 from hyper_parallel.trainer.prefetch import MicroBatches
+from hyper_parallel.trainer.router_biases import describe_router_biases, settle_router_biases
 from hyper_parallel.trainer.state.folder import RunFolder
 from hyper_parallel.trainer.state.records import RunRecord
 from hyper_parallel.trainer.state.resume import Start, StartFinder
@@ -58,6 +59,7 @@ class Preparation:
         self.blueprint, self.tokenizer = outside_timeout(
             lambda: (Blueprint.of(config, objective=self.objective), load_tokenizer(config.model, config.data))
         )
+        self.router_biases = outside_timeout(lambda: settle_router_biases(self.blueprint))
         self.frozen = FrozenModels(config, self.objective)
         self.data = prepare_on_ranks(
             config.data,
@@ -128,6 +130,7 @@ class Preparation:
         )
         logger.info(f"Data: {self.data.summary} Steps: {total_steps:,}, of {train.global_batch} rows.")
         self.frozen.describe()
+        describe_router_biases(self.router_biases, self.config.optimizer)
         for note in self.data.notes:
             logger.info("%s", note)
         if start.checkpoint:

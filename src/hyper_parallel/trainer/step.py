@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hyper_parallel.distributed import forward_backward
 from hyper_parallel.errors import ObjectiveError
 from hyper_parallel.objectives import Objective
 from hyper_parallel.platform import get_platform
+from hyper_parallel.trainer.router_biases import Balancer
 from hyper_parallel.trainer.tied_adapters import sharing_tied_updates
 
 Metrics = dict[str, Any]
@@ -31,6 +33,7 @@ def take_step(
     lr: float,
     clip_norm: float,
     objective: Objective | None = None,
+    balancer: Balancer | None = None,
     **frozen: Any,
 ) -> Metrics:
     """The update is left out if `grad_norm`, which is the same on every rank, is not finite.
@@ -39,7 +42,8 @@ def take_step(
     `frozen` are the `reference` and the `teacher` of `forward_backward`.
     """
     metrics: Metrics = {}
-    loss = forward_backward(model, micro_batches, metrics, objective=objective, **frozen)
+    with balancer.counting() if balancer else nullcontext():
+        loss = forward_backward(model, micro_batches, metrics, objective=objective, **frozen)
     refuse_run_metrics(metrics)
     parameters = list(model.parameters())
     metrics = _on_host({"loss": loss, "grad_norm": clip_grad_norm_(parameters, math.inf), **metrics})
@@ -47,6 +51,8 @@ def take_step(
         with casting_back(model) as casts, sharing_tied_updates(model, casts):
             for optimizer in optimizers:
                 optimizer.step(lr, clip_factor(metrics["grad_norm"], clip_norm or math.inf), casts)
+            if balancer:
+                balancer.update(casts)
     for param in parameters:
         param.grad = None
     return metrics

@@ -34,7 +34,7 @@ class Optimizer(ABC):
     def __init__(self, params: Mapping[str, nn.Parameter], weight_decay: float = 0.0, offload: bool = False) -> None:
         self.params, self.weight_decay, self.offload = dict(params), weight_decay, offload
         self.state: States = {}
-        """By parameter name. A tensor that is not a scalar has its parameter's layout, except the scales of `Blocks`."""
+        """By parameter name. All but scalars and the scales of `Blocks` have their parameter's layout."""
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """A parameter's state, which is made at first use. Write to its tensors to restore it."""

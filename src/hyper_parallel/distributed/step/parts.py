@@ -52,7 +52,8 @@ class Cutter:
             yield OwnPart(part, context, group, piece.tokens)
 
     def filler(self) -> OwnPart:
-        return OwnPart(*self._own_part(Batch.filler()))
+        part, context = self._own_part(Batch.filler())
+        return OwnPart(part, replace(context, is_filler=True))
 
     def _check(self, batch: Batch) -> None:
         parallelism = parallelism_of(self.model)
