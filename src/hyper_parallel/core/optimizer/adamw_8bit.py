@@ -81,8 +81,8 @@ class AdamW8bit(Optimizer):
             elif name in self._blocks:
                 self._update_whole_blocks(flat, state[SCALES], settings)
             else:
-                for _, pieces in _pieces(flat, BLOCK, _FUSED):
-                    self._update_in_32_bits(*pieces, settings)
+                for _, (values, gradient, first, second) in _pieces(flat, BLOCK, _FUSED):
+                    self._update_in_32_bits(values, gradient, first, second, settings)
 
     def _update_in_32_bits(
         self, weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, settings: dict[str, Any]
