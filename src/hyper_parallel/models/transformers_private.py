@@ -28,6 +28,12 @@ def must_stay_fp32(model: Any, name: str) -> bool:
     return _matches((pattern.replace("*", ".*") for pattern in patterns), name)
 
 
+def keep_in_fp32(model: Any, names: Iterable[str]) -> None:
+    """Add these tensors to those of `must_stay_fp32`, for this instance."""
+    if patterns := {rf"^{re.escape(name)}$" for name in names if not must_stay_fp32(model, name)}:
+        model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *patterns}
+
+
 def may_be_missing(model: Any, name: str) -> bool:
     return _matches(model._keys_to_ignore_on_load_missing or (), name)
 

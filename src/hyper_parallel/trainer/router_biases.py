@@ -17,6 +17,8 @@ from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis.router_biases import find_router_biases
 from hyper_parallel.models.loads import Loads, RouterBias
+from hyper_parallel.models.structure import stock_model
+from hyper_parallel.models.transformers_private import keep_in_fp32
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ def settle_router_biases(blueprint: Blueprint) -> list[RouterBias]:
         tensor.requires_grad_(False)
         if rate:  # in bf16, a step of 0.001 is lost on a bias of 0.5
             tensor.data = tensor.data.float()
+    for each in (stock, stock_model(blueprint.model)) if rate else ():
+        keep_in_fp32(each, [bias.name for bias in biases])
     return biases
 
 

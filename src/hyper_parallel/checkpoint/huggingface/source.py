@@ -23,6 +23,7 @@ from hyper_parallel.models.transformers_private import (
     Conversion,
     find_conversions,
     may_be_missing,
+    must_stay_fp32,
     to_stored_form,
 )
 
@@ -81,10 +82,12 @@ class WeightSource:
     @classmethod
     def without_files(cls, stock: Any, dtype: torch.dtype | None) -> Self:
         """For a model that starts from random weights: nothing to read, and the keys of `save_pretrained`."""
-        shapes = {
-            key: LazyTensor(like.shape, dtype if dtype and like.is_floating_point() else like.dtype, _unreadable)
-            for key, like in to_stored_form(stock, _saved_tensors(stock)).items()
+        tensors = {
+            name: like.to(dtype) if dtype and like.is_floating_point() and not must_stay_fp32(stock, name) else like
+            for name, like in _saved_tensors(stock).items()
         }
+        stored = to_stored_form(stock, tensors)
+        shapes = {key: LazyTensor(like.shape, like.dtype, _unreadable) for key, like in stored.items()}
         source = cls(stock, shapes)
         source.tensors.clear()
         return source

@@ -38,7 +38,7 @@ from hyper_parallel.models.building.hub import (
 )
 from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.models.structure import value_head
-from hyper_parallel.models.transformers_private import must_stay_fp32
+from hyper_parallel.models.transformers_private import keep_in_fp32, must_stay_fp32
 
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")  # arguments of the model, not config fields
 
@@ -127,6 +127,8 @@ def build_on_meta(
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and must_stay_fp32(model, name):
             tensor.data = tensor.data.float()
+    if dtype != torch.float32:  # beside fp32 masters, those that the class itself made so could not be told
+        keep_in_fp32(model, [name for name, each in model.state_dict().items() if each.dtype == torch.float32])
     return model.train()
 
 
