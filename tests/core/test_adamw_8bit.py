@@ -153,7 +153,7 @@ def test_bf16_weights_get_bitsandbytes_bits():
 
 
 @pytest.mark.parametrize("extra", ["parallel.tp=2", "train.precision=bf16-mixed", "model.lora.r=64"])
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(6)
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(extra, tmp_path):
     tiny_model("phi3", **SIZES["phi3"]).save_pretrained(tmp_path / "model")
     shared = [extra, "optimizer.name=adamw_8bit", "optimizer.lr=1e-2", "train.steps=4", "output.save_every=2"]

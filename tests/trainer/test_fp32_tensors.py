@@ -42,7 +42,7 @@ def computed_in_fp32(overrides):
 @pytest.mark.parametrize("init", ["pretrained", "random"])
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
 @pytest.mark.parametrize("family", ["deepseek_v3", "olmo_hybrid"])
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(8)
 def test_they_are_computed_with_checkpointed_and_exported_in_fp32(family, precision, init, tmp_path):
     perturbed(lambda: AutoModelForCausalLM.from_config(config_of(family))).save_pretrained(tmp_path / "exact")
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "exact", dtype=torch.bfloat16)

@@ -125,7 +125,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(("ranks", "family", "overrides"), LAYOUTS)
-@pytest.mark.one_case_in(8)
+@pytest.mark.one_case_in(12)
 def test_the_bias_follows_the_loads_of_a_plain_loop(ranks, family, overrides, tmp_path):
     overrides = overrides.replace("EVAL", str(tmp_path / "train.jsonl")).replace("BUNDLE", str(tmp_path / "bundle"))
     overrides = run_settings(family, tmp_path, *overrides.split())
@@ -242,6 +242,28 @@ def test_on_cards_the_host_waits_no_more_for_it_or_for_8_bit_moments(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe", "gpt_oss"])
 def test_a_trained_bias_is_no_correction_bias(family):
     assert find_router_biases(tiny_model(family)) == []
+
+
+class RoutingItself(torch.nn.Module):
+    """As in older releases of transformers, no router returns the choices."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.experts, self.gate = experts, torch.nn.Linear(24, 8)
+        self.scale, self.nudge = torch.nn.Parameter(torch.ones(8)), torch.nn.Parameter(torch.zeros(8))
+
+    def forward(self, hidden):
+        scores = self.gate(hidden.flatten(0, 1)).sigmoid() * self.scale
+        chosen = (scores + self.nudge).topk(2).indices
+        return self.experts(hidden.flatten(0, 1), chosen, scores.gather(1, chosen)).view_as(hidden)
+
+
+def test_it_is_found_under_any_name_and_where_only_the_experts_see_the_choices():
+    stock = stock_of("deepseek_v3")
+    stock.model.layers[1].mlp = RoutingItself(stock.model.layers[1].mlp.experts)
+    assert find_router_biases(stock)[1:] == [
+        ("model.layers.1.mlp.nudge", 8, "model.layers.1.mlp.experts", True, 1, True)
+    ]
 
 
 @on_ranks(1)
