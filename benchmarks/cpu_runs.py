@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import forward_backward, plan_of
@@ -19,6 +20,7 @@ from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.core.torch_private import OperatorMode, local_of
 from hyper_parallel.frozen_models import frozen_blueprint, frozen_needs
+from hyper_parallel.models.quant.formats import Mxfp4
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
@@ -61,6 +63,16 @@ MODELS = {
     "wide": _DECODER | {"model_type": "llama", "hidden_size": 32, "vocab_size": 32000, "num_hidden_layers": 2},
     "teacher": _DECODER | {"model_type": "qwen2", "hidden_size": 128, "intermediate_size": 320, "num_hidden_layers": 6},
     "wide_teacher": _DECODER | {"model_type": "qwen2", "vocab_size": 32000, "num_hidden_layers": 2},
+    "broad": _DECODER | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024},
+    "broad_moe": _DECODER
+    | {
+        "model_type": "gpt_oss",
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "head_dim": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 4,
+    },
     "timed": _DECODER | {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1376, "vocab_size": 8192},
 }
 
@@ -95,6 +107,22 @@ MEMORY_CASES = {
 }
 
 _SENT = "parallel.transport=process_group"
+_QLORA = "model.lora.r=8 model.init=pretrained data.seq_len=32"
+_ON_EXPERTS = "model.lora.target_parameters=[gate_up_proj,down_proj] data.packing=true"
+MEMORY_CASES |= {
+    "nf4, one rank": (1, "broad", f"{_QLORA} model.quantize=nf4"),
+    "nf4, bf16-mixed": (2, "broad", f"{_QLORA} model.quantize=nf4 {_SENT} train.precision=bf16-mixed"),
+    "nf4, tp": (2, "broad", f"{_QLORA} model.quantize=nf4 parallel.tp=2"),
+    "nf4, pp": (2, "broad", f"{_QLORA} model.quantize=nf4 {_PIPELINE}"),
+    "nf4, full recomputation": (2, "broad", f"{_QLORA} model.quantize=nf4 {_SENT} memory.recompute=full"),
+    "fp8": (2, "broad", f"{_QLORA} model.quantize=fp8 {_SENT}"),
+    "mxfp4, LoRA on experts": (2, "broad_moe", f"{_QLORA} {_ON_EXPERTS} {_SENT} {{mxfp4}}"),
+    "mxfp4, LoRA on experts, ep": (2, "broad_moe", f"{_QLORA} {_ON_EXPERTS} parallel.ep=2 {{mxfp4}}"),
+    "LoRA on experts": (2, "broad_moe", f"model.lora.r=8 {_ON_EXPERTS} data.seq_len=64"),
+    "LoRA on experts, ep": (2, "broad_moe", f"model.lora.r=8 {_ON_EXPERTS} parallel.ep=2"),
+    "trained token rows": (2, "wide", "model.lora.r=4 model.lora.trainable_token_indices.lm_head=[2]"),
+    "frozen blocks": (2, "dense", "model.freeze=[embed_tokens,layers.0,layers.1]"),
+}
 _DPO = "objective.name=dpo objective.precompute_ref_log_probs=false data.seq_len=128"
 _KTO = "objective.name=kto"
 _REWARD = "objective.name=reward data.seq_len=128"
@@ -134,7 +162,9 @@ def config_of(model, settings):
     for name in ("teacher", "wide_teacher"):
         if f"{{{name}}}" in settings:
             settings = settings.replace(f"{{{name}}}", str(_with_weights(_folder_of(name))))
-    return load_config(None, [f"model.path={_folder_of(model)}", *usual, *settings.split()])
+    folder = _with_weights(_folder_of(model)) if "model.init=pretrained" in settings else _folder_of(model)
+    settings = settings.format(mxfp4=f"model.path={_in_mxfp4(folder)}") if "{mxfp4}" in settings else settings
+    return load_config(None, [f"model.path={folder}", *usual, *settings.split()])
 
 
 def _folder_of(model):
@@ -148,6 +178,19 @@ def _folder_of(model):
 def _with_weights(folder):
     if not (folder / "model.safetensors").exists():
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    return folder
+
+
+def _in_mxfp4(plain):
+    """A copy with its experts stored as gpt-oss has them."""
+    (folder := plain.with_name(f"{plain.name}-mxfp4")).mkdir(exist_ok=True)
+    tensors = load_file(plain / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        codes, scales = map(torch.stack, zip(*map(Mxfp4().encode, tensors.pop(key).mT), strict=True))
+        tensors |= {f"{key}_blocks": codes.unflatten(2, (-1, 16)), f"{key}_scales": scales}
+    save_file(tensors, folder / "model.safetensors")
+    fields = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(fields))
     return folder
 
 

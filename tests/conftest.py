@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import signal
@@ -50,3 +51,15 @@ def saved_models(tmp_path_factory):
 def release(request, tmp_path):
     """A copy of the files that a release was pinned with."""
     return shutil.copytree(Path(__file__).parent / "released" / request.param, tmp_path / "release")
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """The folder of a tiny copy of a published checkpoint. Tests must not change it."""
+    from tests.support.published import publish
+
+    @functools.cache
+    def published(family, quantised=True):
+        return publish(family, tmp_path_factory.mktemp(family), quantised)
+
+    return published

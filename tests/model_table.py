@@ -27,7 +27,7 @@ from hyper_parallel.config import ModelConfig, load_config
 from hyper_parallel.errors import InputError
 from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, random_tokens
-from hyper_parallel.verify.reference import load_stock, save_perturbed
+from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import verify
 from tests import conftest  # noqa: F401  (it keeps the ranks on loopback)
 from tests.support.ranks import run_on_ranks

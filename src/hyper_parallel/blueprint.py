@@ -7,32 +7,41 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.huggingface.load import fill_model
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
-from hyper_parallel.checkpoint.objections import check_settings
+from hyper_parallel.checkpoint.objections import check_settings, stored_architecture
+from hyper_parallel.checkpoint.pretrained import save_with_source
 from hyper_parallel.checkpoint.restore import check_fits, restore_weights
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.codegen.running import Bundle, Generated
-from hyper_parallel.config import RunConfig, Strategy
+from hyper_parallel.config import LoraSettings, RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.data import load_tokenizer
 from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
 from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.errors import ConfigError, ModelError
 from hyper_parallel.models.building.build import (
     build_on_meta,
     config_to_build,
     give_fp32_masters,
     load_model_config,
-    read_model_config,
+    with_architecture,
 )
 from hyper_parallel.models.building.dropout import disable_dropout
-from hyper_parallel.models.building.lora import add_adapters
+from hyper_parallel.models.building.lora import is_of_adapter, stock_name
+from hyper_parallel.models.building.stored_adapter import adapter_weights, with_model_settled
+from hyper_parallel.models.building.stored_config import read_model_config
+from hyper_parallel.models.building.tokenizer import new_token_ids
+from hyper_parallel.models.preparation import lora_for, prepared
+from hyper_parallel.models.quant.formats import Nf4
+from hyper_parallel.models.quant.four_bits import require_bitsandbytes
+from hyper_parallel.models.quant.held import formats_of
+from hyper_parallel.models.structure import left_out
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.objectives.built_in import BuiltIn
 from hyper_parallel.platform import Platform
@@ -55,12 +64,22 @@ def resolve_auto(config: RunConfig, platform: Platform, ranks: int | None = None
 
 def plan_for(config: RunConfig, world_size: int) -> Plan:
     """The plan that a run on accelerators would have, from the model's config alone."""
-    needs = objective_for(config.objective).needs
+    config, needs = with_model_settled(config), objective_for(config.objective).needs
     planner = ShardingPlanner(config.parallel, world_size, config.memory)
     dtype = DTYPES.get(config.train.precision, torch.bfloat16)
-    model = _to_train(build_on_meta(load_model_config(config.model), config.model, dtype, needs), config)
+    stock = build_on_meta(as_stored(load_model_config(config.model), config), config.model, dtype, needs)
+    if is_without_dropout(config):
+        disable_dropout(stock)
+    model = prepared(stock, config.model)
     _check(config, model)
     return planner.plan(model)
+
+
+def as_stored(model_config: Any, config: RunConfig, bundle: Bundle | None = None) -> Any:
+    """Earlier releases built only the language model of some wrappers, and their runs and bundles go on so."""
+    if not hasattr(model_config, "text_config"):
+        return model_config
+    return with_architecture(model_config, bundle.architecture if bundle else stored_architecture(config))
 
 
 def is_without_dropout(config: RunConfig, objective: Objective | None = None) -> bool:
@@ -79,10 +98,37 @@ def pad_token_for(config: RunConfig, model_config: Any) -> int | None:
     return next((each for each in ids if isinstance(each, int) and 0 <= each < own.vocab_size), None)
 
 
-def _to_train(stock: nn.Module, config: RunConfig, objective: Objective | None = None) -> nn.Module:
-    if is_without_dropout(config, objective):
-        disable_dropout(stock)
-    return add_adapters(stock, config.model.lora) if config.model.lora else stock
+def _stored_config(config: RunConfig, model_config: Any) -> Any:
+    stored = read_model_config(config.model.path, config.model.trust_remote_code)
+    return config_to_build(with_architecture(stored, next(iter(model_config.architectures or ()), None)))
+
+
+def _quantise(source: WeightSource, model: nn.Module, dtype: torch.dtype, says_so: bool) -> None:
+    formats = {stock_name(name): format for name, format in formats_of(model).items()}
+    if any(isinstance(format, Nf4) for format in formats.values()):
+        require_bitsandbytes()
+    source.quantise(formats, dtype)
+    frozen = {stock_name(name) for name, param in model.named_parameters() if not param.requires_grad}
+    if says_so and (plain := (frozen & source.stored_as_codes) - formats.keys()):
+        logger.warning(
+            "%d frozen weights, such as %s, cannot be held as they are stored, and are dequantised as they load. "
+            "They take more memory than an estimate counts.",
+            len(plain),
+            min(plain),
+        )
+
+
+def _stored_adapter(model: nn.Module, adapter: str, source: WeightSource) -> dict[str, Tensor]:
+    """peft also saves the frozen embedding under an adapter, and a resized one."""
+    weights, params = adapter_weights(model, adapter), dict(model.named_parameters(remove_duplicate=False))
+    for name in [name for name in weights if not (is_of_adapter(name) or params[name].requires_grad)]:
+        own = weights.pop(name)
+        if not own.equal(source.tensors[stock_name(name)].whole().to(own.dtype)):
+            raise ModelError(
+                f"The adapter {adapter} has other values than its base in the frozen {stock_name(name)}. "
+                "Merge it into its base with peft's merge_and_unload, and start from that."
+            )
+    return weights
 
 
 def _check(config: RunConfig, model: nn.Module) -> None:
@@ -99,6 +145,8 @@ class Blueprint:
     model: nn.Module
     """On the meta device, with its adapters and in its training types."""
     generated: Generated | None = None
+    adapter: dict[str, Tensor] | None = None
+    """The weights of `model.adapter`."""
 
     @classmethod
     def of(
@@ -107,31 +155,44 @@ class Blueprint:
         model_config: Any = None,
         bundle: Bundle | None = None,
         objective: Objective | None = None,
+        is_shrunk: bool = False,
     ) -> Self:
         """`model_config` replaces the one that `config.model` describes. It then stands in for that of the `bundle`."""
         settings = config.model
         is_stand_in, bundle = bundle is not None, bundle or (Bundle(config) if settings.generated else None)
         is_described, model_config = model_config is None, model_config or load_model_config(settings)
+        model_config, dtype = as_stored(model_config, config, bundle), DTYPES[config.train.precision]
         stored_dtype = model_config.dtype or torch.float32
         needs = (objective or objective_for(config.objective)).needs
-        stock = build_on_meta(model_config, settings, DTYPES[config.train.precision], needs)
+        stock = build_on_meta(model_config, settings, dtype, needs)
         if settings.init == "pretrained":
-            source = WeightSource.pretrained(stock, settings.path)
+            stored = _stored_config(config, model_config) if is_described else None
+            source = WeightSource.pretrained(stock, settings.path, new_token_ids(settings), stored)
         else:
             source = WeightSource.without_files(stock, stored_dtype)
-        if is_described and settings.overrides:
-            source.stored_config = config_to_build(read_model_config(settings.path, settings.trust_remote_code))
+            source.stored_config = _stored_config(config, model_config) if is_described and settings.overrides else None
         generated = bundle.load(config, stock, is_stand_in) if bundle else None
         model = copy.deepcopy(generated.model if generated else stock)
         if "values" in needs:  # only now, or the embedding would take it for a row that is not trained
             pad = pad_token_for(config, stock.config)
             stock.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id = pad
-        model = _to_train(model, config, objective)
+        if is_without_dropout(config, objective):
+            disable_dropout(model)
+        model = prepared(model, settings, None if is_shrunk else source.formats, is_shrunk)
         if is_described:  # a shrunk model may lack the layers that are named
             _check(config, model)
+        _quantise(source, model, dtype, says_so=is_described and settings.quantize == "auto")
+        if not settings.lora:
+            source.keep_frozen(model)
         if config.train.precision == "bf16-mixed":
             give_fp32_masters(model)
-        return cls(config, source, model.train(), generated)
+        adapter = _stored_adapter(model, settings.adapter, source) if settings.adapter else None
+        return cls(config, source, model.train(), generated, adapter)
+
+    @property
+    def lora(self) -> LoraSettings | None:
+        """As the model has them."""
+        return lora_for(self.source.stock, self.config.model)
 
     @property
     def text_config(self) -> Any:
@@ -156,7 +217,7 @@ class Blueprint:
         if checkpoint:
             check_fits(checkpoint, self.model, Description(source, config.model.lora).left_out(self.model))
         if checkpoint and not config.model.lora:  # nothing is then read or drawn only to be replaced
-            source.tensors = checkpoint.tensors("weights")
+            source.tensors = source.tensors | checkpoint.tensors("weights")
         is_mixed = config.train.precision == "bf16-mixed"
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_mixed else None
         model = copy.deepcopy(self.model)
@@ -167,7 +228,9 @@ class Blueprint:
             strategy, connect, source.stock = generated.plan, generated.connect, generated.model
         compiling: Compiling = "if possible" if tries_compiling else config.train.compile is True
         parallelize(model, strategy, memory=config.memory, mp_policy=policy, compile=compiling, connect=connect)
-        fill_model(model, source, config.train.seed, self.model if config.model.lora else None)
+        fill_model(model, source, config.train.seed, self.model if config.model.lora else None, self.adapter)
+        if left_out(self.model) or formats_of(self.model):
+            save_with_source(model, self.source)
         if checkpoint and config.model.lora:
             restore_weights(checkpoint, model)
         return model

@@ -7,7 +7,7 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import DataConfig, RunConfig
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.data import load_tokenizer
-from hyper_parallel.data.fetch import fetch_on_ranks
+from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed.step.frozen import MOST_PADDING
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.frozen_settings import (
@@ -20,13 +20,15 @@ from hyper_parallel.frozen_settings import (
     load_causal_config,
     named_in_errors,
 )
-from hyper_parallel.models.building.build import adapter_in_folder, load_model_config
+from hyper_parallel.models.building.build import load_model_config
 from hyper_parallel.models.building.hub import snapshot_of
 
 __all__ = ["FrozenNeeds", "fetch_frozen", "frozen_blueprint", "frozen_needs"]
 
 
-def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None, bundle: Bundle | None = None) -> Blueprint:
+def frozen_blueprint(
+    config: RunConfig, path: str, model_config: Any = None, bundle: Bundle | None = None, is_shrunk: bool = False
+) -> Blueprint:
     """Nothing of it is trained, and its weights have the type that the policy computes in.
 
     Args:
@@ -37,19 +39,18 @@ def frozen_blueprint(config: RunConfig, path: str, model_config: Any = None, bun
     """
     settings = frozen_model_settings(config, path)
     with named_in_errors(config, path):
-        if path != STARTING_MODEL and (objection := adapter_in_folder(settings)):
-            raise objection
         own_config = model_config or load_model_config(settings)
         if model_config is None and path != STARTING_MODEL:
             check_vocabulary(config, path)
-        blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config, bundle)
+        blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config, bundle, is_shrunk=is_shrunk)
     blueprint.model.requires_grad_(False).eval()
     return blueprint
 
 
 def fetch_frozen(config: RunConfig, path: str, weights: bool = True) -> None:
     """Call on every rank, once the policy's files are there."""
-    own = config.model_copy(update={"model": frozen_model_settings(config, path), "data": DataConfig()})
+    settings = at_one_commit(lambda: frozen_model_settings(config, path))
+    own = config.model_copy(update={"model": settings, "data": DataConfig()})
     with named_in_errors(config, path):
         if on_first_rank_outside_timeout(lambda: snapshot_of(own.model.path) is not None):  # before a long download
             on_first_rank_outside_timeout(lambda: check_vocabulary(config, path))

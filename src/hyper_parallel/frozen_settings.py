@@ -13,11 +13,14 @@ from hyper_parallel.distributed.planning.overrides import match_modules
 from hyper_parallel.errors import ConfigError, InputError
 from hyper_parallel.models.analysis import find_blocks
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
+from hyper_parallel.models.building.stored_adapter import adapter_beside_model, with_stored_adapter
 from hyper_parallel.models.projections import is_fused_experts
 from hyper_parallel.objectives import Objective
 
 STARTING_MODEL = "auto"
-"""In place of a path: what the policy is before its first step, without adapters."""
+"""In place of a path: what the policy is before its first step, without new adapters."""
+
+_ALL = ("*",)
 
 
 class FrozenNeeds(NamedTuple):
@@ -107,10 +110,16 @@ def load_causal_config(config: RunConfig, path: str) -> Any:
 def frozen_model_settings(config: RunConfig, path: str) -> ModelConfig:
     """Another model is taken as it is stored, whatever the policy's `init` and `overrides`."""
     model = config.model
-    if path == STARTING_MODEL:  # generated code was made for its adapters, which start as zeros
-        return model if model.generated else model.model_copy(update={"lora": None})
+    if path == STARTING_MODEL:
+        # New adapters start as zeros. Generated code was made for them, and they decide what is quantised.
+        is_needed = model.generated or model.adapter or model.quantize in ("nf4", "fp8")
+        return model if is_needed or not model.lora else model.model_copy(update={"lora": None, "freeze": _ALL})
     attention = {key: value for key, value in model.overrides.items() if key == "attn_implementation"}
-    return ModelConfig(path=path, overrides=attention, trust_remote_code=model.trust_remote_code)
+    own = ModelConfig(path=path, overrides=attention, trust_remote_code=model.trust_remote_code, freeze=_ALL)
+    with named_in_errors(config, path):
+        if objection := adapter_beside_model(own := with_stored_adapter(own)):
+            raise objection
+    return own
 
 
 def frozen_setting(config: RunConfig, path: str) -> str:
@@ -134,7 +143,7 @@ def named_in_errors(config: RunConfig, path: str) -> Iterator[None]:
 def _keeps_its_base(config: RunConfig) -> bool:
     """A pipeline may leave the original of a module in `modules_to_save` to another stage."""
     extra = config.model.lora.model_extra or {} if config.model.lora else None
-    if extra is None or extra.get("bias", "none") != "none":
+    if extra is None or extra.get("bias", "none") != "none" or config.model.adapter:
         return False
     return not (extra.get("modules_to_save") and config.parallel.pp > 1)
 

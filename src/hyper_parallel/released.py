@@ -102,7 +102,9 @@ NAMES = {
     "models.balance": {"find_routers": "models.analysis.routers"},
     "models.structure": {"has_dropout": "core.modules"},
     "trainer.state": dict.fromkeys(("Lineage", "RunRecord", "RunState"), "trainer.state.records"),
-    "verify.reference": dict.fromkeys(("shortened", "synthetic_rows"), "verify.rows"),
+    "verify.reference": dict.fromkeys(("shortened", "synthetic_rows"), "verify.rows")
+    | dict.fromkeys(("load_stock", "save_perturbed"), "verify.stock")
+    | {"adapter_value": "verify.weights"},
 }
 """By a module's present path, where its old names are: `module:name`, without the part that has stayed."""
 

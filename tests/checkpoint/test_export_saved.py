@@ -44,6 +44,8 @@ def contents(folder):
     def read(path):
         if path.suffix == ".safetensors":
             return {key: (tensor.dtype, tensor.tolist()) for key, tensor in load_file(path).items()}
+        if path.suffix == ".md":
+            return path.read_text()
         fields = json.loads(path.read_text())
         return fields | {key: sorted(fields[key] or ()) for key in fields.keys() & {"target_modules"}}
 

@@ -54,11 +54,14 @@ def test_an_adapter_comes_with_the_config_that_its_base_needs(overrides, lasts, 
 )
 def test_a_config_never_claims_prediction_layers_that_the_export_lacks(family, claim, tmp_path):
     tiny_model(family, **{claim: 1}).save_pretrained(tmp_path / "source")
-    weights = tmp_path / "source/model.safetensors"
-    save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(2)}, weights)
     fields = export(blueprint_of(tmp_path / "source"), tmp_path / "export")
     assert {value for name, value in fields.items() if "mtp" in name or "nextn" in name} == {0}
     assert getattr(AutoConfig.from_pretrained(tmp_path / "export"), claim) == 0
+
+    weights = tmp_path / "source/model.safetensors"
+    save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(2)}, weights)
+    assert export(blueprint_of(tmp_path / "source"), tmp_path / "whole")[claim] == 1
+    assert load_file(tmp_path / "whole/model.safetensors")["mtp.fc.weight"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(math.nan, None), (-math.inf, None), (1e5, torch.float16)])

@@ -27,7 +27,6 @@ from hyper_parallel.errors import ConfigError, ModelError, RunError
 from hyper_parallel.models.building.initial_values import draw_initial_values
 from hyper_parallel.models.building.shrink import default_config, shrink_config
 from hyper_parallel.platform import get_platform
-from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, tiny_config, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -276,17 +275,15 @@ def test_an_adapter_on_random_weights_is_exported_with_its_base(saved_models, tm
 
 
 @on_ranks(1)
-def test_the_text_part_of_a_multimodal_model_keeps_its_stop_tokens(tmp_path):
+def test_a_multimodal_model_keeps_its_stop_tokens(tmp_path):
     whole = AutoModelForImageTextToText.from_config(shrink_config(default_config("llama4")))
     whole.generation_config.eos_token_id = [2, 5]
     whole.save_pretrained(tmp_path / "source")
-    with warnings_heard() as heard:
-        blueprint = blueprint_of(tmp_path / "source", "output.export=false")
-    assert ["neither trained nor exported" in message for message in heard] == [True, False]
+    blueprint = blueprint_of(tmp_path / "source")
     export(blueprint.build(), blueprint, tmp_path / "export")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "export").generation_config.eos_token_id == [2, 5]
     # Its router is a linear layer of sorts.
-    adapted = blueprint_of(tmp_path / "source", "model.lora.r=2", "output.export=false").build()
+    adapted = blueprint_of(tmp_path / "source", "model.lora.r=2").build()
     assert forward_backward(adapted, [{"input_ids": IDS, "labels": IDS}]).isfinite()
 
 

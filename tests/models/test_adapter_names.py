@@ -6,7 +6,6 @@ from hyper_parallel.blueprint import plan_for
 from hyper_parallel.config import load_config
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.shrink import default_config, shrink_config
-from tests.support.logs import warnings_heard
 from tests.support.steps import blueprint_of
 
 
@@ -62,21 +61,15 @@ def test_names_that_peft_follows_are_taken(family, fields, adapted, saved_models
 
 
 @pytest.mark.parametrize("excluded", ["null", "[down_proj]", "'.*down_proj'"])
-def test_all_linear_on_a_tower_is_refused_with_the_setting_that_leaves_it_out(excluded, tmp_path):
+def test_all_linear_stays_out_of_a_tower(excluded, tmp_path):
     shrink_config(default_config("gemma3")).save_pretrained(tmp_path)
-    settings = ["model.init=random", f"model.lora.exclude_modules={excluded}"]
-    with pytest.raises(ConfigError, match=r"all-linear.*vision_tower") as refusal:
-        plan_for(load_config(None, [f"model.path={tmp_path}", *settings]), 1)
-    with pytest.raises(ConfigError, match="all-linear"):
-        blueprint_of(tmp_path, *settings)
-    model = blueprint_of(tmp_path, *settings, str(refusal.value).partition("set ")[2].removesuffix(".")).model
+    model = blueprint_of(tmp_path, "model.init=random", f"model.lora.exclude_modules={excluded}").model
     trained = [name for name, param in model.named_parameters() if param.requires_grad]
     assert {"vision" in name for name in trained} == {False}
     assert any("down_proj" in name for name in trained) == (excluded == "null")
 
 
-def test_named_modules_in_a_tower_are_reported(tmp_path):
-    shrink_config(default_config("gemma3")).save_pretrained(tmp_path)
-    with warnings_heard() as heard:
-        blueprint_of(tmp_path, "model.init=random", "model.lora.target_modules=[q_proj]")
-    assert ["stay untrained" in message for message in heard] == [True]
+def test_a_list_that_also_names_a_towers_layers_adapts_the_language_model(published):
+    model = blueprint_of(published("qwen3_vl"), "model.lora.target_modules=[q_proj,qkv]").model
+    trained = {name.split(".")[-4] for name, param in model.named_parameters() if param.requires_grad}
+    assert trained == {"q_proj"}

@@ -39,13 +39,12 @@ def write_index(folder, name, **others):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(keys, name) | others}))
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_in_the_models_folder_is_refused_by_name(has_base, folder, tmp_path):
-    path = folder if has_base else tmp_path / "adapter"
-    get_peft_model(tiny_model("llama"), LoraConfig(r=2)).save_pretrained(path)
+def test_an_adapter_in_the_models_folder_is_refused_unless_it_is_named(folder):
+    get_peft_model(tiny_model("llama"), LoraConfig(r=2)).save_pretrained(folder)
     for command in (plan_of_folder, blueprint_of):
-        with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload"):
-            command(path)
+        with pytest.raises(ModelError, match=r"adapter_config\.json.*set model\.adapter="):
+            command(folder)
+    assert any("lora_A" in name for name in plan_of_folder(folder, f"model.adapter={folder}").parameters)
 
 
 def test_a_dropout_that_is_no_probability_is_refused_unless_overridden(folder):

@@ -8,6 +8,8 @@ _WRITTEN = {
     "optimizer_update_8bit_blockwise": (2, 3, 4, 14, 15),
     "optimizer_update_32bit": (2, 3, 4),
     "quantize_blockwise": (),
+    "quantize_4bit": (),
+    "dequantize_4bit": (),
 }
 """For each operator, the places of the arguments that it changes."""
 
@@ -23,7 +25,8 @@ def _on_host(name, written):
         begin_kernel(name, tensors, [arguments[place] for place in written])
         on_host = [host_view(each) if isinstance(each, torch.Tensor) else each for each in arguments]
         results = getattr(torch.ops.bitsandbytes, name)(*on_host)
-        return results and tuple(map(_on_card_like(tensors[0]), results))
+        move = _on_card_like(tensors[0])
+        return move(results) if isinstance(results, torch.Tensor) else results and tuple(map(move, results))
 
     return kernel
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 
 from hyper_parallel.config import load_config
@@ -83,3 +84,24 @@ def command(*arguments):
 
 def run_command(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=200, **options)
+
+
+def evaluated(folder):
+    """Settings under which a run evaluates on the records that it trains on."""
+    return f"data.eval={folder / 'train.jsonl'}"
+
+
+def last_eval_loss(folder):
+    return next(line["eval_loss"] for line in reversed(metrics_of(folder)) if "eval_loss" in line)
+
+
+@torch.no_grad()
+def stock_loss(model, records=RECORDS):
+    """The mean over the labelled tokens of all records, each run alone."""
+    total = count = 0
+    for record in records:
+        ids, labels = (torch.tensor(record[key]) for key in ("input_ids", "labels"))
+        logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
+        total += torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum").item()
+        count += int((labels[1:] != -100).sum())
+    return total / count

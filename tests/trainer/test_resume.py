@@ -44,11 +44,11 @@ def run_until(overrides, stop_after, sent):
             os.kill(os.getpid(), sent)
         return train_step(self)
 
-    def take_step(model, optimizers, batches, *others, take_step=loop.take_step):
+    def take_step(model, optimizers, batches, *others, take_step=loop.take_step, **frozen):
         for batch in batches:
             pairs = zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
             rows.extend(tuple(ids[is_real].tolist()) for ids, is_real in pairs)
-        return take_step(model, optimizers, batches, *others)
+        return take_step(model, optimizers, batches, *others, **frozen)
 
     with (
         mock.patch.object(loop.TrainingLoop, "train_step", signalled_step),

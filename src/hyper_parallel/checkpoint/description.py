@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hyper_parallel.checkpoint.huggingface.card import CARD_NAME
 from hyper_parallel.checkpoint.huggingface.config import lasting_overrides, save_config
-from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER, stored_shapes
+from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER
+from hyper_parallel.checkpoint.huggingface.model_files import ModelFiles
 from hyper_parallel.checkpoint.huggingface.safetensors_files import (
     DTYPE_NAMES,
     bytes_of,
@@ -27,17 +29,24 @@ from hyper_parallel.checkpoint.huggingface.safetensors_files import (
     open_stored_tensors,
 )
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
-from hyper_parallel.checkpoint.manifest import ModelRecord, TensorType, new_checksum
+from hyper_parallel.checkpoint.manifest import ModelRecord, Rounding, TensorType, new_checksum
 from hyper_parallel.checkpoint.snapshot import named_tensors
-from hyper_parallel.config import LoraSettings
+from hyper_parallel.config import LoraSettings, ModelConfig
 from hyper_parallel.errors import RunError
+from hyper_parallel.models.building.build import kernel_choices
 from hyper_parallel.models.building.hub import read_json_object
 from hyper_parallel.models.building.lora import stock_name
+from hyper_parallel.models.building.stored_adapter import BASE_SETTINGS_NAME
+from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.structure import stock_model, value_head
 
 logger = logging.getLogger(__name__)
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = (
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+    *("audio_tokenizer_config.json", _PROCESSOR_TEMPLATE),
+)
 COMPANION_FILES = (GENERATION_CONFIG_NAME, *_PROCESSOR_FILES)
 """What an export copies from its source, beside the config and the tokenizer."""
 
@@ -54,24 +63,47 @@ class Description:
     end_token_ids: Sequence[int] = ()
     """Tokens that end an answer in the training data, and so must end generation."""
 
+    settings: ModelConfig | None = None
+    card: str | None = None
+    has_other_template: bool = False
+    to_merge: nn.Module | None = None
+    """If the adapters are exported merged: the model with them, on the meta device."""
+
     def left_out(self, model: nn.Module) -> set[str]:
-        """The frozen weights under an adapter, which the base model's files hold already."""
-        frozen = (name for name, param in model.named_parameters() if self.lora and not param.requires_grad)
-        return {name for name in frozen if stock_name(name) in self.source.tensors}
+        """The frozen weights, which the source holds already."""
+        params = dict(model.named_parameters())
+        return params.keys() - self.held(params).keys()
+
+    def held(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those whose values only the model has."""
+        kept = self.source.tensors if self.lora else self.source.frozen
+        frozen = (name for name, each in tensors.items() if isinstance(each, nn.Parameter) and not each.requires_grad)
+        left_out = {name for name in frozen if stock_name(name) in kept}
+        return {name: each for name, each in tensors.items() if name not in left_out}
 
     @cached_property
     def record(self) -> ModelRecord:
-        base = self.source.stock.config.name_or_path if self.lora and self.source.tensors else None
+        source, settings = self.source, self.settings
+        is_needed = source.tensors and (self.lora or source.frozen or source.unused)
+        base, new = source.stock.config.name_or_path if is_needed else None, settings and new_token_ids(settings)
+        shapes = ModelFiles(source, source.stock.state_dict()).shapes
         return ModelRecord(
-            keys={
-                key: TensorType(shape=like.shape, dtype=DTYPE_NAMES[like.dtype])
-                for key, like in stored_shapes(self.source, None).items()
-            },
+            keys={key: TensorType(shape=like.shape, dtype=DTYPE_NAMES[like.dtype]) for key, like in shapes.items()},
             export_dtype=DTYPE_NAMES[self.export_dtype] if self.export_dtype else None,
             lora=self.lora.model_dump(mode="json") if self.lora else None,
             base=str(Path(base).resolve()) if base and Path(base).exists() else base,
             base_fingerprint=weights_fingerprint(base) if base else None,
+            new_tokens=(new.start, new.stop) if new else (0, 0),
+            rounding=self._rounding,
+            untied=source.untied,
         )
+
+    @property
+    def _rounding(self) -> Rounding | None:
+        if not (self.source.rounded and self.settings):
+            return None
+        dtype = DTYPE_NAMES[self.source.stock.config.dtype]
+        return Rounding(format=self.settings.quantize, dtype=dtype, names=sorted(self.source.rounded))
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -118,22 +150,38 @@ class Description:
 
     def _write_files(self, folder: Path) -> None:
         source, config = self.source, self.source.stock.config
-        save_config(source, source.dtype, folder)
+        save_config(source, None, folder, keeps_codes=bool(source.encoded))
+        if self.card:
+            (folder / CARD_NAME).write_text(self.card, encoding="utf-8")
         for name in _PROCESSOR_FILES if config.sub_configs else ():
-            if original := find_model_file(config.name_or_path, name):
+            is_replaced = name == _PROCESSOR_TEMPLATE and self.has_other_template  # a processor would prefer it
+            if not is_replaced and (original := find_model_file(config.name_or_path, name)):
                 (folder / name).write_text(json.dumps(read_json_object(Path(original)), indent=2) + "\n")
         if (fields := self._generation_fields()) is not None:
             (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(fields, indent=2) + "\n")
         if self.tokenizer is not None:
             self._tokenizer_to_save().save_pretrained(folder)
-        if self.lora and source.tensors and self._is_reward_model:  # the base's has no num_labels or pad_token_id
-            save_config(source, source.dtype, folder / BASE_CONFIG_FOLDER)
-        elif self.lora and source.tensors and (changed := lasting_overrides(source)):
-            save_config(source, source.dtype, folder / BASE_CONFIG_FOLDER)
+        if self.lora and source.tensors:
+            self._describe_base(folder)
+
+    def _describe_base(self, folder: Path) -> None:
+        """Where it is not just what its files hold."""
+        source, fields = self.source, dict[str, Any]()
+        if (changed := lasting_overrides(source)) or self._is_reward_model:  # which has num_labels and pad_token_id
+            save_config(source, None, folder / BASE_CONFIG_FOLDER, keeps_codes=bool(source.encoded))
+        if self.settings and changed:
+            kernels = kernel_choices(self.settings)
+            fields["overrides"] = {key: value for key, value in self.settings.overrides.items() if key not in kernels}
+        if rounding := self._rounding:
+            fields |= {"quantize": rounding.format, "quantized_from": rounding.dtype}
+        if fields := {key: value for key, value in fields.items() if value}:
+            (folder / BASE_SETTINGS_NAME).write_text(json.dumps(fields, indent=2) + "\n")
+        others = [name for name in changed if "vocab_size" not in name]
+        if others and not self._is_reward_model and self.to_merge is None:
             logger.warning(
                 "model.overrides changes %s, which an adapter cannot record. Load its base with the config in the "
                 "adapter's %s/, or use `hyper-parallel export --merge`.",
-                ", ".join(changed),
+                ", ".join(others),
                 BASE_CONFIG_FOLDER,
             )
 

@@ -47,6 +47,15 @@ class StoredFile(BaseModel):
     xxh128: str
 
 
+class Rounding(BaseModel):
+    """Weights of the base that were quantised as they loaded."""
+
+    format: str
+    dtype: str
+    """What they were cast to before."""
+    names: list[str]
+
+
 class ModelRecord(BaseModel):
     """What an export needs beside the tensors and the files in `CONFIG_FOLDER`."""
 
@@ -55,8 +64,13 @@ class ModelRecord(BaseModel):
     export_dtype: str | None
     lora: dict[str, Any] | None
     base: str | None
-    """The model that has the frozen weights which the checkpoint leaves out."""
+    """The model that has what the checkpoint leaves out: frozen weights, towers, and tensors that are not built."""
     base_fingerprint: str | None
+    new_tokens: tuple[int, int] = (0, 0)
+    """The range of the ids that the base's tokenizer lacks."""
+    rounding: Rounding | None = None
+    untied: list[str] = []
+    """The weights that the config ties, but for which the base has values of their own."""
 
 
 class Manifest(BaseModel):

@@ -14,53 +14,46 @@ from torch import nn
 from transformers.utils import CONFIG_NAME
 
 from hyper_parallel.checkpoint.description import config_fingerprint
-from hyper_parallel.checkpoint.manifest import Manifest
-from hyper_parallel.checkpoint.series import RUN_RECORD, series_at
+from hyper_parallel.checkpoint.manifest import CONFIG_FOLDER, Manifest
+from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, series_at
 from hyper_parallel.config import LoraSettings, RunConfig
-from hyper_parallel.errors import CheckpointError, ConfigError, InputError
-from hyper_parallel.models.building.build import adapter_in_folder, is_text_part
-from hyper_parallel.models.building.hub import model_folder, read_json_object
-from hyper_parallel.models.building.lora import adapted_towers, unmatched_names
-from hyper_parallel.models.structure import stock_model, value_head
+from hyper_parallel.errors import CheckpointError, ConfigError, InputError, ModelError
+from hyper_parallel.models.building.hub import read_json_object
+from hyper_parallel.models.building.lora import unmatched_names
+from hyper_parallel.models.building.stored_adapter import adapter_beside_model
+from hyper_parallel.models.quant.held import formats_of
+from hyper_parallel.models.structure import value_head
 
 
 def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
     """`model` is the one that `config` describes, with its adapters. This raises, or returns what to warn of."""
-    settings, warnings = config.model, []
-    objections: list[InputError | None] = [adapter_in_folder(settings)]
-    if settings.lora and isinstance(model, PeftModel):
+    settings = config.model
+    objections: list[InputError | None] = [adapter_beside_model(settings)]
+    if settings.lora and not settings.adapter and isinstance(model, PeftModel):
         objections += map(ConfigError, unmatched_names(model, settings.lora))
-        if towers := adapted_towers(model):
-            if settings.lora.target_modules == "all-linear":
-                objections.append(ConfigError(f"With {settings.lora.setting('target_modules')}, {towers}"))
-            else:
-                warnings.append(towers)
     if config.output.samples and value_head(model) is not None:
         raise ConfigError("output.samples has prompts to complete, and a reward model writes no text. Remove them.")
-    if partial_export := _partial_export(settings.path, stock_model(model)):
-        if config.output.export:
-            way_out = (
-                "To train the language model knowingly, set output.export=false and output.save_every=1000, which "
-                "saves the last step too. Then run `hyper-parallel export`."
-            )
-            objections.append(ConfigError(f"{partial_export} {way_out}"))
-        else:
-            warnings.append(partial_export)
+    if not any(param.requires_grad for param in model.parameters()):
+        raise ConfigError(f"{settings.setting('freeze')} leaves nothing to train. Name fewer parts.")
+    if config.output.merge_adapter and not settings.lora:
+        raise ConfigError("output.merge_adapter=true has no effect without model.lora. Remove it.")
+    if settings.quantize in ("nf4", "fp8") and not formats_of(model):
+        raise ConfigError(
+            f"{settings.setting('quantize')} is for frozen linear layers, and this run has none. "
+            "Set model.lora or model.freeze, or remove it."
+        )
     found = list(filter(None, objections))
     if found and not _goes_on_with_same_model(config):
         raise found[0]
-    return [*warnings, *(f"This run goes on as it was stored, but a new one is refused: {each}" for each in found)]
+    return [f"This run goes on as it was stored, but a new one is refused: {each}" for each in found]
 
 
-def _partial_export(model_path: str, stock: Any) -> str | None:
-    fields, built = read_json_object(model_folder(model_path) / CONFIG_NAME), type(stock).__name__
-    whole = (fields.get("architectures") or ["the whole model"])[0]
-    if not (is_text_part(stock) and fields.get("text_config")) or whole == built:
-        return None
-    return (
-        f"Only the language model of {whole} is trained. The export is a {built} without its towers, and an adapter "
-        f"fits only that class: it loads with AutoModelForCausalLM, not as {whole}."
-    )
+def stored_architecture(config: RunConfig) -> str | None:
+    """The class that the checkpoints which the run may start from were saved with."""
+    for folder in _stored_checkpoints(config):
+        with suppress(ModelError, LookupError, TypeError):
+            return read_json_object(folder / CONFIG_FOLDER / CONFIG_NAME)["architectures"][0]
+    return None
 
 
 def _goes_on_with_same_model(config: RunConfig) -> bool:
@@ -73,15 +66,20 @@ def _goes_on_with_same_model(config: RunConfig) -> bool:
     return False
 
 
+def _stored_checkpoints(config: RunConfig) -> Iterator[Path]:
+    resume, folder = config.output.resume, Path(config.output.dir)
+    for named in {"never": [], "auto": [folder]}.get(resume, [Path(resume), folder]):
+        yield from (named, named / LAST_WEIGHTS)
+        yield from (series.path_of(step) for series in series_at(named) for step in series.steps())
+
+
 def _stored_states(config: RunConfig) -> Iterator[dict[str, Any]]:
     """Of the checkpoints that the run may start from, and of its record if it has trained to its end."""
-    resume, folder = config.output.resume, Path(config.output.dir)
-    if resume == "never":
+    for path in _stored_checkpoints(config):
+        with suppress(CheckpointError):
+            yield Manifest.read(path).state
+    if config.output.resume == "never":
         return
-    for named in [folder] if resume == "auto" else [Path(resume), folder]:
-        for path in (named, *(series.path_of(step) for series in series_at(named) for step in series.steps())):
-            with suppress(CheckpointError):
-                yield Manifest.read(path).state
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if (record := json.loads((folder / RUN_RECORD).read_bytes()))["stage"] != "training":
+        if (record := json.loads(Path(config.output.dir, RUN_RECORD).read_bytes()))["stage"] != "training":
             yield record

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from accelerate.utils import convert_file_size_to_int
@@ -19,8 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from hyper_parallel.checkpoint.huggingface.config import save_config
-from hyper_parallel.checkpoint.huggingface.folder import Fetch, fetches_of, write_weights
+from hyper_parallel.checkpoint.huggingface.model_files import Fetch, ModelFiles
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.whole_model import WholeModel
 from hyper_parallel.config import Strategy
@@ -38,6 +38,13 @@ _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?
 _STREAMED = {"max_shard_size", "save_original_format", "is_main_process"}
 _IDLE = {"safe_serialization", "save_peft_format", "token"}  # in transformers too, for a whole model that stays here
 _SILENT_WAIT_S = 10.0
+
+_sources: WeakKeyDictionary[nn.Module, WeightSource] = WeakKeyDictionary()
+
+
+def save_with_source(model: nn.Module, source: WeightSource) -> None:
+    """For a model that lacks some stock tensors, which `save_pretrained` is then to copy."""
+    _sources[model] = source
 
 
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
@@ -67,11 +74,15 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     if isinstance(model, PeftModel) or saves_only_adapters(model):
         _save_gathered(whole, Path(folder), options, is_saved_with_adapter(whole.as_stock()))
     elif obstacle := _obstacle_to_streaming(model, options):
+        if model in _sources:
+            raise ConfigError(
+                f"This model has quantised or left-out parts, and cannot be saved with {obstacle}. Drop it."
+            )
         if dist.get_rank() == 0:
             logger.warning("Because of %s, rank 0 gathers the whole model to save it.", obstacle)
         _save_gathered(whole, Path(folder), options, lambda *_: True)
     else:
-        _save_streamed(whole, Path(folder), options)
+        _save_streamed(whole, _sources.get(model), Path(folder), options)
 
 
 def is_saved_with_adapter(model: Any) -> Callable[[str, Tensor], bool]:
@@ -97,21 +108,23 @@ def _obstacle_to_streaming(model: Any, options: dict[str, Any]) -> str | None:
     return next((f"{name}=" for name in changed if name not in _STREAMED | _IDLE), None)
 
 
-def _save_streamed(whole: WholeModel, folder: Path, options: dict[str, Any]) -> None:
+def _save_streamed(whole: WholeModel, source: WeightSource | None, folder: Path, options: dict[str, Any]) -> None:
     stock = whole.as_stock()
-    source = WeightSource.as_it_is(stock, options.get("save_original_format", True))
+    if source is None:
+        files = ModelFiles(WeightSource.as_it_is(stock, options.get("save_original_format", True)), whole.tensors)
+    else:
+        files = ModelFiles(source, whole.tensors)
     file_bytes = _bytes_in(options.get("max_shard_size", "50GB"))
 
     def write(fetch: Fetch) -> None:
         with _writing(folder), published_into(folder, _WEIGHT_FILE.fullmatch) as draft:
-            save_config(source, stock.dtype, draft)
             if stock.can_generate():
                 generation = copy.copy(stock.generation_config)
                 generation.compile_config = None
                 generation.to_json_file(draft / GENERATION_CONFIG_NAME)  # its own way refuses many published ones
-            write_weights(draft, source, None, fetch, file_bytes)
+            files.write(draft, fetch, file_bytes)
 
-    whole.stream(fetches_of(source, None), write)
+    whole.stream(files.fetches(), write)
 
 
 def _save_gathered(

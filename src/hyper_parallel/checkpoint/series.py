@@ -21,6 +21,7 @@ from hyper_parallel.errors import CheckpointError, DamagedCheckpointError
 logger = logging.getLogger(__name__)
 
 RUN_SUBFOLDER = "checkpoints"
+METRICS = "metrics.jsonl"
 RUN_RECORD = "run.json"
 LAST_WEIGHTS = "last-weights"
 """In the folder of a run whose last step has no checkpoint: one without optimizer state, to export from."""
@@ -100,6 +101,26 @@ def open_named(path: Path, group: ProcessGroup | None = None, only_model: bool =
         if newest := series.open_newest(group, only_model):
             return newest
     raise CheckpointError(f"{path} holds no checkpoint. Give a run's folder, or one of its {RUN_SUBFOLDER}/step-N.")
+
+
+def final_checkpoint(run_folder: Path) -> Path | None:
+    """For a run that has trained to its end: the one with the weights of its last step."""
+    if (run_folder / LAST_WEIGHTS).exists():
+        return run_folder / LAST_WEIGHTS
+    with suppress(OSError, ValueError, LookupError):
+        return _checkpoint_of(run_folder, json.loads((run_folder / METRICS).read_bytes().splitlines()[-1])["step"])
+    return None
+
+
+def exported_checkpoint(run_folder: Path) -> Path | None:
+    """For a run that has trained to its end: the one with the weights that it exports."""
+    best_step = _best_step(run_folder)
+    return final_checkpoint(run_folder) if best_step is None else _checkpoint_of(run_folder, best_step)
+
+
+def _checkpoint_of(run_folder: Path, step: int) -> Path | None:
+    series = Series(run_folder / RUN_SUBFOLDER)
+    return series.path_of(step) if step in series.steps() else None
 
 
 def _best_step(run_folder: Path) -> int | None:

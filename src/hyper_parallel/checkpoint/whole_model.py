@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from hyper_parallel.checkpoint.huggingface.folder import Fetch
+from hyper_parallel.checkpoint.huggingface.model_files import Fetch
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPE_NAMES, DTYPES
 from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.communication.patience import outside_timeout

@@ -11,7 +11,10 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", type=location, metavar="CHECKPOINT", help="a step-N folder, or a run for its newest"
+        "checkpoint",
+        type=location,
+        metavar="CHECKPOINT",
+        help="a step-N folder, a run for its newest, or an adapter to merge",
     )
     parser.add_argument("folder", type=location, metavar="DIR", help="the folder to make")
     parser.add_argument(
@@ -21,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the weights' type (default: the run's output.export_dtype)",
     )
     parser.add_argument("--merge", action="store_true", help="add an adapter to its base, and write a plain model")
-    parser.add_argument("--base", metavar="MODEL", help="where an adapter's base model is now, if it has moved")
+    parser.add_argument(
+        "--base", metavar="MODEL", help="where the model that the run started from is now, if it has moved"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that came with the model")
 
 

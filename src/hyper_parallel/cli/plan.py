@@ -58,9 +58,11 @@ def _frozen_models(config: RunConfig, devices: int) -> dict[str, dict[str, Any]]
     from hyper_parallel.distributed import ShardingPlanner
     from hyper_parallel.frozen_models import check_vocabulary
     from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_config, frozen_needs, named_in_errors
-    from hyper_parallel.models.building.build import adapter_in_folder, build_described
+    from hyper_parallel.models.building.stored_adapter import with_model_settled
+    from hyper_parallel.models.preparation import build_described
     from hyper_parallel.objectives import objective_for
 
+    config = with_model_settled(config)
     needs, found = frozen_needs(config, objective_for(config.objective)), dict[str, dict[str, Any]]()
     if needs.is_adapters_off:
         found["reference"] = {"path": STARTING_MODEL, "is_cached": needs.is_cached, "plan": None}
@@ -68,8 +70,6 @@ def _frozen_models(config: RunConfig, devices: int) -> dict[str, dict[str, Any]]
         own = frozen_config(config, path)
         with named_in_errors(config, path):
             if path != STARTING_MODEL:
-                if objection := adapter_in_folder(own.model):
-                    raise objection
                 check_vocabulary(config, path)
             model = build_described(own.model, DTYPES.get(own.train.precision, DTYPES["bf16"])).requires_grad_(False)
             plan = ShardingPlanner(own.parallel, devices, own.memory).plan(model)

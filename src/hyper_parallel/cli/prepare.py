@@ -32,11 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
             from hyper_parallel.data.prepare import COUNTED_AS
             from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
             from hyper_parallel.models.building.build import load_model_config
+            from hyper_parallel.models.building.stored_adapter import with_model_settled
             from hyper_parallel.objectives import objective_for
             from hyper_parallel.objectives.base import check_declarations, data_needs
 
         show_messages(rank=0)
-        objective = objective_for(config.objective)
+        config, objective = with_model_settled(config), objective_for(config.objective)
         check_declarations(objective)
         vocab_size = load_model_config(config.model).get_text_config(decoder=True).vocab_size
         tokenizer = load_tokenizer(config.model, config.data)

@@ -16,7 +16,8 @@ from hyper_parallel.codegen.meta import META_FILE, DamagedMetaError, Meta, Signa
 from hyper_parallel.codegen.modeling import parallel_source
 from hyper_parallel.codegen.rewriting.formatting import RUFF_SETTINGS, formatted
 from hyper_parallel.config import MemoryConfig, RunConfig
-from hyper_parallel.models.building.build import build_on_meta, load_model_config
+from hyper_parallel.models.building.build import build_on_meta, load_model_config, with_architecture
+from hyper_parallel.models.building.stored_adapter import with_model_settled
 from hyper_parallel.objectives import objective_for
 
 Outcome = Literal["written", "reused", "replaced"]
@@ -47,7 +48,7 @@ def generate(
             By default those of the bundle that is there.
         force: Overwrite edits.
     """
-    folder = BundleFolder(out)
+    config, folder = with_model_settled(config), BundleFolder(out)
     if replacements is None:
         with folder.locked():
             earlier = _earlier(folder, force=True)
@@ -82,7 +83,7 @@ def check(
     config: RunConfig, world_size: int, out: str | Path, replacements: Mapping[str, str] | None = None
 ) -> Findings:
     """It changes nothing, and does not import the bundle. By default the `replacements` are the bundle's own."""
-    folder = BundleFolder(out)
+    config, folder = with_model_settled(config), BundleFolder(out)
     with folder.locked():
         try:
             meta = folder.meta()
@@ -94,15 +95,19 @@ def check(
         # Another model or strategy may have no plan at all, so that is made only where the settings agree.
         signature = signature_of_settings(config, load_model_config(config.model), world_size)
         if not differences(meta, signature):
-            _, signature = _design(config, world_size, replacements)
+            _, signature = _design(config, world_size, replacements, meta.plan["architecture"])
         return _compare(folder, meta, signature, replacements)
 
 
-def _design(config: RunConfig, world_size: int, replacements: Mapping[str, str]) -> tuple[Design, Signature]:
+def _design(
+    config: RunConfig, world_size: int, replacements: Mapping[str, str], architecture: str | None = None
+) -> tuple[Design, Signature]:
     model_config = load_model_config(config.model)
     config = config.model_copy(update={"memory": MemoryConfig()})  # a run chooses that, and it shapes no code
     needs = objective_for(config.objective).needs
-    stock = build_on_meta(model_config, config.model, getattr(torch, _planned_in(config)), needs)
+    stock = build_on_meta(
+        with_architecture(model_config, architecture), config.model, getattr(torch, _planned_in(config)), needs
+    )
     design = Design.of(config, stock, world_size, replacements)
     check_settings(config, design.model)
     return design, signature_of_settings(config, model_config, world_size) | design.signature

@@ -15,7 +15,7 @@ from hyper_parallel.codegen.rewriting.source import ModelingFile
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.mesh import resolve_degrees
-from hyper_parallel.models.building.lora import add_adapters
+from hyper_parallel.models.preparation import prepared
 
 PLACEMENTS, CALLS = "the placements", "the transfers"
 _ARCHITECTURE = "the class"
@@ -61,7 +61,14 @@ class Design:
     edits: Edits
 
     @classmethod
-    def of(cls, config: RunConfig, model: nn.Module, world_size: int, replacements: Mapping[str, str]) -> Self:
+    def of(
+        cls,
+        config: RunConfig,
+        model: nn.Module,
+        world_size: int,
+        replacements: Mapping[str, str],
+        is_shrunk: bool = False,
+    ) -> Self:
         """`model` is a stock one on the meta device, which the design keeps."""
         planner = CodegenShardingPlanner(config.parallel, world_size, config.memory)
         original = planned = ModelingFile.of(model)
@@ -69,8 +76,7 @@ class Design:
             from hyper_parallel.codegen.replacements import with_replacements  # libcst takes a second to import
 
             planned, model = with_replacements(replacements, model, original)
-        if config.model.lora:
-            model = add_adapters(model, config.model.lora)
+        model = prepared(model, config.model, is_shrunk=is_shrunk)
         findings: dict[Any, Any] = {}
         plan = planner.plan(model, findings)
         proxy = findings["flow"].proxy if "flow" in findings else None

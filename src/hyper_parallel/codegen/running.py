@@ -92,7 +92,7 @@ class Bundle:
                 f"{self._setting} holds no {name}. Write a bundle with `hyper-parallel codegen generate`."
             )
         self._meta, self._content, self._path = meta, content, folder.path / meta.modeling_file
-        self.file_digest = digest(content)
+        self.file_digest, self.architecture = digest(content), meta.plan["architecture"]
         self.is_edited = self.file_digest != meta.files[meta.modeling_file]
         signature = signature_of_settings(config, load_model_config(config.model), config.parallel.fewest_ranks)
         self._refuse_other(signature, ignored=_DATA_DEGREES if has_fewer_data_ranks else ())
@@ -102,7 +102,7 @@ class Bundle:
         planned = copy.deepcopy(stock)
         if self._meta.planned_in == "bfloat16":
             planned.bfloat16()
-        design = Design.of(config, planned, config.parallel.fewest_ranks, self._meta.replacements)
+        design = Design.of(config, planned, config.parallel.fewest_ranks, self._meta.replacements, is_stand_in)
         self._refuse_other(design.signature, ignored=(PLACEMENTS,) if is_stand_in else ())
         plan, own_digest = design.plan, self.file_digest
         if self.is_edited:

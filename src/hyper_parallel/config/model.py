@@ -1,12 +1,13 @@
 """The `model` section."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from hyper_parallel.config.section import Section
-from hyper_parallel.config.values import Location, Positive, PositiveInt, RatioBelowOne
+from hyper_parallel.config.values import Auto, Location, Positive, PositiveInt, RatioBelowOne, as_list
+from hyper_parallel.errors import ConfigError
 
 # As a regular expression, `q_proj` matches nothing, since it has to match a whole name. `lm_head` and `model.x` do.
 _NAMES = re.compile(r"[\w.]+([, ]+[\w.]+)+|(?!lm_head$|model\.|transformer\.)[\w.]+")
@@ -44,7 +45,9 @@ class ModelConfig(Section):
 
     prefix = "model."
 
-    path: Location = Field(description="The model's name on the Hugging Face Hub, or its folder.")
+    path: Location = Field(
+        description="The model's name on the Hugging Face Hub, or its folder. A peft adapter's names its base."
+    )
     init: Literal["pretrained", "random"] = Field(
         default="pretrained", description="`random` needs only `config.json`, and gives the same weights on any layout."
     )
@@ -54,3 +57,27 @@ class ModelConfig(Section):
     )
     lora: LoraSettings | None = Field(default=None, description="Train low-rank adapters on frozen weights.")
     generated: Location | None = Field(default=None, description="A codegen bundle to train with. See docs/codegen.md.")
+    adapter: Location | None = Field(default=None, description="A peft adapter of `path`, to go on training.")
+    quantize: Literal["auto", "none", "nf4", "fp8"] = Field(
+        default="auto", description="The format of frozen weights. `auto` keeps the stored one. See docs/published.md."
+    )
+    add_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(), description="New tokens. Their rows in the embedding and the head start as the mean of the others."
+    )
+    freeze: Auto | tuple[str, ...] = Field(
+        default="auto", description="Globs of the parameters or modules that are not trained. `auto` is the towers."
+    )
+
+    @field_validator("add_tokens", "freeze", mode="before")
+    @classmethod
+    def _allow_one(cls, value: Any, info: ValidationInfo) -> Any:
+        return value if (info.field_name, value) == ("freeze", "auto") else as_list(value)
+
+    @model_validator(mode="after")
+    def _refuse_what_needs_stored_weights(self) -> Self:
+        for key in ("adapter", "quantize"):
+            if self.init == "random" and getattr(self, key) not in (None, "auto", "none"):
+                raise ConfigError(
+                    f"{self.setting(key)} needs stored weights, and model.init=random reads none. Drop one."
+                )
+        return self

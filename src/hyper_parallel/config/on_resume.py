@@ -19,7 +19,11 @@ class OnResume(Enum):
 FIXED, FREE, BY_CONTENT = OnResume
 
 RULES: dict[str, dict[OnResume, str]] = {
-    "model.": {FIXED: "init overrides lora", BY_CONTENT: "path", FREE: "trust_remote_code generated"},
+    "model.": {
+        FIXED: "init overrides lora quantize add_tokens freeze",
+        BY_CONTENT: "path adapter",
+        FREE: "trust_remote_code generated",
+    },
     "model.lora.": {FIXED: "r alpha dropout target_modules"},
     "data.": {
         FIXED: "seq_len packing shuffle streaming",
@@ -48,7 +52,8 @@ RULES: dict[str, dict[OnResume, str]] = {
         "router_bias_rate",
     },
     "output.": {
-        FREE: "dir save_every save_minutes keep keep_every resume export export_dtype report_to samples sample_tokens"
+        FREE: "dir save_every save_minutes keep keep_every resume export export_dtype merge_adapter "
+        "report_to samples sample_tokens"
     },
     "estimate.": {FREE: "token_factor seq_chunks low_memory_interleave"},
 }

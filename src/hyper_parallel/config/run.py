@@ -174,6 +174,7 @@ class OutputConfig(Section):
     export_dtype: Literal["source", "fp32", "bf16", "fp16"] = Field(
         default="source", description="The exported weights' type. `source` is the type that they were loaded from."
     )
+    merge_adapter: bool = Field(default=False, description="Export a whole model, with the adapters merged into it.")
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = Field(
         default=(), description="Where else metrics go: `tensorboard`, `wandb` or both."
     )
@@ -189,6 +190,8 @@ class OutputConfig(Section):
     def _refuse_length_without_samples(self) -> Self:
         if not self.samples and not self.is_default("sample_tokens"):
             raise ConfigError(f"{self.setting('sample_tokens')} has no effect without output.samples. Remove it.")
+        if self.merge_adapter and not self.export:
+            raise ConfigError("output.merge_adapter=true has no effect with output.export=false. Remove one.")
         return self
 
 

@@ -6,6 +6,7 @@ The private names of transformers that this needs are all in this file.
 
 import logging
 import os
+import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -51,6 +52,17 @@ def without_hub_kernels(model: nn.Module) -> nn.Module:
         _remove_kernels(stock)
         stock._use_kernels = False
     return model
+
+
+def bitsandbytes_functions(user: str) -> Any:
+    """`bitsandbytes.functional`. `user` names what needs it, for the error if it is not installed."""
+    if sys.modules.get("bitsandbytes") is None:
+        if not find_spec("bitsandbytes"):
+            raise ConfigError(
+                f"{user} needs bitsandbytes, which is not installed. Run `pip install 'hyper-parallel[quantize]'`."
+            )
+        import_bitsandbytes_without_its_kernel()
+    return import_module("bitsandbytes.functional")
 
 
 def import_bitsandbytes_without_its_kernel() -> None:

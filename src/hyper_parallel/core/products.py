@@ -88,6 +88,26 @@ class _Product(torch.autograd.Function):
         return d_rows, d_weight, None, None, None
 
 
+def decoded_product(rows: Tensor, decode: Callable[..., Tensor], groups: Groups | None, *stored: Tensor) -> Tensor:
+    """With a frozen `[..., out, in]` weight, which `decode(*stored)` gives in forward, and again in backward."""
+    return _DecodedProduct.apply(rows, decode, groups, *stored)
+
+
+class _DecodedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, decode: Callable[..., Tensor], groups: Groups | None, *stored: Tensor
+    ) -> Tensor:
+        ctx.decode, ctx.groups, weight = decode, groups, decode(*stored)
+        ctx.save_for_backward(*stored)
+        return _times(rows.to(weight.dtype), weight.mT, groups)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        stored = ctx.saved_tensors
+        return _times(d_output.contiguous(), ctx.decode(*stored), ctx.groups), None, None, *[None] * len(stored)
+
+
 def _times(rows: Tensor, matrices: Tensor, groups: Groups | None) -> Tensor:
     if groups is None:
         return times(rows, matrices)
@@ -116,6 +136,8 @@ def suits_grouped_kernel(widths: Iterable[int], dtype: torch.dtype) -> bool:
 
 
 def _has_grouped_kernel(rows: Tensor, other: Tensor) -> bool:
+    if rows.is_meta:  # in an estimate, where groups have no sizes
+        return True
     if not len(rows) or not suits_grouped_kernel((rows.size(-1), other.size(-1)), rows.dtype):
         return False
     if rows.is_cuda and rows.dtype == torch.bfloat16:

@@ -17,16 +17,23 @@ def frozen_end_token_warning(model: Any, tokenizer: Tokenizer | None, end_token_
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if tokenizer is None or head is None or not end_token_ids:  # a reward model has no head that writes
         return None
-    if any(param.requires_grad for param in head.parameters()):
+    end, trained_rows = end_token_ids[0], getattr(getattr(head, "token_adapter", None), "token_indices", {})
+    is_trained = any(param.requires_grad for param in head.parameters())
+    if any(end in ids for ids in trained_rows.values()) or (is_trained and not trained_rows):
         return None
-    if end_token_ids[0] in (_eos_token_ids(model.config) or {tokenizer.eos_token_id}):
+    if end in (_eos_token_ids(model.config) or {tokenizer.eos_token_id}):
         return None
-    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in (embedding, head)]
-    tying = " and model.lora.ensure_weight_tying=true" if head.weight is embedding.weight else ""
+    tables = (embedding,) if getattr(model.config, "tie_word_embeddings", False) else (embedding, head)
+    rows = ", ".join(
+        f"{name.rpartition('.')[2]}: [{end}]" for name, module in model.named_modules() if module in tables
+    )
+    way_out = (
+        f"Set model.lora.trainable_token_indices='{{{rows}}}'" if hasattr(model, "peft_config") else "Thaw the head"
+    )
     return (
-        f"The chat template ends answers with {tokenizer.decode(end_token_ids[0])}, which is not an EOS token of this "
-        "model and so is probably untrained. LoRA leaves its weights frozen, so the model may never learn to stop. "
-        f"Set model.lora.modules_to_save=[{','.join(names)}]{tying}, or start from an instruction-tuned model."
+        f"The chat template ends answers with {tokenizer.decode(end)}, which is not an EOS token of this "
+        "model and so is probably untrained. Its weights are frozen, so the model may never learn to stop. "
+        f"{way_out}, or start from an instruction-tuned model."
     )
 
 

@@ -1,8 +1,10 @@
 """Fetching a run's model from the Hub, at one commit for all ranks."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 import torch.distributed as dist
 from huggingface_hub import constants
@@ -14,10 +16,27 @@ from hyper_parallel.core.communication.agreement import broadcast_json
 from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.together import once_for_each_cache
 from hyper_parallel.data.tokenizer import fetch_tokenizers
-from hyper_parallel.models.building.build import fetch_model_config
 from hyper_parallel.models.building.hub import Snapshot, adopt, known_snapshots, model_folder, snapshot_of
+from hyper_parallel.models.building.stored_adapter import adapter_file
+from hyper_parallel.models.building.stored_config import fetch_model_config
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def at_one_commit(read: Callable[[], Result]) -> Result:
+    """Call on every rank. The first reads first, so that it alone asks the Hub which commits the names stand for."""
+    _resolve_on_first_rank(read)
+    return outside_timeout(read)
+
+
+def _resolve_on_first_rank(read: Callable[[], object]) -> bool:
+    """Whether anything comes from the Hub."""
+    outside_timeout(lambda: read() if dist.get_rank() == 0 else None)
+    resolved = broadcast_json(list(map(asdict, known_snapshots())), dist.group.WORLD)
+    adopt(Snapshot(**fields) for fields in resolved)
+    return bool(resolved)
 
 
 def fetch_on_ranks(config: RunConfig, weights: bool = True) -> None:
@@ -27,6 +46,8 @@ def fetch_on_ranks(config: RunConfig, weights: bool = True) -> None:
         fetch_model_config(config.model)
         fetch_tokenizers(config.model, config.data)
         model_folder(config.model.path, *COMPANION_FILES)
+        if config.model.adapter:
+            adapter_file(config.model.adapter)
 
     def fetch_all() -> None:
         fetch_small_files()
@@ -34,11 +55,8 @@ def fetch_on_ranks(config: RunConfig, weights: bool = True) -> None:
             weight_files(config.model.path)
 
     # The small files name every repository that the run needs.
-    outside_timeout(lambda: fetch_small_files() if dist.get_rank() == 0 else None)
-    resolved = broadcast_json(list(map(asdict, known_snapshots())), dist.group.WORLD)
-    if not resolved:
+    if not _resolve_on_first_rank(fetch_small_files):
         return
-    adopt(Snapshot(**fields) for fields in resolved)
     if snapshot := snapshot_of(config.model.path):
         logger.info("%s is at commit %s.", snapshot.name, snapshot.commit)
     once_for_each_cache(Path(constants.HF_HUB_CACHE), fetch_all)

@@ -20,6 +20,7 @@ from hyper_parallel.distributed.connect import Connect, Peers, connect_with_hook
 from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights, check_ignored, shard_data_parallel
 from hyper_parallel.distributed.expert_parallel.apply import split_experts
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
+from hyper_parallel.distributed.frozen_weights import keep_frozen_weights_small
 from hyper_parallel.distributed.generation import agree_in_generate
 from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
@@ -117,6 +118,7 @@ def parallelize(
     activations = manage_activations(model, plan, meshes, compile)
     if pipeline:
         pipeline.mark_parameters()
+    keep_frozen_weights_small(model, lambda experts, count: RoutedExperts(experts, count, None, products))
     shard_data_parallel(model, plan, meshes, mp_policy, sharding)
     for param in stock_params - set(model.parameters()):
         mark_replaced(param)

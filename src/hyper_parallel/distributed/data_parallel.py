@@ -17,6 +17,7 @@ from hyper_parallel.distributed.activations.apply import offload_policy
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.quant.held import planned_name, scales_in
 from hyper_parallel.platform import get_platform
 
 
@@ -57,7 +58,7 @@ def shard_data_parallel(
     options: dict[str, Any] = {
         "level": plan.strategy.zero,
         "transport": plan.strategy.transport,
-        "uncast_params": plan.anatomy.fp32_parameters_in(model),
+        "uncast_params": plan.anatomy.fp32_parameters_in(model) | scales_in(model),
     }
     rank = get_platform().get_rank()
     for layer in plan.experts_of(rank):
@@ -69,7 +70,9 @@ def shard_data_parallel(
             mp_policy=_between_blocks(mp_policy),
             offload_policy=sharding.offload_policy,
             shard_placement_fn=partial(_even_placement, meshes.expert_sharding.size(-1)),
-            ignored_params=[param for name, param in experts.named_parameters() if name not in layer.splits],
+            ignored_params=[
+                p for name, p in experts.named_parameters() if planned_name(experts, name) not in layer.splits
+            ],
             **options,
         )
         # Their gradients come from the tokens of all `ep` ranks.

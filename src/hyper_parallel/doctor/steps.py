@@ -20,8 +20,9 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 from hyper_parallel.trainer.step import take_step
 from hyper_parallel.verify.comparison import TOLERANCE
-from hyper_parallel.verify.reference import load_stock, stock_backward
+from hyper_parallel.verify.reference import stock_backward
 from hyper_parallel.verify.rows import dealt_rows
+from hyper_parallel.verify.stock import load_stock
 from hyper_parallel.verify.trial import Trial
 from hyper_parallel.verify.verdict import describe
 

@@ -14,6 +14,11 @@ def adapter_layers(model: nn.Module) -> dict[str, BaseTunerLayer | AuxiliaryTrai
     return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
 
 
+def first_factor_takes_last_dim(adapter: nn.Module) -> bool:
+    """Of a stack of experts. Older releases give it the middle one, however the experts are laid out."""
+    return getattr(adapter, "_did_swap_in_out_features", False)
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """peft's own `disable_adapter` also freezes them, and afterwards thaws even those that were frozen before."""

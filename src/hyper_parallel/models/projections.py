@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hyper_parallel.core.matrix_library import LEAST_WEIGHTS, onednn_linear, prefers_onednn
 from hyper_parallel.core.wrap import Forward, Order, is_wrapped, wrap
+from hyper_parallel.models.quant.held import holds_codes, quantised_weight
 from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import experts_implementation
 
@@ -57,6 +58,8 @@ class Projection:
 
     def product(self, inputs: Tensor) -> Tensor:
         """The base layer without its bias."""
+        if quantised := quantised_weight(self.base, "weight"):
+            return quantised.product(self.base, inputs.reshape(-1, inputs.size(-1))).unflatten(0, inputs.shape[:-1])
         if linear := vars(self.base).get(_LINEAR_ATTRIBUTE):
             return linear(inputs, self.base.weight, None, bool(self._output_dim))
         return inputs @ self.base.weight if self._output_dim else functional.linear(inputs, self.base.weight)
@@ -66,7 +69,14 @@ class Projection:
         vars(self.base)[_LINEAR_ATTRIBUTE] = linear
         wrap(self.base, self._multiply, Order.KERNEL)
 
+    def multiply_with_codes(self) -> None:
+        """From now on, if its weight is quantised. Its own forward would keep the decoded weight for backward."""
+        if holds_codes(self.base):
+            wrap(self.base, self._multiply, Order.KERNEL)
+
     def _multiply(self, _stock: Forward, inputs: Tensor) -> Tensor:
+        if holds_codes(self.base):
+            return self.product(inputs) if self.base.bias is None else self.product(inputs) + self.base.bias
         return vars(self.base)[_LINEAR_ATTRIBUTE](inputs, self.base.weight, self.base.bias, bool(self._output_dim))
 
     def follow_weight(self) -> None:
@@ -102,7 +112,8 @@ def choose_matrix_library(model: nn.Module, blocks: Iterable[str]) -> None:
 
 def is_fused_experts(module: nn.Module) -> bool:
     """Whether `module` follows transformers' interface for experts that are stacked in 3-D parameters."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
+    follows = hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+    return follows and (holds_codes(module) or hasattr(module, "down_proj"))  # reading it would decode it
 
 
 def stacked_experts(module: nn.Module) -> Any:

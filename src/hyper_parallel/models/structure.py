@@ -1,7 +1,7 @@
 """Finding the parts of a stock model, from its structure and never from its name."""
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hyper_parallel.core.modules import enclosing
-from hyper_parallel.errors import ModelError
+from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.models.transformers_private import block_class_names, must_stay_fp32
 
 
@@ -55,6 +55,27 @@ def find_towers(model: nn.Module) -> dict[str, nn.Module]:
         ):
             towers[name] = module
     return towers
+
+
+class LeftOut(nn.Module):
+    """In place of a part that takes no memory. The export copies its weights from the model's files."""
+
+    def __init__(self, name: str, part: nn.Module) -> None:
+        super().__init__()
+        vars(self).update(left_out=name, part=part.to("meta"))
+
+    def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise DataError(f"This model is trained on text, so its {self.left_out} is not loaded. Give it only tokens.")
+
+    def __getattr__(self, name: str) -> Any:
+        if "part" not in vars(self) or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.part, name)
+
+
+def left_out(model: nn.Module) -> dict[str, nn.Module]:
+    """The parts that it has `LeftOut`, by name."""
+    return {name: module.part for name, module in model.named_modules() if isinstance(module, LeftOut)}
 
 
 def value_head(model: nn.Module) -> nn.Module | None:

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -32,6 +34,11 @@ def keep_in_fp32(model: Any, names: Iterable[str]) -> None:
     """Add these tensors to those of `must_stay_fp32`, for this instance."""
     if patterns := {rf"^{re.escape(name)}$" for name in names if not must_stay_fp32(model, name)}:
         model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *patterns}
+
+
+def is_never_quantised(model: Any, name: str) -> bool:
+    """Whether transformers' quantisers leave this weight alone."""
+    return must_stay_fp32(model, name) or _matches(getattr(model, "_keep_in_fp32_modules", None) or (), name)
 
 
 def may_be_missing(model: Any, name: str) -> bool:
@@ -85,6 +92,12 @@ class Conversion:
     converter: Any = None
     """`None` if the one key is only renamed."""
     patterns_by_key: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether stored matrices stay as they are, side by side, so that their blocks do too."""
+        steps = self.converter.operations if self.converter else ()
+        return all(isinstance(each, MergeModulelist | Concatenate) for each in steps)
 
     def apply(self, model: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
         if self.converter is None:

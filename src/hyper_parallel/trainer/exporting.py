@@ -42,7 +42,7 @@ def hand_over(loop: TrainingLoop, saver: Saver) -> None:
             restore_weights(checkpoint, loop.model)
     if config.output.export:
         try:
-            export_model(loop.model, loop.prepared.description, folder.model)
+            export_model(loop.model, loop.prepared.description, folder.model, best.step if best else loop.step)
         except RunError as error:
             if loop.is_finished and on_first_rank(lambda: bool(folder.exported_checkpoint()), dist.group.WORLD):
                 raise RunError(f"{error} The training is saved, so the same command only exports again.") from None
@@ -64,8 +64,11 @@ def export_if_missing(config: RunConfig, folder: RunFolder) -> None:
         )
     logger.info("This run has trained to its end, so %s is only exported.", checkpoint)
     dtype, trust = config.output.export_dtype, config.model.trust_remote_code
-    export_checkpoint(checkpoint, folder.model, dtype=DTYPES.get(dtype) or "source", trust_remote_code=trust)
-    folder.update_record(export_dtype=dtype)
+    merge = config.output.merge_adapter
+    export_checkpoint(
+        checkpoint, folder.model, dtype=DTYPES.get(dtype) or "source", merge=merge, trust_remote_code=trust
+    )
+    folder.update_record(export_dtype=dtype, merge_adapter=merge)
     _announce(config, folder)
 
 
@@ -74,7 +77,7 @@ def _keep_last_weights(loop: TrainingLoop, saver: Saver) -> None:
     folder, description = loop.prepared.folder, loop.prepared.description
     if on_first_rank(lambda: bool(folder.final_checkpoint()), dist.group.WORLD):
         return
-    in_fp32 = replace(description, export_dtype=torch.float32)  # the most that masters take
+    in_fp32 = replace(description, export_dtype=torch.float32, to_merge=None)  # the most that masters take
     needed = export_bytes(loop.model, in_fp32) + export_bytes(loop.model, description)
     try:
         if on_first_rank(lambda: folder.free_bytes() < needed, dist.group.WORLD):
@@ -86,6 +89,10 @@ def _keep_last_weights(loop: TrainingLoop, saver: Saver) -> None:
 
 
 def _announce(config: RunConfig, folder: RunFolder) -> None:
-    logger.info("The %s is in %s.", "adapter" if config.model.lora else "model", folder.model)
+    logger.info(
+        "The %s is in %s.",
+        "adapter" if config.model.lora and not config.output.merge_adapter else "model",
+        folder.model,
+    )
     if (base_config := folder.model / BASE_CONFIG_FOLDER).is_dir():
         logger.info("Load its base with the config in %s, or it may compute something else.", base_config)

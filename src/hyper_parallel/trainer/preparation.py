@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
@@ -11,17 +13,21 @@ from torch import nn
 from hyper_parallel.blueprint import DTYPES, Blueprint, resolve_auto
 from hyper_parallel.checkpoint.description import Description
 from hyper_parallel.checkpoint.export import export_bytes
+from hyper_parallel.checkpoint.huggingface.card import model_card
 from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout, outside_timeout
 from hyper_parallel.data import Row, collate, frozen_end_token_warning, load_tokenizer, prepare_on_ranks
-from hyper_parallel.data.fetch import fetch_on_ranks
+from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.frozen_settings import frozen_needs
 from hyper_parallel.launch.hangs import name_ranks
 from hyper_parallel.launch.rendezvous import launch_time
+from hyper_parallel.models.building.stored_adapter import with_model_settled
+from hyper_parallel.models.quant.held import formats_of
+from hyper_parallel.models.structure import left_out, stock_model
 from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
@@ -42,7 +48,7 @@ class Preparation:
     """Make it on every rank, and call it on every rank."""
 
     def __init__(self, expectation: Expectation, dataset: Any) -> None:
-        given, self._expectation = expectation.config, expectation
+        given, self._expectation = at_one_commit(lambda: with_model_settled(expectation.config)), expectation
         self.objective, self.objective_name = named_objective(given, expectation.objective)
         frozen_needs(given, self.objective)  # for its refusals, before anything takes time
         check_optimizer(given)
@@ -73,9 +79,21 @@ class Preparation:
         self.frozen.check_length(self.data.longest_row)
         if warning := frozen_end_token_warning(self.blueprint.model, self.tokenizer, self.data.end_token_ids):
             logger.warning("%s", warning)
-        export_dtype = DTYPES.get(config.output.export_dtype)
-        self.description = Description(
-            self.blueprint.source, config.model.lora, self.tokenizer, export_dtype, self.data.end_token_ids
+
+    @cached_property
+    def description(self) -> Description:
+        """Read it only after `find_start`."""
+        config, blueprint = self.config, self.blueprint
+        return Description(
+            blueprint.source,
+            blueprint.lora,
+            self.tokenizer,
+            DTYPES.get(config.output.export_dtype),
+            self.data.end_token_ids,
+            config.model,
+            model_card(config, self.objective_name),
+            has_other_template=config.data.chat_template is not None,
+            to_merge=blueprint.model if config.output.merge_adapter else None,
         )
 
     @property
@@ -129,6 +147,7 @@ class Preparation:
             f"on {plan.world_size} x {get_platform().device_type} ({plan.summary})."
         )
         logger.info(f"Data: {self.data.summary} Steps: {total_steps:,}, of {train.global_batch} rows.")
+        self._describe_weights()
         self.frozen.describe()
         describe_router_biases(self.router_biases, self.config.optimizer)
         for note in self.data.notes:
@@ -138,6 +157,21 @@ class Preparation:
             if start.state.precision != train.precision:
                 logger.warning("It was saved in %s, and goes on in %s.", start.state.precision, train.precision)
 
+    def _describe_weights(self) -> None:
+        model, source = self.blueprint.model, self.blueprint.source
+        if parts := left_out(stock_model(model)):
+            logger.info("Text does not pass through %s: not loaded, and exported as stored.", ", ".join(parts))
+        for name, count in Counter(format.name for format in formats_of(model).values()).items():
+            logger.info("%d frozen weights are held in %s.", count, name)
+        if source.encoded and not formats_of(model):
+            logger.info("The stored weights are quantised, and are dequantised as they load.")
+        if source.unused and not self.config.model.lora:
+            logger.info(
+                "transformers does not build %d stored tensors, such as %s. They are exported as stored.",
+                len(source.unused),
+                min(source.unused),
+            )
+
     def start_folder(self, model: nn.Module, start: Start) -> None:
         """Until this call, the run has changed nothing there."""
         output = self.config.output
@@ -145,6 +179,7 @@ class Preparation:
             lineage=start.state.lineage,
             launch_time=self.launch_time,
             export_dtype=output.export_dtype if output.export else None,
+            merge_adapter=output.merge_adapter,
         )
         room = export_bytes(model, self.description) if output.export else 0
         checkpoint = start.checkpoint.folder if start.checkpoint else None

@@ -24,6 +24,7 @@ from hyper_parallel.distributed.step.frozen import as_reference, scoring
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS
 from hyper_parallel.errors import DataError
 from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_model_settings, frozen_needs, why_not_cached
+from hyper_parallel.models.building.stored_adapter import adapter_file
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.preparation import Preparation
 from hyper_parallel.trainer.state.resume import Start
@@ -112,10 +113,14 @@ class ReferenceCache:
         model, generated = frozen_model_settings(config, path), self._prepared.blueprint.generated
         weights: Any = ["random", config.train.seed]
         if model.init == "pretrained":
-            weights = content_checksum(list(map(Path, weight_files(model.path))), cache_root(config.data.cache_dir))
+            files = [*map(Path, weight_files(model.path)), *([adapter_file(model.adapter)] if model.adapter else [])]
+            weights = content_checksum(files, cache_root(config.data.cache_dir))
         return {
             "weights": weights,
-            "config": [config_fingerprint(model.path), model.model_dump(mode="json", include={"overrides", "lora"})],
+            "config": [
+                config_fingerprint(model.path),
+                model.model_dump(mode="json", include={"overrides", "lora", "quantize", "add_tokens", "freeze"}),
+            ],
             "code": [version("transformers"), generated.file_digest if generated and model.generated else None],
             "arithmetic": [config.train.precision.removesuffix("-mixed"), get_platform().device_type],
         }

@@ -54,6 +54,8 @@ def settle_router_biases(blueprint: Blueprint) -> list[RouterBias]:
         tensor.requires_grad_(False)
         if rate:  # in bf16, a step of 0.001 is lost on a bias of 0.5
             tensor.data = tensor.data.float()
+    if rate:  # whatever model.freeze says of their routers
+        blueprint.source.frozen -= {bias.name for bias in biases}
     for each in (stock, stock_model(blueprint.model)) if rate else ():
         keep_in_fp32(each, [bias.name for bias in biases])
     return biases

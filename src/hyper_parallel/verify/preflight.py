@@ -37,8 +37,8 @@ from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
-from hyper_parallel.verify.reference import load_stock, save_perturbed
 from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, with_made_up_fields
+from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import Trial
 from hyper_parallel.verify.verdict import describe
 
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_PARAMETERS = 200_000_000
 _PLAN_KEYS: dict[str, Any] = {
-    "model": {"lora", "overrides"},
+    "model": {"lora", "overrides", "quantize", "add_tokens", "freeze"},
     "data": {"packing"},
     "train": {"precision", "micro_batch"},
     "parallel": True,
@@ -158,8 +158,8 @@ def _why_not(config: RunConfig, model: nn.Module, shrunk: Any, real: Any, needs:
         ShardingPlanner(config.parallel, dist.get_world_size(), config.memory).plan(model)
     with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
         save_perturbed(shrunk, config.model, Path(scratch), 0, needs)
-        settings = config.model.model_copy(update={"path": scratch})
-        stock = load_stock(shrunk, settings, DTYPES[config.train.precision], needs)
+        settings = config.model.model_copy(update={"path": scratch, "adapter": None})
+        stock = load_stock(shrunk, settings, DTYPES[config.train.precision], needs, is_shrunk=True)
         ids = random_tokens(stock, SHORT_ROW).to(get_platform().device)
         output = stock.to(ids.device)(input_ids=ids, labels=None if "values" in needs else ids, use_cache=False)
         (output.logits.sum() if "values" in needs else output.loss).backward()

@@ -3,11 +3,10 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,71 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
-from transformers.utils import logging as transformers_logging
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.config import ModelConfig
 from hyper_parallel.data import IGNORE, Row, collate
 from hyper_parallel.distributed.step.mismatched import mismatched, positions_of
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.building.build import class_and_config, is_classifier, kernel_choices
-from hyper_parallel.models.building.dropout import disable_dropout
-from hyper_parallel.models.building.hub import pinned
-from hyper_parallel.models.building.lora import add_adapters
 from hyper_parallel.models.heads.values import pooled_before
 from hyper_parallel.models.mixers.position_tables import Spans, is_position_table, tables_by_document
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.objectives.distill import divergence_of
-from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.rows import batch_of, relabelled, split
-from hyper_parallel.verify.weights import NOISE, adapter_value
 
 MISMATCHED = "totals/mismatched"
 """Compared as a metric, for each document of the step. A formula may clamp it, and then hides a wrong one."""
-
-
-@torch.no_grad()
-def save_perturbed(
-    config: Any, settings: ModelConfig, folder: Path, seed: int, needs: Collection[str] = (), is_sharp: bool = False
-) -> None:
-    """Random weights, none of them zero or constant: a fault could hide behind those.
-
-    A model that `is_sharp` has logits of about 1. Otherwise it predicts almost evenly, as any other random one does.
-    """
-    transformers_logging.disable_progress_bar()
-    auto_class, to_build = _class_and_config(config, settings, needs if is_classifier(config) else ())
-    with get_platform("cpu").seeded(seed):
-        model = auto_class.from_config(to_build, **_options(settings))
-        noise = model.get_input_embeddings().weight.size(1) ** -0.5 if is_sharp else NOISE
-        for param in model.parameters():
-            param += noise * torch.randn_like(param)
-    model.save_pretrained(folder)
-
-
-def load_stock(
-    config: Any,
-    settings: ModelConfig,
-    dtype: torch.dtype = torch.float32,
-    needs: Collection[str] = (),
-    is_without_dropout: bool = False,
-) -> nn.Module:
-    transformers_logging.disable_progress_bar()
-    options = _options(settings) | {"dtype": dtype, "use_kernels": False} | pinned(settings.path)
-    if dtype != torch.float32:  # the grouped product is among the kernels in doubt, and refuses some widths
-        options.setdefault("experts_implementation", "eager")
-    auto_class, to_build = _class_and_config(config, settings, needs)
-    with _without_report() if "values" in needs else nullcontext():
-        model = auto_class.from_pretrained(settings.path, config=to_build, **options)
-    if is_without_dropout:
-        disable_dropout(model)
-    if settings.lora:
-        model = add_adapters(model, settings.lora)
-        for name, param in model.named_parameters():
-            if (value := adapter_value(name, param.shape)) is not None:
-                param.data.copy_(value)
-    return model.train()
 
 
 def rounding_otherwise(stock: Any, seed: int, precision: str) -> AbstractContextManager[object]:
@@ -282,25 +230,3 @@ def _forgetting(stock: nn.Module) -> Iterator[None]:
     for table, state in zip(tables, before, strict=True):
         vars(table).clear()
         vars(table).update(state)
-
-
-@contextmanager
-def _without_report() -> Iterator[None]:
-    """It would say that a causal model's files lack the value head."""
-    level = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(level)
-
-
-def _class_and_config(config: Any, settings: ModelConfig, needs: Collection[str]) -> tuple[Any, Any]:
-    """A causal model is left to choose its own text part."""
-    if "values" in needs:
-        return class_and_config(config, settings, needs)
-    return AutoModelForCausalLM, copy.deepcopy(config)
-
-
-def _options(settings: ModelConfig) -> dict[str, Any]:
-    return {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code, **kernel_choices(settings)}

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
 from hyper_parallel.auto_parallel.local_run import with_chosen
-from hyper_parallel.blueprint import DTYPES, Blueprint, is_without_dropout, pad_token_for, resolve_auto
+from hyper_parallel.blueprint import DTYPES, Blueprint, as_stored, is_without_dropout, pad_token_for, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
-from hyper_parallel.config import ModelConfig, RunConfig
+from hyper_parallel.config import ModelConfig, RunConfig, Strategy
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
@@ -28,8 +28,8 @@ from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.matrix_library import without_onednn
 from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
-from hyper_parallel.data.fetch import fetch_on_ranks
-from hyper_parallel.distributed import forward_backward, plan_of, token_logprobs
+from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
+from hyper_parallel.distributed import ShardingPlanner, forward_backward, plan_of, token_logprobs
 from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.api import totals_of
@@ -44,8 +44,11 @@ from hyper_parallel.frozen_settings import (
     named_in_errors,
 )
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.building.build import build_described, build_on_meta, is_classifier, load_model_config
+from hyper_parallel.models.building.build import build_on_meta, is_classifier, load_model_config
 from hyper_parallel.models.building.shrink import Keep, shrink_config, without_dropout
+from hyper_parallel.models.building.stored_adapter import with_model_settled
+from hyper_parallel.models.preparation import build_described, lora_for
+from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
 from hyper_parallel.objectives.base import data_needs
@@ -56,9 +59,7 @@ from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, 
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.reference import (
     MISMATCHED,
-    load_stock,
     rounding_otherwise,
-    save_perturbed,
     stock_step,
 )
 from hyper_parallel.verify.routing import Choices, following, recording
@@ -73,6 +74,7 @@ from hyper_parallel.verify.rows import (
     with_endings,
     with_made_up_fields,
 )
+from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.verdict import StepComparison, Verdict
 from hyper_parallel.verify.weights import set_trained_weights, value_head_names
 
@@ -97,8 +99,9 @@ def verify_shrunk(config: RunConfig) -> Verdict | None:
 
 def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdict | None:
     platform = get_platform()
-    config = resolve_auto(on_these_ranks, platform)
-    platform.join_world(config.parallel.timeout_s)
+    platform.join_world(resolve_auto(on_these_ranks, platform).parallel.timeout_s)
+    of_run = at_one_commit(partial(with_model_settled, of_run))
+    config = resolve_auto(on_these_ranks.model_copy(update={"model": of_run.model}), platform)
     objective = objective_for(config.objective)
     needs = frozen_needs(config, objective)
     fetch_on_ranks(config, weights=not shrink)
@@ -106,7 +109,9 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
         fetch_frozen(config, path, weights=not shrink)
         check_vocabulary(config, path)
     # A shrunk model may lack what they name.
-    check_settings(config, build_described(config.model, torch.float32, objective.needs))
+    check_settings(config, real := build_described(config.model, torch.float32, objective.needs))
+    if shrink and formats_of(real):  # nor has it the blocks that a degree may cut
+        ShardingPlanner(Strategy(tp=config.parallel.tp), plan_overrides=config.parallel.plan_overrides).plan(real)
     model_config = load_model_config(config.model)
     data = _training_data(config, _vocabulary(model_config), objective)
     chosen = chosen_by_train(of_run, data)
@@ -180,6 +185,7 @@ class Trial:
     others: Mapping[str, OtherModel] = field(default_factory=dict)
     """By their arguments of `forward_backward`."""
     has_random_weights: bool = False
+    is_shrunk: bool = False
 
     @classmethod
     def of(
@@ -187,7 +193,9 @@ class Trial:
     ) -> Self:
         """Without an `objective` it is of the cross-entropy, whatever `config` names."""
         lora = config.model.lora and config.model.lora.model_copy(update={"dropout": 0.0})
-        trial = cls(config.with_values({"model.lora": lora}), without_dropout(model_config), bundle)
+        trial = cls(
+            config.with_values({"model.lora": lora}), without_dropout(as_stored(model_config, config, bundle)), bundle
+        )
         if objective is None:
             return trial
         needs, others = frozen_needs(config, objective), {}
@@ -233,14 +241,32 @@ class Trial:
             for (role, other), each in zip(self.others.items(), of_others, strict=True)
         }
         blocks = len(find_blocks(build_on_meta(small, config.model, torch.float32)))
-        changes: dict[str, Any] = {"model.init": "random"}
+        changes = {"model.init": "random", **self._without_files(_vocabulary(small))}
         if strategy.pp_layers != "auto":
             cut = [min(count, 1) for count in layers]
             cut[cut.index(1)] += blocks - sum(cut)
             changes["parallel.pp_layers"] = tuple(cut)
         if by_block:
             changes["memory.recompute"] = tuple(islice(cycle(ways), blocks))
-        return replace(self, config=config.with_values(changes), model_config=without_dropout(small), others=others)
+        return replace(
+            self, config=config.with_values(changes), model_config=without_dropout(small), others=others, is_shrunk=True
+        )
+
+    def _without_files(self, vocabulary: int) -> dict[str, Any]:
+        """Settings that give a model of the same structure, with no tokenizer and no adapter to read."""
+        settings = self.config.model
+        lora = settings.lora and lora_for(
+            build_on_meta(self.model_config, settings, torch.float32, self.objective.needs), settings
+        )
+        if lora and (rows := getattr(lora, "trainable_token_indices", None)):
+
+            def within(ids: list[int]) -> list[int]:
+                return sorted({each % vocabulary for each in ids})
+
+            rows = {name: within(ids) for name, ids in rows.items()} if isinstance(rows, dict) else within(rows)
+            lora = lora.model_copy(update={"trainable_token_indices": rows})
+        quantize = "none" if settings.init == "random" and not self.is_shrunk else settings.quantize
+        return {"model.lora": lora, "model.adapter": None, "model.add_tokens": (), "model.quantize": quantize}
 
     @contextmanager
     def stored(self) -> Iterator[Self]:
@@ -261,12 +287,13 @@ class Trial:
                     others[role] = OtherModel(path, other.model_config)
             if is_random:
                 path = saved(self.model_config, config.model, config.train.seed, needs=self.objective.needs)
-                config = config.with_values({"model.path": path, "model.init": "pretrained"})
+                changes = self._without_files(_vocabulary(self.model_config))
+                config = config.with_values({"model.path": path, "model.init": "pretrained", **changes})
             yield replace(self, config=config, others=others, has_random_weights=self.has_random_weights or is_random)
 
     def blueprint(self, precision: str) -> Blueprint:
         config = self.config.with_values({"train.precision": precision})
-        return Blueprint.of(config, self.model_config, self.bundle, self.objective)
+        return Blueprint.of(config, self.model_config, self.bundle, self.objective, self.is_shrunk)
 
     def dealt(self, rows: Sequence[Row]) -> list[list[Sequence[Row]]]:
         """Each data rank's micro-batches."""
@@ -338,15 +365,17 @@ class Trial:
     def _stock_models(self, precision: str) -> dict[str, Any]:
         config, needs, dtype = self.config, self.objective.needs, DTYPES[precision]
         stock: Any = load_stock(
-            self.model_config, config.model, dtype, needs, is_without_dropout(config, self.objective)
+            self.model_config, config.model, dtype, needs, is_without_dropout(config, self.objective), self.is_shrunk
         )
         self._set_weights(stock, stock, precision)
         if "values" in needs:
             stock.config.get_text_config().pad_token_id = pad_token_for(config, self.model_config)
         stocks = {"stock": stock}
         for role, (path, model_config, _) in self._frozen.items():
-            settings = frozen_model_settings(config, path).model_copy(update={"lora": None})
-            stocks[role] = load_stock(model_config, settings, dtype).eval()
+            settings = frozen_model_settings(config, path)
+            stocks[role] = load_stock(
+                model_config, settings, dtype, is_shrunk=self.is_shrunk, moves_adapters=False
+            ).eval()
         return stocks
 
     def _stock_step(
@@ -370,7 +399,7 @@ class Trial:
         plan, behaviour, rank = plan_of(model), probe_on_ranks(model), dist.get_rank()
         for role, (path, model_config, _) in self._frozen.items():
             bundle = self.bundle if path == STARTING_MODEL else None
-            frozen[role] = frozen_blueprint(blueprint.config, path, model_config, bundle).build()
+            frozen[role] = frozen_blueprint(blueprint.config, path, model_config, bundle, self.is_shrunk).build()
             probe_on_ranks(frozen[role])
         choices: dict[str, Choices] = {}
         with ExitStack() as routers:

@@ -18,6 +18,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
 from hyper_parallel.config import RunConfig
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.frozen_settings import frozen_needs
+from hyper_parallel.models.building.stored_adapter import with_model_settled
 from hyper_parallel.models.transformers_private import attention_implementation
 from hyper_parallel.objectives import Objective, objective_for
 
@@ -50,6 +51,7 @@ class Estimator:
         if engine not in ENGINES:
             raise ConfigError(f"--engine {engine} is unknown. Use {one_of(ENGINES)}.")
         self.device = find_device(device, config.parallel.fewest_ranks) if isinstance(device, str) else device
+        config = with_model_settled(config)
         self.given, config = config, ENGINES[engine].completed(config)
         if config.train.precision == "auto":
             config = config.with_values({"train.precision": "bf16-mixed" if self.device.is_accelerator else "fp32"})

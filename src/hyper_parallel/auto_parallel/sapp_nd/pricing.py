@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
+from hyper_parallel.auto_parallel.sapp_nd.engines.ours import HyperParallel
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer, documents_in_row
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes, Lifetimes
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas, LayerShape
@@ -21,7 +22,9 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.config.memory import BlockRecompute
 from hyper_parallel.distributed.pipeline.schedule import ranks_of_stages
 from hyper_parallel.distributed.plan import BlockActivations, Plan
+from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.dropout import disable_dropout
+from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.objectives import Objective
 from hyper_parallel.objectives.built_in import BuiltIn
 
@@ -53,6 +56,8 @@ class Model(NamedTuple):
     ) -> Self:
         is_narrow, has_masters = engine.types(config.train.precision)
         truncated = TruncatedModel(config, torch.bfloat16 if is_narrow else torch.float32, objective.needs, trains)
+        if formats_of(truncated.model) and engine is not HyperParallel:
+            raise ConfigError(f"--engine {engine.name} prices no quantised weights. Set model.quantize=none.")
         section = config.objective
         if section.is_without_dropout or (section.disable_dropout == "auto" and isinstance(objective, BuiltIn)):
             disable_dropout(truncated.model)

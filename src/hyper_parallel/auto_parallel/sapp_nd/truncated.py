@@ -13,8 +13,9 @@ from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.activations import plan_activations
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError, ModelError
-from hyper_parallel.models.building.build import build_described
+from hyper_parallel.models.preparation import build_described
 from hyper_parallel.models.projections import is_fused_experts
+from hyper_parallel.models.quant.held import formats_of, stored_bytes
 from hyper_parallel.models.structure import find_blocks, stock_model
 
 _COUNTS_BLOCKS = re.compile("idx|index|_id$|layer_num")
@@ -32,15 +33,17 @@ class TruncatedModel:
             others = {key: value for key, value in settings.overrides.items() if key != "attn_implementation"}
             settings = settings.model_copy(update={"overrides": others})
         self.model = build_described(settings, dtype, needs)
-        if not trains:
+        if trains:
+            check_settings(config, self.model)
+        else:
             self.model.requires_grad_(False).eval()
         self.text_config = stock_model(self.model).config.get_text_config(decoder=True)
-        check_settings(config, self.model)
         self.architecture, blocks = type(stock_model(self.model)).__name__, find_blocks(self.model)
         if not blocks:
             raise ModelError(f"{self.architecture} cannot be estimated, because it has no repeated blocks.")
         self.parameters = sum(param.numel() for param in self.model.parameters())
         self.trainable = sum(param.numel() for param in self.model.parameters() if param.requires_grad)
+        self.frozen_bytes = stored_bytes(self.model)
         self.blocks = tuple(blocks)
         self.kinds = _kinds(self.model, list(blocks.values()))
         """For each block, the first that is like it."""
@@ -129,6 +132,7 @@ def _signature(block: nn.Module) -> Any:
     """Equal for blocks that differ only in their weights and their number."""
     return (
         tuple((name, param.shape, param.requires_grad) for name, param in block.named_parameters()),
+        tuple(formats_of(block).items()),
         tuple(
             (type(module), *((k, v) for k, v in vars(module).items() if _is_setting(k, v)))
             for module in block.modules()

@@ -20,6 +20,10 @@ class LazyTensor:
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Region], Tensor]) -> None:
         self.shape, self.dtype, self.ndim, self._read = torch.Size(shape), dtype, len(shape), read
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(tensor.shape, tensor.dtype, tensor.__getitem__)
+
     def __getitem__(self, region: Region) -> Tensor:
         if not isinstance(region, tuple) or len(region) != self.ndim or not all(map(_is_range, region)):
             raise TypeError("a lazy tensor is indexed by a range in each dimension")

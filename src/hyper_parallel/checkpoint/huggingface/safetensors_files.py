@@ -1,7 +1,9 @@
-"""Reading slices of a model's safetensors files, and writing such files one tensor at a time."""
+"""Reading slices of a model's files, and writing safetensors files one tensor at a time."""
 
 import glob
 import json
+import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.core.dtensor.layout import Region
@@ -18,6 +20,7 @@ from hyper_parallel.errors import ModelError
 from hyper_parallel.models.building.hub import model_folder, read_json_object, refuse_if_only_uncached
 
 MAX_FILE_BYTES = 5 * 10**9
+_STANDARD_NAMES = [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME]
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -38,8 +41,11 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
     """The tensors of a model in a folder or on the Hub, by key. Only the files' headers are read."""
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for path in weight_files(model_path):
+        if path.endswith(".bin"):
+            tensors |= _open_pickled(path)
+            continue
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
@@ -47,7 +53,7 @@ def open_stored_tensors(model_path: str) -> dict[str, LazyTensor]:
                     if stored.get_dtype() not in DTYPES:
                         raise ModelError(
                             f"{path} stores {key} as {stored.get_dtype()}, which cannot be trained. "
-                            "Use a copy of the model that is not quantized."
+                            "Use its bf16 release."
                         )
                     tensors[key] = LazyTensor(stored.get_shape(), DTYPES[stored.get_dtype()], partial(_read, path, key))
         except SafetensorError as error:
@@ -128,6 +134,22 @@ class MappedFile:
         return torch.from_numpy(mapped).view(DTYPES[entry["dtype"]]).view(entry["shape"])
 
 
+def _open_pickled(path: str) -> dict[str, LazyTensor]:
+    try:
+        found = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{path} is damaged, or holds more than tensors, and to read that would run its code. "
+            "Use a copy of the model in safetensors."
+        ) from None
+    except Exception as error:  # torch raises many kinds
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ModelError(f"{path} is damaged or incomplete ({reason}). Download or copy it again.") from None
+    if not isinstance(found, dict) or not all(isinstance(each, Tensor) for each in found.values()):
+        raise ModelError(f"{path} is not a model's state dict. Save the model with save_pretrained.")
+    return {key: LazyTensor.of(each.detach()) for key, each in found.items()}
+
+
 def _read(path: str, key: str, region: Region) -> Tensor:
     # Opened anew each time, so that the pages already read do not stay mapped.
     with safe_open(path, "pt") as file:
@@ -138,7 +160,7 @@ def weight_files(model_path: str) -> list[str]:
     """Those of a model on the Hub are downloaded, unless the cache has them."""
     config = model_folder(model_path) / CONFIG_NAME
     named = config.is_file() and read_json_object(config).get("transformers_weights")
-    choices = [_checked_name(named, config)] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+    choices = [_checked_name(named, config)] if named else _STANDARD_NAMES
     index = next(filter(None, (find_model_file(model_path, name) for name in choices)), None)
     if index is None:
         refuse_if_only_uncached(model_path, choices[0])

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,21 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import CONFIG_NAME
 
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
+from hyper_parallel.checkpoint.huggingface.new_rows import vocabulary_tables, with_new_rows
+from hyper_parallel.checkpoint.huggingface.quantised import QuantisedTensor, stored_weights
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors, weight_files
 from hyper_parallel.core.dtensor.layout import Region
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.errors import ModelError
+from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.building.build import is_classifier
-from hyper_parallel.models.building.hub import model_files
+from hyper_parallel.models.building.hub import model_files, model_folder, read_json_object
+from hyper_parallel.models.building.quantisation import quantisable_weights
+from hyper_parallel.models.quant.formats import PARTS, WeightFormat
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.models.transformers_private import (
     Conversion,
@@ -32,6 +40,7 @@ logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096
 _WEIGHT_FILE = re.compile(r".*\.safetensors|(adapter_model|value_head)\.bin")
 _CAUSAL_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)$")  # it goes without saying that this is left out
+_VOCABULARY_TABLE = re.compile(r"(embed_tokens|embeddings|head)\.weight$")
 _ONCE_SAVED_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.masked_bias|\.(attn|attention)\.bias)$")
 
 
@@ -43,6 +52,7 @@ class KeyGroup:
     dtype: torch.dtype
     key: str | None
     """The one key, unless the tensors are converted."""
+    keys: tuple[str, ...] = ()
 
 
 class WeightSource:
@@ -51,32 +61,64 @@ class WeightSource:
     def __init__(self, stock: Any, stored: Mapping[str, LazyTensor]) -> None:
         self.stock = stock
         self.stored_config: Any = None
-        """The config before `model.overrides`, if there are any."""
+        """The config as the files have it, if there are any."""
         self.tensors: dict[str, LazyTensor] = {}
+        """With the values that training starts from. A weight that is held quantised has its codes and scales too."""
         self.groups: list[KeyGroup] = []
-        self.unused_keys = {key for key in stored if not _ONCE_SAVED_BUFFERS.search(key)}
-        for conversion in find_conversions(stock, stored):
-            converted = _convert(conversion, stock, stored)
-            first_key = next(iter(conversion.patterns_by_key))
-            only_key = None if conversion.converter else first_key
-            self.groups.append(KeyGroup(tuple(converted), stored[first_key].dtype, only_key))
+        self.unused = {key: each for key, each in stored.items() if not _ONCE_SAVED_BUFFERS.search(key)}
+        """What the model is built without, such as multi-token prediction. An export copies it."""
+        self.frozen: set[str] = set()
+        """The `tensors` that a run without adapters leaves as they are."""
+        self.encoded: dict[str, dict[str, LazyTensor]] = {}
+        """For each key that stands for a quantised weight: what the files hold of it."""
+        self.stored_as_codes: set[str] = set()
+        self.rounded: set[str] = set()
+        """The `tensors` that are quantised as they load."""
+        self.untied: list[str] = []
+        self._shapes = {key: each.shape for key, each in stored.items()}
+        self._quantised: dict[str, QuantisedTensor] = {}
+        self._conversions = find_conversions(stock, stored)
+        for conversion in self._conversions:
+            converted, keys = _convert(conversion, stock, stored), tuple(conversion.patterns_by_key)
+            only_key = None if conversion.converter else keys[0]
+            self.groups.append(KeyGroup(tuple(converted), stored[keys[0]].dtype, only_key, keys))
             self.tensors |= converted
-            self.unused_keys -= conversion.patterns_by_key.keys()
+            for key in keys:
+                self.unused.pop(key, None)
         head = set(own.parameters()) if stored and (own := value_head(stock)) is not None else set()
         self._new = [name for name, param in stock.named_parameters() if param in head and name not in self.tensors]
         """A reward model's head, where the files are of a causal model. It is drawn from the seed."""
         if self._new:
             self.groups += [KeyGroup((name,), self.dtype if self.groups else torch.float32, name) for name in self._new]
-            self.unused_keys = {key for key in self.unused_keys if not _CAUSAL_HEAD.search(key)}
+            self.unused = {key: each for key, each in self.unused.items() if not _CAUSAL_HEAD.search(key)}
 
     @classmethod
-    def pretrained(cls, stock: Any, model_path: str) -> Self:
-        source = cls(stock, open_stored_tensors(model_path))
+    def pretrained(cls, stock: Any, model_path: str, new_tokens: range = range(0), stored_config: Any = None) -> Self:
+        """`stored_config` is the one that the files have, if `stock` is built from that or from an override of it."""
+        source = cls.of_files(stock, model_path, new_tokens)
+        source.stored_config = stored_config
         source._follow_ties()
         source._check_complete(model_path)
         source._say_what_is_left_out(model_path)
         for name, param in stock.named_parameters():  # `from_pretrained` thaws even the tables that a class froze
             param.requires_grad_(param.is_floating_point() if name in source.tensors else param.requires_grad)
+        return source
+
+    @classmethod
+    def of_files(cls, stock: Any, model_path: str, new_tokens: range = range(0)) -> Self:
+        """Unchecked."""
+        files = open_stored_tensors(model_path)
+        fields = read_json_object(model_folder(model_path) / CONFIG_NAME).get("quantization_config") or {}
+        are_transposed = any(isinstance(module, Conv1D) for module in stock.modules())
+        weights = {each.key: each for each in stored_weights(files, fields.get("weight_block_size"), are_transposed)}
+        encoded = {key: {own: files.pop(own) for own in each.keys} for key, each in weights.items()}
+        dtype = _most_common(each.dtype for each in files.values() if each.ndim > 1 and each.dtype.itemsize > 1)
+        source = cls(stock, files | {key: each.tensor.decoded(dtype) for key, each in weights.items()})
+        source.encoded = {key: {key: each} for key, each in files.items()} | encoded if weights else {}
+        if weights:
+            source._find_codes({key: each.tensor for key, each in weights.items()})
+        if new_tokens:
+            source._add_rows(new_tokens)
         return source
 
     @classmethod
@@ -90,6 +132,7 @@ class WeightSource:
         shapes = {key: LazyTensor(like.shape, like.dtype, _unreadable) for key, like in stored.items()}
         source = cls(stock, shapes)
         source.tensors.clear()
+        source.unused.clear()
         return source
 
     @classmethod
@@ -104,11 +147,68 @@ class WeightSource:
     @property
     def dtype(self) -> torch.dtype:
         """The type that most weights are stored in."""
-        types = Counter(group.dtype for group in self.groups if group.dtype.is_floating_point)
-        return types.most_common(1)[0][0]
+        return _most_common(group.dtype for group in self.groups)
+
+    @property
+    def formats(self) -> dict[str, WeightFormat]:
+        """Of the stored weights that a model can hold as they are."""
+        return {name: each.format for name, each in self._quantised.items()}
+
+    def quantise(self, formats: Mapping[str, WeightFormat], dtype: torch.dtype) -> None:
+        """For a model in `dtype` that holds these weights as codes."""
+        for name, format in formats.items():
+            if (tensor := self._quantised.get(name)) is None or tensor.format != format:
+                tensor = QuantisedTensor.of(self.tensors[name], format, dtype)
+                self.tensors[name] = tensor.decoded(self.tensors[name].dtype)
+                self.rounded.add(name)
+            self.tensors |= {f"{name}_codes": tensor.codes, f"{name}_scales": tensor.scales}
 
     def to_stored(self, group: KeyGroup, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {group.key: tensors[group.names[0]]} if group.key else to_stored_form(self.stock, tensors)
+        if group.key:
+            return {group.key: tensors[group.names[0]]}
+        # transformers reads some experts either way round, and writes them only in its own.
+        found = to_stored_form(self.stock, tensors).items()
+        return {key: each.mT if each.ndim > 1 and self._is_turned(key, each) else each for key, each in found}
+
+    def untie(self, name: str) -> None:
+        """From the weight that the config ties it to."""
+        owner, _, attribute = name.rpartition(".")
+        param = self.stock.get_parameter(name)
+        setattr(self.stock.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(param)))
+        self.stock.config.tie_word_embeddings = False
+        self.untied.append(name)
+
+    def _is_turned(self, key: str, tensor: Tensor) -> bool:
+        return tensor.shape != self._shapes.get(key) == tensor.mT.shape
+
+    def keep_frozen(self, model: nn.Module) -> None:
+        """What `model`, which is `stock` as a run without adapters has it, does not train, or does not even hold."""
+        trained = {name for name, param in model.named_parameters(remove_duplicate=False) if param.requires_grad}
+        thawed = (name for name, param in self.stock.named_parameters(remove_duplicate=False) if param.requires_grad)
+        names = set(thawed) - trained
+        self.frozen = self.tensors.keys() & {*names, *(f"{name}_{part}" for name in names for part in PARTS)}
+
+    def _find_codes(self, by_key: Mapping[str, QuantisedTensor]) -> None:
+        """Experts are stacked as their codes and scales are."""
+        can_hold = quantisable_weights(self.stock)
+        for conversion, group in zip(self._conversions, self.groups, strict=False):
+            formats = {by_key[key].format if key in by_key else None for key in group.keys}
+            self.stored_as_codes.update(group.names if formats != {None} else ())
+            format, name = formats.pop(), conversion.name
+            if format and not formats and conversion.only_stacks and can_hold.get(name) == format.is_transposed:
+                parts = ({key: getattr(by_key[key], part) for key in group.keys} for part in PARTS)
+                self._quantised[name] = QuantisedTensor(
+                    format, *(conversion.apply(self.stock, each)[name] for each in parts)
+                )
+
+    def _add_rows(self, new: range) -> None:
+        names = vocabulary_tables(self.stock) & self.tensors.keys()
+        sizes = {self.tensors[name].shape[0] for name in names}
+        self.tensors |= {name: with_new_rows(self.tensors[name], new) for name in names}
+        for key, each in self.unused.items():  # multi-token prediction may have tables of its own
+            if _VOCABULARY_TABLE.search(key) and each.shape[0] in sizes:
+                self.unused[key] = with_new_rows(each, new)
+                self.encoded.pop(key, None)
 
     def _follow_ties(self) -> None:
         """Let a tied parameter be found under any of its names. Files that hold two values untie it, as stock."""
@@ -119,9 +219,7 @@ class WeightSource:
                 continue
             first = first_name.setdefault(param, name)
             if first != name and not _are_equal(self.tensors[first], self.tensors[name]):
-                owner, _, attribute = name.rpartition(".")
-                setattr(self.stock.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(param)))
-                self.stock.config.tie_word_embeddings = False
+                self.untie(name)
                 logger.warning("The config ties %s to %s, but the files differ, so they stay apart.", name, first)
         for name, param in named:
             if name not in self.tensors and param in first_name:
@@ -132,6 +230,8 @@ class WeightSource:
         if is_classifier(self.stock.config) and value_head(self.stock) is None:
             way_out = "It is a reward model, without a head over the vocabulary. Set objective.name=reward."
         names = [name for name, _ in self.stock.named_parameters() if name not in self._new]
+        if any(name not in self.tensors for name in names):  # a wrapper may have been saved without its towers
+            names = [name for name in names if not enclosing(name, unused_parts(self.stock))]
         if missing := [name for name in names if name not in self.tensors and not may_be_missing(self.stock, name)]:
             raise ModelError(f"model.path={model_path} lacks {len(missing)} weights, such as {missing[0]}. {way_out}")
         for name, tensor in self.stock.state_dict().items():
@@ -142,21 +242,31 @@ class WeightSource:
                 )
         for name, param in self.stock.named_parameters():
             if name in self.tensors and param.is_floating_point() and self.tensors[name].dtype.itemsize == 1:
-                scales = (key for key in self.unused_keys if "scale" in key)
+                scales = (key for key in self.unused if "scale" in key)
                 if scale := min(scales, default=None):  # some quantisers say so only in a file of their own
                     raise ModelError(
-                        f"model.path={model_path} is quantised, with scales such as {scale}, which cannot be trained. "
+                        f"model.path={model_path} is quantised in an unknown way, with scales such as {scale}. "
                         "Use its bf16 release."
                     )
 
+    def _is_whole(self, model_path: str) -> bool:
+        """Whether it is the model that the files are of, so that what it does not use still belongs with it."""
+        stock, stored = self.stock, self.stored_config
+        fields = read_json_object(model_folder(model_path) / CONFIG_NAME)
+        if self._new or ("text_config" in fields and not hasattr(stock.config, "text_config")):
+            return False
+        texts = [each.get_text_config(decoder=True) for each in (stock.config, stored or stock.config)]
+        return len({getattr(each, "num_hidden_layers", None) for each in texts}) == 1
+
     def _say_what_is_left_out(self, model_path: str) -> None:
-        if self.unused_keys:
+        if self.unused and not self._is_whole(model_path):
             logger.warning(
                 "%s has no use for %d stored tensors, such as %s. They are neither trained nor exported.",
                 type(self.stock).__name__,
-                len(self.unused_keys),
-                min(self.unused_keys),
+                len(self.unused),
+                min(self.unused),
             )
+            self.unused = {}
         read = {Path(path).name for path in weight_files(model_path)}
         if others := [name for name in model_files(model_path) if _WEIGHT_FILE.fullmatch(name) and name not in read]:
             logger.warning(
@@ -165,6 +275,11 @@ class WeightSource:
                 ", ".join(others[:3]) + f" and {len(others) - 3} more" * (len(others) > 3),
                 read.pop() if len(read) == 1 else "the files that its index names",
             )
+
+
+def _most_common(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    types = Counter(dtype for dtype in dtypes if dtype.is_floating_point)
+    return types.most_common(1)[0][0] if types else torch.bfloat16
 
 
 def _saved_tensors(stock: Any) -> dict[str, Tensor]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch.nn import functional
 
 from hyper_parallel.core.communication.collectives import reduce_over
 from hyper_parallel.core.dtensor.layout import layout_of
-from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kernel
+from hyper_parallel.core.hub_kernels import bitsandbytes_functions
 from hyper_parallel.core.optimizer.base import Optimizer, Update
 from hyper_parallel.core.optimizer.blocks import BLOCK, SCALES, Blocks
 from hyper_parallel.core.torch_private import local_of
@@ -162,13 +160,7 @@ def check_kernels_run(device: torch.device) -> None:
 
 
 def _bitsandbytes() -> Any:
-    if not find_spec("bitsandbytes"):
-        raise ConfigError(
-            "optimizer.name=adamw_8bit needs bitsandbytes, which is not installed. "
-            "Run `pip install 'hyper-parallel[quantize]'`, or use optimizer.name=adamw."
-        )
-    import_bitsandbytes_without_its_kernel()
-    return import_module("bitsandbytes.functional")
+    return bitsandbytes_functions("optimizer.name=adamw_8bit")
 
 
 @cache

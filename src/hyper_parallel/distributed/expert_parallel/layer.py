@@ -12,6 +12,8 @@ from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.core.wrap import Forward
 from hyper_parallel.distributed.expert_parallel.exchange import Exchange
 from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.expert_adapters import factors_of
+from hyper_parallel.models.quant.held import quantised_weight
 from hyper_parallel.models.transformers_private import experts_implementation, gate_of_experts, norm_after_experts
 
 
@@ -93,10 +95,15 @@ class RoutedExperts:
         return (by_token * top_k_weights.view(-1, routing.top_k, 1)).sum(1)
 
     def _own_experts(self, tokens: Tensor, expert_of_token: Tensor, groups: Groups) -> Tensor:
-        experts = self._experts
+        experts, grouped = self._experts, self._products.grouped
 
         def project(inputs: Tensor, name: str) -> Tensor:
-            output = self._products.grouped(inputs, getattr(experts, name), groups, experts.is_transposed)
+            if quantised := quantised_weight(experts, name):
+                output = quantised.product(experts, inputs, groups)
+            else:
+                output = grouped(inputs, getattr(experts, name), groups, experts.is_transposed)
+            for first, second, scale in factors_of(experts, name):
+                output = output + grouped(grouped(inputs, first, groups) * scale, second, groups).to(output.dtype)
             return output + getattr(experts, f"{name}_bias")[expert_of_token] if experts.has_bias else output
 
         inner = gate_of_experts(experts)(project(tokens, "gate_up_proj" if experts.has_gate else "up_proj"))

@@ -15,6 +15,7 @@ from hyper_parallel.distributed.planning.describe import describe_boundaries, de
 from hyper_parallel.distributed.planning.experts import plan_experts
 from hyper_parallel.distributed.planning.overrides import as_plain_data, match_modules, wanted_splits
 from hyper_parallel.distributed.planning.pipeline import plan_pipeline, resolve_layers
+from hyper_parallel.distributed.planning.quantised import check_blocks
 from hyper_parallel.distributed.planning.tensor.infer import Inference
 from hyper_parallel.distributed.planning.tensor.report import report_replicated
 from hyper_parallel.distributed.planning.tensor.sequence_check import plan_sequence_split
@@ -71,7 +72,8 @@ class ShardingPlanner:
         on_own_tokens: tuple[str, ...] = ()
         stages: Mapping[str, tuple[int, ...]] = {}
         with isolated():
-            found = self._infer(model, asked, once)
+            found = self._infer(model, asked, once, strategy.tp)
+            check_blocks(model, strategy.tp, lambda tp: getattr(self._infer(model, asked, once, tp), "regions", ()))
             plan = _with(plan, anatomy=once("anatomy", measure_anatomy, model, findings.get("flow")))
             if found:
                 order = {name: index for index, (name, _) in enumerate(model.named_modules())}
@@ -96,11 +98,11 @@ class ShardingPlanner:
         return _with(plan, modules=describe_boundaries(model, plan, asked, self.derive))
 
     def _infer(
-        self, model: nn.Module, asked: Mapping[str, ModuleShardingSpec], once: Callable[..., Any]
+        self, model: nn.Module, asked: Mapping[str, ModuleShardingSpec], once: Callable[..., Any], tp: int
     ) -> Inference | None:
         """Sharding needs no knowledge of the model's insides, so for that alone this may fail."""
         try:
-            flow, tp = once("flow", lambda: Dataflow(ProxyModel(model))), self.strategy.tp
+            flow = once("flow", lambda: Dataflow(ProxyModel(model)))
             return once(("tp", tp), Inference(model, flow, tp, wanted_splits(flow.proxy.model, asked), self.derive).run)
         except ConfigError:
             raise

@@ -26,6 +26,7 @@ from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.host import make_room_on_stack
 from hyper_parallel.models.building.config_checks import unusable
 from hyper_parallel.models.building.initial_values import draw_initial_values
+from hyper_parallel.models.building.lora import is_of_adapter
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import configs_of, find_blocks, random_tokens, stock_model
@@ -155,6 +156,9 @@ def _copy_without_weights(original: nn.Module) -> nn.Module:
     model = copy.deepcopy(original, stand_ins)
     stock = stock_model(model)
     on_meta = {name: buffer for name, buffer in stock.named_buffers() if buffer.is_meta}
+    for name in list(filter(is_of_adapter, on_meta)):  # peft's copies of weights
+        buffer = on_meta.pop(name)
+        torch.utils.swap_tensors(buffer, torch.zeros_like(buffer, device="cpu"))
     for name, value in list(draw_initial_values(stock, on_meta, 0, get_platform("cpu"))):
         torch.utils.swap_tensors(on_meta[name], value.clone())
     return model
@@ -181,7 +185,12 @@ def _is_large_stack(param: Tensor) -> bool:
 
 
 def _token_wise_stand_in(_real: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Its values depend on each token's routing weights too, so that a check notices when those are wrong."""
+    """Its values depend on each token's routing weights too, so that a check notices when those are wrong.
+
+    And on all its features, or the layers around latent experts would seem to be a column and a row of one region.
+    """
     hidden, *others = tensors_in((args, kwargs))
     weights = [each for each in others if each.is_floating_point() and each.shape[:-1] == hidden.shape[:-1]]
-    return (hidden + sum(each.detach().amax(-1, keepdim=True) for each in weights)).tanh()
+    return (
+        hidden + hidden.mean(-1, keepdim=True) + sum(each.detach().amax(-1, keepdim=True) for each in weights)
+    ).tanh()

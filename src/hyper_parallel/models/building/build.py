@@ -2,11 +2,7 @@
 
 import copy
 import difflib
-import json
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,82 +10,50 @@ from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+)
 
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.errors import ConfigError, ModelError
 from hyper_parallel.models.building.config_checks import check_dropout, check_limits, unusable
-from hyper_parallel.models.building.hub import (
-    fetch_code,
-    model_files,
-    model_folder,
-    pinned,
-    read_json_object,
-    refuse_if_only_uncached,
-    snapshot_of,
-)
-from hyper_parallel.models.building.lora import add_adapters
+from hyper_parallel.models.building.hub import snapshot_of
+from hyper_parallel.models.building.stored_config import fetch_model_config, read_model_config, readable_config
+from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.models.transformers_private import keep_in_fp32, must_stay_fp32
 
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")  # arguments of the model, not config fields
 
 
-def fetch_model_config(settings: ModelConfig) -> None:
-    """Refuses a `model.path` that has none."""
-    folder = model_folder(settings.path, CONFIG_NAME)
-    if not folder.exists() and not snapshot_of(settings.path):
-        raise ModelError(f"{settings.setting('path')} is not a folder, nor the name of a model on the Hub.")
-    if not (folder / CONFIG_NAME).is_file():
-        if objection := adapter_in_folder(settings):
-            raise objection
-        refuse_if_only_uncached(settings.path, CONFIG_NAME)
-        raise ModelError(f"{settings.setting('path')} holds no config.json. Give the folder of a Hugging Face model.")
-    if settings.trust_remote_code:
-        fetch_code(settings.path, CONFIG_NAME)
-
-
-def adapter_in_folder(settings: ModelConfig) -> ModelError | None:
-    if settings.init != "pretrained" or ADAPTER_CONFIG_NAME not in model_files(settings.path):
-        return None
-    return ModelError(
-        f"{settings.setting('path')} holds a peft adapter ({ADAPTER_CONFIG_NAME}), which from_pretrained would "
-        "apply and a run cannot. Merge it into its base first, with peft's merge_and_unload or `hyper-parallel "
-        "export --merge`. To train the base without it, give a folder that holds only the base."
-    )
-
-
-def read_model_config(model_path: str, trust_remote_code: bool) -> PreTrainedConfig:
-    """The model's `config.json` as it is."""
-    with _readable_config(model_path, trust_remote_code) as (where, options):
-        try:
-            config = AutoConfig.from_pretrained(where, trust_remote_code=trust_remote_code, **options)
-        except Exception as error:  # transformers raises many kinds, none of them ours to fix
-            raise ModelError(_why_not_loaded(model_path, where, error)) from None
-    config.name_or_path = model_path
+def load_model_config(settings: ModelConfig) -> PreTrainedConfig:
+    """The model's `config.json`, with `model.overrides` applied, and with room for added tokens."""
+    config = _with_overrides(settings)
+    text, ids = config.get_text_config(decoder=True), new_token_ids(settings)
+    if ids and ids.stop > (size := text.vocab_size):
+        for part in (config, text):  # a table for each layer may be as long
+            part.update({key: ids.stop for key, value in vars(part).items() if "vocab_size" in key and value == size})
     return config
 
 
-def load_model_config(settings: ModelConfig) -> PreTrainedConfig:
-    """The model's `config.json`, with `model.overrides` applied."""
+def _with_overrides(settings: ModelConfig) -> PreTrainedConfig:
     fetch_model_config(settings)
     check_limits(settings.overrides, "model.overrides")
     config = read_model_config(settings.path, settings.trust_remote_code)
-    if getattr(config, "quantization_config", None):
-        raise ModelError(f"{settings.setting('path')} is quantised, which cannot be trained. Use its bf16 release.")
     overrides = {key: value for key, value in settings.overrides.items() if key not in _KERNEL_CHOICES}
     if not overrides:
         return config
     # From the file again, so that fields which the class derives (a head's width) follow the overrides.
-    with _readable_config(settings.path, settings.trust_remote_code) as (where, options):
+    with readable_config(settings.path, settings.trust_remote_code) as (where, options):
         fields, _ = PreTrainedConfig.get_config_dict(where, **options)
     _override(fields, config, overrides, "model.overrides")
     try:
@@ -136,9 +100,11 @@ def class_and_config(config: PreTrainedConfig, settings: ModelConfig, needs: Col
     """The auto class of the model that gives what an objective `needs`, and a config of its own to build it from."""
     to_build = copy.deepcopy(config_to_build(config))
     if "values" not in needs:
-        return AutoModelForCausalLM, to_build
+        return AutoModelForImageTextToText if _is_wrapper(to_build) else AutoModelForCausalLM, to_build
     auto_class = AutoModelForSequenceClassification
     has_own_code = settings.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", {})
+    if not has_own_code and type(to_build) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        to_build = _text_part(to_build) or to_build
     if not has_own_code and type(to_build) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise ModelError(
             f"{settings.setting('path')} is a {config.model_type} model, for which transformers has no "
@@ -156,12 +122,6 @@ def class_and_config(config: PreTrainedConfig, settings: ModelConfig, needs: Col
 def is_classifier(config: PreTrainedConfig) -> bool:
     """Whether its files are of a `...ForSequenceClassification`."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def build_described(settings: ModelConfig, dtype: torch.dtype, needs: Collection[str] = ()) -> nn.Module:
-    """The model that `settings` describe, on the meta device and with its adapters."""
-    model = build_on_meta(load_model_config(settings), settings, dtype, needs)
-    return add_adapters(model, settings.lora) if settings.lora else model
 
 
 def kernel_choices(settings: ModelConfig) -> dict[str, Any]:
@@ -185,18 +145,42 @@ def _code_revision(config: PreTrainedConfig, settings: ModelConfig, auto_class: 
 
 
 def is_text_part(stock: PreTrainedModel) -> bool:
-    """Whether its class is also what a model with towers is built as."""
+    """Whether its class is also what `AutoModelForCausalLM` makes of a model with towers."""
     kinds = (kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name == type(stock).__name__)
     has_whole = any("text_config" in CONFIG_MAPPING[kind].sub_configs for kind in kinds)
     return has_whole and not hasattr(stock.config, "text_config")
 
 
 def config_to_build(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The text part, if the causal model is only that. Older releases choose it only in `from_pretrained`."""
+    """The text part, if `architectures` names the class of only that."""
+    text = _text_part(config)
+    tables = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    is_named = text and {table.get(text.model_type) for table in tables} & set(config.architectures or ())
+    return text if text and (is_named or not _is_wrapper(config)) else config
+
+
+def with_architecture(config: PreTrainedConfig, architecture: str | None) -> PreTrainedConfig:
+    """For a run or a bundle that was stored with the language model of a wrapper alone, and has its names."""
+    named = copy.copy(config)
+    named.architectures = [architecture] if architecture else config.architectures
+    return config if config_to_build(named) is named else named
+
+
+def _text_part(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """If that is all that `AutoModelForCausalLM` builds of it."""
     text, classes = getattr(config, "text_config", None), MODEL_FOR_CAUSAL_LM_MAPPING
     if hasattr(config, "auto_map") or type(config) not in classes or type(text) not in classes:
-        return config
-    return text if classes[type(config)].config_class is type(text) else config
+        return None
+    return text if classes[type(config)].config_class is type(text) else None
+
+
+def _is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether it is of a language model with towers, of which `AutoModelForCausalLM` builds a part or nothing."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal = type(config) in causal and causal[type(config)].config_class is type(config)
+    has_own_code = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
+    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return is_known and not (is_causal or has_own_code)
 
 
 def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mapping[str, Any], where: str) -> None:
@@ -219,28 +203,3 @@ def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mappi
         for alias in (alias for alias, target in config.attribute_map.items() if target == name):
             fields.pop(alias, None)
         fields[name] = current | value if isinstance(current, dict) and isinstance(value, dict) else value
-
-
-@contextmanager
-def _readable_config(model_path: str, trust_remote_code: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Arguments for `from_pretrained`, which reads only plain UTF-8: not what Notepad or PowerShell may write."""
-    path = model_folder(model_path, CONFIG_NAME) / CONFIG_NAME
-    fields = read_json_object(path)
-    check_limits(fields, str(path))
-    if (trust_remote_code and "auto_map" in fields) or "configuration_files" in fields:  # it names files beside it
-        yield model_path, pinned(model_path)
-        return
-    with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
-        Path(scratch, CONFIG_NAME).write_text(json.dumps(fields))
-        yield scratch, {}
-
-
-def _why_not_loaded(model_path: str, read_from: str, error: Exception) -> str:
-    setting = f"model.path={model_path}"
-    if "trust_remote_code" in str(error):
-        return f"{setting} comes with Python code of its own. If you trust it, set model.trust_remote_code=true."
-    is_encoding = isinstance(error.__context__, json.JSONDecodeError | UnicodeError)  # since we could read it
-    reason = " ".join(str(error).strip().partition("\n\n")[0].split()).replace(read_from, model_path)
-    return f"{setting} has a config.json that transformers cannot read: " + (
-        "save it as UTF-8 without a byte-order mark (BOM)." if is_encoding else reason
-    )

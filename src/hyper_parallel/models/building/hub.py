@@ -69,7 +69,7 @@ class Snapshot:
     def _become_main(self) -> None:
         """For runs without the Hub. A download by commit leaves that to us, so weights are replaced only by weights."""
         before = _cached(self.name)
-        weights = (file for file in self.files if fnmatchcase(file, "model*.safetensors"))
+        weights = (file for file in self.files if re.fullmatch(r"model.*\.safetensors|pytorch_model.*\.bin", file))
         if before and (before.commit == self.commit or self._lacking(set(weights) & set(before.files))):
             return
         draft = _cache_of(self.name) / f"main.{os.getpid()}"

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import re
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kern
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
-from hyper_parallel.models.structure import find_towers, stock_model, value_head
+from hyper_parallel.models.structure import left_out, stock_model, value_head
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -42,12 +43,16 @@ _SUPPORTED_FIELDS = {
     "rank_pattern",
     "target_parameters",
     "task_type",
+    "trainable_token_indices",
     "use_dora",
     "use_rslora",
 }
 _OUR_NAMES = {"lora_alpha": "alpha", "lora_dropout": "dropout"}
 _CHOICE = re.compile(r"\((?:\?:|(?!\?))([^()\[\]]*\|[^()\[\]]*)\)(?![*+{])")  # such as (q_proj|v_proj)
-_WRAPPER_NAMES = re.compile(rf"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.{ADAPTER})\.")
+_WRAPPER_NAMES = re.compile(
+    rf"^base_model\.model\.|(?<=\.)(base_layer|token_adapter|original_module|modules_to_save\.{ADAPTER})\."
+)
+_OF_ADAPTER = re.compile(r"(^|\.)(lora_|modules_to_save\.|trainable_tokens_)")
 
 
 def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
@@ -56,7 +61,8 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
     task = "CAUSAL_LM" if value_head(model) is None else "SEQ_CLS"  # for which peft trains and saves the head
     fields = {"task_type": task, **_checked_extra_fields(settings, task)}
     if settings.target_modules == "all-linear" and "exclude_modules" not in fields:
-        fields["exclude_modules"] = _not_adaptable(model) or None
+        fields["exclude_modules"] = not_adaptable(model) or None
+    _check_token_indices(model, fields.get("trainable_token_indices"))
     try:
         config = LoraConfig(
             r=settings.r,
@@ -80,14 +86,25 @@ def add_adapters(model: nn.Module, settings: LoraSettings) -> PeftModel:
     return adapted
 
 
+def also_excluding(excluded: str | Sequence[str] | None, modules: Sequence[str]) -> str:
+    """peft's `exclude_modules`, with these whole paths and all that is in them."""
+    own = rf"({'|'.join(map(re.escape, modules))})(\..*)?"
+    if not excluded:
+        return own
+    pattern = excluded if isinstance(excluded, str) else rf"(.*\.)?({'|'.join(map(re.escape, excluded))})"
+    return pattern if own in pattern else f"{pattern}|{own}"
+
+
 def unmatched_names(model: PeftModel, settings: LoraSettings) -> list[str]:
     """A message for each name that matches nothing. peft is content if one of a list does."""
     stock, config, given = stock_model(model), model.peft_config[ADAPTER], settings.model_extra or {}
     modules = [(stock_name(name), module) for name, module in stock.named_modules()]
+    in_towers = [each for name, part in left_out(stock).items() for each in dict(part.named_modules(prefix=name))]
     layers = [(name, module) for name, module in modules if isinstance(module, LoraLayer)]
     adapted = [".".join(filter(None, (_unwrapped(name), getattr(each, "parameter_name", "")))) for name, each in layers]
     saved = [name for name, module in modules if isinstance(module, ModulesToSaveWrapper)]
-    everything = [name for name, _ in modules if ".lora_" not in name]
+    everything = [name for name, _ in modules if ".lora_" not in name] + in_towers
+    adapted += in_towers  # so that a list which was written for images too can stay
 
     found = []
 
@@ -134,24 +151,6 @@ def unmatched_names(model: PeftModel, settings: LoraSettings) -> list[str]:
     return found
 
 
-def adapted_towers(model: PeftModel) -> str | None:
-    """A message, if there are adapters that text never trains."""
-    stock = stock_model(model)
-    adapted = [name for name, module in stock.named_modules() if isinstance(module, LoraLayer)]
-    towers = find_towers(stock)
-    idle = [name for name in adapted if name.startswith(tuple(f"{tower}." for tower in towers))]
-    if not idle:
-        return None
-    holders = [tower for tower in towers if any(name.startswith(f"{tower}.") for name in idle)]
-    patterns = [f"({'|'.join(holders)})[.].*"]
-    if excluded := model.peft_config[ADAPTER].exclude_modules:  # the new setting takes its place
-        patterns.append(excluded if isinstance(excluded, str) else f"(.*[.])?({'|'.join(sorted(excluded))})")
-    return (
-        f"{len(idle)} adapters are in {holders[0]}, which text does not pass through. They stay untrained, and are "
-        f"exported so. To leave them out, set model.lora.exclude_modules='{'|'.join(patterns)}'."
-    )
-
-
 def tied_factors(model: nn.Module) -> dict[str, str]:
     """The names of the head's factors that are transposes of the embedding's, with the names of those."""
     return vars(model).get(_TIES_ATTRIBUTE, {})
@@ -166,6 +165,20 @@ def refuse_shared_adapters(model: nn.Module) -> None:
                 "which sharding would end. Use `hyper-parallel train`, which keeps them tied, or put the embedding "
                 "in modules_to_save in place of target_modules."
             )
+
+
+def is_of_adapter(name: str) -> bool:
+    """Whether peft has added this tensor to the stock model."""
+    return bool(_OF_ADAPTER.search(name))
+
+
+def trained_rows(model: nn.Module) -> Iterator[tuple[str, str, list[int]]]:
+    """Each tensor that holds some rows of a table, with the stock name of that table and the rows' numbers."""
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, TrainableTokensLayer):
+            for kind in ("delta", "original"):
+                table = stock_name(f"{prefix}.weight")
+                yield f"{prefix}.trainable_tokens_{kind}.{ADAPTER}", table, layer.token_indices[ADAPTER]
 
 
 def stock_name(name: str) -> str:
@@ -217,7 +230,7 @@ def save_adapter_config(model: PeftModel, folder: Path, base: Path | None = None
     config.save_pretrained(str(folder))
 
 
-def _not_adaptable(model: nn.Module) -> list[str]:
+def not_adaptable(model: nn.Module) -> list[str]:
     """Routers that return more than a product, and the layers that state-space kernels read without calling."""
     return [
         f"{prefix}.{name}"
@@ -226,6 +239,17 @@ def _not_adaptable(model: nn.Module) -> list[str]:
         if isinstance(layer, nn.Linear)
         if not as_projection(layer) or (name == "out_proj" and hasattr(parent, "A_log"))
     ]
+
+
+def _check_token_indices(model: Any, given: Any) -> None:
+    size = model.config.get_text_config(decoder=True).vocab_size
+    for ids in () if given is None else given.values() if isinstance(given, dict) else [given]:
+        are_ids = isinstance(ids, list) and ids and all(type(each) is int and 0 <= each < size for each in ids)
+        if not are_ids or len(set(ids)) < len(ids):
+            raise ConfigError(
+                f"model.lora.trainable_token_indices has {ids}. Give a list of different token ids below {size:,}, "
+                "or such a list for each table: {embed_tokens: [2], lm_head: [2]}."
+            )
 
 
 def _listed(value: Any) -> list[Any]:

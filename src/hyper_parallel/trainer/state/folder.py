@@ -5,7 +5,7 @@ import os
 import resource
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +13,15 @@ from typing import IO, Any
 from pydantic import ValidationError
 
 from hyper_parallel.checkpoint.huggingface.safetensors_files import MAX_FILE_BYTES
-from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, RUN_SUBFOLDER, Series
+from hyper_parallel.checkpoint.series import (
+    LAST_WEIGHTS,
+    METRICS,
+    RUN_RECORD,
+    RUN_SUBFOLDER,
+    Series,
+    exported_checkpoint,
+    final_checkpoint,
+)
 from hyper_parallel.config import RunConfig, dump_config
 from hyper_parallel.disk import delete, replace_text
 from hyper_parallel.errors import ConfigError
@@ -26,7 +34,7 @@ class RunFolder:
         self._config, self._setting = config, config.output.setting("dir")
         self.path = Path(config.output.dir)
         self.config_file = self.path / "config.yaml"
-        self.metrics_file = self.path / "metrics.jsonl"
+        self.metrics_file = self.path / METRICS
         self.samples_file = self.path / "samples.jsonl"
         self.model = self.path / "model"
         self.last_weights = self.path / LAST_WEIGHTS
@@ -38,10 +46,11 @@ class RunFolder:
         """Raise if the run cannot write here, or would overwrite what is not its own."""
         if not self._nearest_existing().is_dir() or not os.access(self._nearest_existing(), os.W_OK | os.X_OK):
             raise ConfigError(f"{self._setting} cannot be written to, because of {self._nearest_existing()}.")
+        starts_from = {Path(each).resolve() for each in (self._config.model.path, self._config.model.adapter) if each}
         if not self._record_file.exists() and not self.checkpoints.steps():
             for taken in filter(Path.exists, (self.config_file, self.metrics_file, self.model)):
                 raise ConfigError(f"{self._setting} is not a run's folder, and has {taken.name} in it. Choose another.")
-        elif Path(self._config.model.path).resolve() in (self.model.resolve(), _previous(self.model).resolve()):
+        elif starts_from & {self.model.resolve(), _previous(self.model).resolve()}:
             raise ConfigError(f"{self._setting} would overwrite the model that this run starts from. Choose another.")
 
     def lock(self) -> None:
@@ -73,21 +82,10 @@ class RunFolder:
         return any(self.model.glob("*.safetensors"))
 
     def final_checkpoint(self) -> Path | None:
-        """For a run that has trained to its end: the one with the weights of its last step."""
-        if self.last_weights.exists():
-            return self.last_weights
-        with suppress(OSError, ValueError, LookupError):
-            last_step = json.loads(self.metrics_file.read_bytes().splitlines()[-1])["step"]
-            if last_step in self.checkpoints.steps():
-                return self.checkpoints.path_of(last_step)
-        return None
+        return final_checkpoint(self.path)
 
     def exported_checkpoint(self) -> Path | None:
-        """For a run that has trained to its end: the one with the weights that it exports."""
-        best_step = (self.read_record() or {}).get("best_step")
-        if best_step is None:
-            return self.final_checkpoint()
-        return self.checkpoints.path_of(best_step) if best_step in self.checkpoints.steps() else None
+        return exported_checkpoint(self.path)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free

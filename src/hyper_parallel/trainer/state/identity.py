@@ -1,5 +1,6 @@
 """What makes a run the same run, so that resuming it gives the losses that it would have had."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -7,10 +8,12 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from hyper_parallel.checkpoint.description import config_fingerprint, weights_fingerprint
-from hyper_parallel.config import RunConfig
+from hyper_parallel.checkpoint.manifest import new_checksum
+from hyper_parallel.config import ModelConfig, RunConfig
 from hyper_parallel.config.on_resume import FixedKey, fixed_keys
-from hyper_parallel.frozen_settings import STARTING_MODEL
+from hyper_parallel.frozen_settings import STARTING_MODEL, frozen_model_settings
 from hyper_parallel.models.building.build import kernel_choices
+from hyper_parallel.models.building.stored_adapter import adapter_file
 
 BATCH = "train.global_batch"
 
@@ -32,13 +35,16 @@ class Identity(BaseModel):
         if config.train.steps:
             values["train.epochs"] = None
         for role, path in (("reference", config.objective.reference), ("teacher", config.objective.teacher)):
-            values[f"objective.{role}"] = _content_of(path) if path and path != STARTING_MODEL else None
+            values[f"objective.{role}"] = (
+                _content_of(frozen_model_settings(config, path)) if path and path != STARTING_MODEL else None
+            )
         of_model = {key: value for key, value in values.items() if key.startswith(model.prefix)}
         return cls(
             model_path=model.path,
             model={
                 **of_model,
                 "config.json": config_fingerprint(model.path),
+                "model.adapter": model.adapter and _adapter_fingerprint(model.adapter),
                 "weights": weights_fingerprint(model.path) if model.init == "pretrained" else None,
             },
             data=json.loads(json.dumps(data_description)),
@@ -84,8 +90,14 @@ class Identity(BaseModel):
         return list(dict.fromkeys(found))
 
 
-def _content_of(path: str) -> str:
-    return f"a model with config.json {config_fingerprint(path)} and weights {weights_fingerprint(path)}"
+def _content_of(model: ModelConfig) -> str:
+    base = f"a model with config.json {config_fingerprint(model.path)} and weights {weights_fingerprint(model.path)}"
+    return f"{base}, and {_adapter_fingerprint(model.adapter)}" if model.adapter else base
+
+
+def _adapter_fingerprint(adapter: str) -> str:
+    with adapter_file(adapter).open("rb") as file:
+        return f"an adapter with checksum {hashlib.file_digest(file, new_checksum).hexdigest()}"
 
 
 def _fixed_keys(config: RunConfig) -> Iterator[FixedKey]:

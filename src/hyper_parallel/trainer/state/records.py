@@ -47,6 +47,7 @@ class RunRecord(BaseModel):
 
     lineage: Lineage
     launch_time: float
+    merge_adapter: bool = False
     export_dtype: str | None
     """`None` if it does not export."""
     stage: Literal["training", "exporting", "finished"] = "training"

@@ -131,12 +131,18 @@ class StartFinder:
         def can_export_again() -> bool:
             return not self._folder.has_model() and self._folder.exported_checkpoint() is not None
 
-        is_changed = self._output.export and record.export_dtype != self._output.export_dtype
-        if is_changed and not on_first_rank(can_export_again, self._group):
-            was = f"output.export_dtype={record.export_dtype}" if record.export_dtype else "output.export=false"
+        changed = [
+            key for key in ("export_dtype", "merge_adapter") if getattr(record, key) != getattr(self._output, key)
+        ]
+        if self._output.export and changed and not on_first_rank(can_export_again, self._group):
+            was = (
+                f"output.{changed[0]}={getattr(record, changed[0])}".lower()
+                if record.export_dtype
+                else "output.export=false"
+            )
             raise ConfigError(
                 f"{self._output.setting('dir')} holds this run, which finished with {was}. "
-                f"Use `hyper-parallel export` on one of its checkpoints, {_START_ANEW}."
+                f"Use `hyper-parallel export` on it, {_START_ANEW}."
             )
 
 

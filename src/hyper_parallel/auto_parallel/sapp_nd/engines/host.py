@@ -24,9 +24,9 @@ def offloaded_bytes(job: Job, layers: Sequence[Layer], formulas: Formulas) -> fl
 
 
 def checkpoint_bytes(job: Job, layers: Sequence[Layer]) -> float:
-    """The copy that is written while training goes on. Replicas share that work, and adapters leave out their base."""
+    """The copy that is written while training goes on. Replicas share that work, and frozen weights are left out."""
     units = [unit for layer in layers for unit in layer.units]
-    weights = sum(unit.gradients if job.config.model.lora else unit.weights for unit in units)
+    weights = sum(unit.gradients for unit in units)
     return (weights + sum(unit.optimizer_state for unit in units)) / job.strategy.dp_replicate
 
 

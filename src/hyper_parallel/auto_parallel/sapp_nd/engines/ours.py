@@ -34,6 +34,7 @@ class HyperParallel(Engine):
         usual, has_documents = super().conditions(), self.job.config.data.packing or self.job.documents > 1
         needs_no_mask = usual.needs_no_mask or (has_documents and self.device.type != "npu")
         usual = replace(usual, needs_no_mask=needs_no_mask and self.strategy.cp == 1, fuses_all_attention=False)
+        usual = replace(usual, keeps_frozen_weights_small=True)
         if usual.loss == "chunked" and self.strategy.pp_schedule == "gpipe":
             usual = replace(usual, loss="chunked_twice")
         return replace(usual, experts="grouped") if usual.experts == "stock" and self._postpones else usual

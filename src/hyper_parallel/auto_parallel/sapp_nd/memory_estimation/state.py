@@ -11,6 +11,8 @@ from torch import nn
 from hyper_parallel.core.dtensor.split import chunk_range
 from hyper_parallel.core.optimizer.adamw_8bit import state_sizes
 from hyper_parallel.distributed.plan import Plan
+from hyper_parallel.models.quant.formats import PARTS
+from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.models.structure import embedding_tables, hidden_matrices
 
 
@@ -76,6 +78,7 @@ class State:
 
     def __init__(self, model: nn.Module, has_masters: bool, optimizer: str) -> None:
         self._widths = {name: param.itemsize for name, param in model.named_parameters()}
+        self._formats = formats_of(model)
         self._has_masters, self._moments = has_masters, 0 if optimizer == "sgd" else 2
         self._with_one_moment = hidden_matrices(model) if optimizer == "muon" else set()
         self._is_8bit, self._tables = optimizer == "adamw_8bit", embedding_tables(model)
@@ -87,17 +90,25 @@ class State:
             kinds[plan.parameters[name].expert_split is not None].append(name)
         return tuple(self._unit(plan, own, prefix, place, is_experts) for is_experts, own in kinds.items() if own)
 
+    def _tensors(self, plan: Plan, name: str, tp_rank: int, ep_rank: int) -> list[tuple[str, list[int], int]]:
+        """The shapes and widths of what a rank has of it before sharding: itself, or its codes and its scales."""
+        planned = plan.parameters[name]
+        shape = list(planned.shape) or [1]
+        for split, rank in ((planned.split, tp_rank), (planned.expert_split, ep_rank)):
+            if split:
+                shape[split.dim] = split.local_length(rank)
+        if (format := self._formats.get(name)) is None:
+            return [(name, shape, self._widths[name])]
+        return [(name, list(format.shape_of(part, tuple(shape))), format.dtype_of(part).itemsize) for part in PARTS]
+
     def _unit(self, plan: Plan, names: list[str], prefix: str, place: RankIndex, is_experts: bool) -> UnitBytes:
         shard_rank, ep_rank = divmod(place.shard_rank, plan.strategy.ep if is_experts else 1)
         shards = place.shards // (plan.strategy.ep if is_experts else 1)
         totals, matrices, is_cast, is_end_to_end = Counter[str](), set(), False, True
         moment_values = 0.0
-        for name in names:
-            planned, width = plan.parameters[name], self._widths[name]
-            shape = list(planned.shape) or [1]
-            for split, rank in ((planned.split, place.tp_rank), (planned.expert_split, ep_rank)):
-                if split:
-                    shape[split.dim] = split.local_length(rank)
+        tensors = (each for own in names for each in self._tensors(plan, own, place.tp_rank, ep_rank))
+        for name, shape, width in tensors:
+            planned = plan.parameters[name]
             dim = next((dim for dim, size in enumerate(shape) if size % shards == 0), 0) if is_experts else 0
             values, each = math.prod(shape), math.prod(shape[:dim] + shape[dim + 1 :])
             own, largest = (each * chunk_range(shape[dim], shards, rank)[1] for rank in (shard_rank, 0))

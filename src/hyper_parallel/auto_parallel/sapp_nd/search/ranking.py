@@ -188,14 +188,13 @@ def _least_state_bytes(estimator: Estimator, job: Job) -> int:
     config, truncated = estimator.config, estimator.model.truncated
     if config.memory.offload == "all":
         return 0
-    frozen_width = 4 if config.train.precision == "fp32" else 2
     trained_width = 2 if config.train.precision == "bf16" else 4
     states = {"sgd": 0, "muon": trained_width, "adamw": 2 * trained_width, "adamw_8bit": 2}
     state_width = states[config.optimizer.name] if config.memory.offload == "none" else 0
-    frozen = truncated.parameters - truncated.trainable
+    frozen = truncated.frozen_bytes
     for role, path in needs_of(estimator.model, job).in_memory.items():
-        frozen += frozen_model(estimator.model, config, role, path).truncated.parameters
-    return frozen * frozen_width + truncated.trainable * (2 * trained_width + state_width)
+        frozen += frozen_model(estimator.model, config, role, path).truncated.frozen_bytes
+    return frozen + truncated.trainable * (2 * trained_width + state_width)
 
 
 def _candidate(placement: Placement) -> Candidate:

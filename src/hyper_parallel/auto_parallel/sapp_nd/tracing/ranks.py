@@ -73,7 +73,9 @@ class EvenlyRouted(RoutedExperts):
     """The engine's experts, on a rank that is sent as many tokens as it sends. With `travels`, they are exchanged."""
 
     def __init__(self, experts: Any, recorder: Recorder, travels: bool) -> None:
-        super().__init__(experts, len(experts.down_proj), None, _GroupedProducts())
+        super().__init__(
+            experts, len(next(each for each in experts.parameters() if each.ndim == 3)), None, _GroupedProducts()
+        )
         self._recorder, self._travels = recorder, travels
 
     def _own_experts(self, rows: Tensor, expert_of_row: Tensor, groups: Groups) -> Tensor:

@@ -22,6 +22,7 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.tracing.teacher import TracedTeacher
 from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, instead, wrap
+from hyper_parallel.distributed.frozen_weights import keep_frozen_weights_small
 from hyper_parallel.distributed.plan import Parts, Plan
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.context import ForwardContext
@@ -49,6 +50,7 @@ class Conditions:
     key_copies: int = 1
     fuses_all_attention: bool = False
     experts: Literal["stock", "grouped", "travelling"] = "stock"
+    keeps_frozen_weights_small: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ class Tracer:
                     wrap(module, EvenlyRouted(module, self._recorder, conditions.experts == "travelling"), Order.SHARD)
             for part, term in _terms_by_module(block, plan.activations.blocks[name].parts).items():
                 wrap(block.get_submodule(part), partial(self._within, part, term), Order.STEP)
+        if conditions.keeps_frozen_weights_small:
+            keep_frozen_weights_small(model, lambda experts, _: EvenlyRouted(experts, self._recorder, travels=False))
         self._weights = [*model.parameters(), *model.buffers()]
 
     def _within(self, name: str, term: Term, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
