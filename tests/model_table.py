@@ -2,6 +2,8 @@
 
 python -m tests.model_table             # all of them
 python -m tests.model_table gpt2 llama  # only these rows
+
+The row `gpt_oss:release` is of a copy from `tests/support/published.py`, and `gpt_oss:lora` the same with adapters.
 """
 
 import json
@@ -25,11 +27,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import ModelConfig, load_config
 from hyper_parallel.errors import InputError
+from hyper_parallel.models.building.build import build_on_meta
 from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
 from hyper_parallel.models.structure import find_blocks, random_tokens
 from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import verify
 from tests import conftest  # noqa: F401  (it keeps the ranks on loopback)
+from tests.support import published
 from tests.support.ranks import run_on_ranks
 
 PAGE = Path(__file__).parent.parent / "docs/models.md"
@@ -44,6 +48,12 @@ STRATEGIES = {
 COLUMNS = [*STRATEGIES, "codegen"]
 OUTCOMES = "matches", "refused", "n/a", "unsuited", "not built small", "FAILS", "WRONG"
 MATCHES, REFUSED, DENSE, UNSUITED, NOT_BUILT, FAILS, WRONG = OUTCOMES
+WRAPPERS = ["mistral3", "qwen3_vl", "qwen3_vl_moe"]  # which transformers does not list as causal language models
+ROWS = [
+    *sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]),
+    *(f"{name}:release" for name in published.FAMILIES),
+    *(f"{name}:lora" for name in published.QUANTISED),
+]
 # What a default config lacks, although its model cannot be built without it.
 COMPLETIONS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10000.0}}},
@@ -57,35 +67,35 @@ UNSUITED_BY_FIELD = {
     "axial_pos_shape": "in training it takes only rows of one length, the product of axial_pos_shape",
     "num_image_with_embedding": "its loss skips the tokens of an image, so each row needs one",
 }
-# Name, the row that stands for it, and what its release has beside a causal model's bf16 weights.
+# Name, what its release has beside a causal model's bf16 weights, and the rows that stand for it.
 FAMILIES = [
-    ("Llama 3", "llama", ""),
-    ("Llama 4", "llama4", "wrapper"),
-    ("Qwen3", "qwen3", ""),
-    ("Qwen3-MoE", "qwen3_moe", ""),
-    ("Qwen3.5", "qwen3_5", "wrapper, MTP"),
-    ("Qwen3.5-MoE", "qwen3_5_moe", "wrapper, MTP"),
-    ("Qwen3-VL", "qwen3_vl", "wrapper"),
-    ("Qwen3-VL-MoE", "qwen3_vl_moe", "wrapper"),
-    ("Gemma 3", "gemma3", "wrapper, from 4B"),
-    ("Gemma 4", "gemma4", "wrapper"),
-    ("Mistral Small 3.1, Ministral 3", "mistral3", "wrapper; Ministral's Instruct models in fp8"),
-    ("Mixtral", "mixtral", ""),
-    ("gpt-oss", "gpt_oss", "mxfp4 experts"),
-    ("DeepSeek-V3", "deepseek_v3", "fp8, MTP"),
-    ("GLM-4.5", "glm4_moe", "MTP"),
-    ("Nemotron-H, Nemotron 3", "nemotron_h", "MTP in Nemotron 3 Super"),
-    ("Phi-3, Phi-4", "phi3", ""),
+    ("Llama 3", "", "llama"),
+    ("Llama 3, bnb-4bit", "nf4", "llama_nf4:release", "llama_nf4:lora"),
+    ("Llama 4", "wrapper", "llama4"),
+    ("Qwen3, and its MoE", "", "qwen3", "qwen3_moe"),
+    ("Qwen3.5, and its MoE", "wrapper, MTP", "qwen3_5:release", "qwen3_5_moe:release"),
+    ("Qwen3-VL, and its MoE", "wrapper", "qwen3_vl:release", "qwen3_vl_moe:release"),
+    ("Gemma 3", "wrapper", "gemma3"),
+    ("Gemma 4 E2B", "wrapper", "gemma4:release"),
+    ("Gemma 4 26B-A4B", "wrapper", "gemma4_moe:release"),
+    ("Mistral Small 3.1", "wrapper", "mistral3:release"),
+    ("Ministral 3", "wrapper, fp8", "ministral3:release", "ministral3:lora"),
+    ("Mixtral", "", "mixtral"),
+    ("gpt-oss", "mxfp4 experts", "gpt_oss:release", "gpt_oss:lora"),
+    ("DeepSeek-V3", "fp8, MTP", "deepseek_v3:release", "deepseek_v3:lora"),
+    ("GLM-4.5", "MTP", "glm4_moe:release"),
+    ("Nemotron-H, Nemotron 3", "MTP in Nemotron 3 Super", "nemotron_h:release"),
+    ("Phi-3, Phi-4", "", "phi3"),
 ]
 
 
 def main(chosen):
     rows = rows_of(PAGE.read_text()) if chosen else {}
-    for model_type in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        row = try_model(model_type)
-        print(model_type, row, flush=True)
-        rows[model_type] = [*(outcome for outcome, _ in row.values()), reasons(row)]
-    PAGE.write_text(page(rows))
+    for name in chosen or ROWS:
+        row = try_model(name)
+        print(name, row, flush=True)
+        rows[name] = [*(outcome for outcome, _ in row.values()), reasons(row)]
+    PAGE.write_text(page(dict(sorted(rows.items()))))
     return any(outcome in (FAILS, WRONG) for cells in rows.values() for outcome in cells)
 
 
@@ -93,21 +103,24 @@ def rows_of(text):
     return {name: cells.split(" | ") for name, cells in re.findall(r"^\| `(.+?)` \| (.*) \|$", text, re.MULTILINE)}
 
 
-def try_model(model_type):
+def try_model(name):
+    kind, _, form = name.partition(":")
+    overrides = ["model.lora.r=4"] if form == "lora" else []
     with tempfile.TemporaryDirectory() as folder:
-        if outcome := outcome_on(1, save_tiny, model_type=model_type, folder=folder):
+        if form:
+            published.publish(kind, folder)
+        elif outcome := outcome_on(1, save_tiny, model_type=kind, folder=folder):
             return dict.fromkeys(COLUMNS, outcome)
-        is_dense = not has_experts(transformers.AutoConfig.from_pretrained(folder))
+        is_dense, model = not has_experts(transformers.AutoConfig.from_pretrained(folder)), [folder, *overrides]
         row = {
-            name: (DENSE, "") if name == "ep" and is_dense else outcome_on(2, check, folder=folder, strategy=value)
-            for name, value in STRATEGIES.items()
+            way: (DENSE, "") if way == "ep" and is_dense else outcome_on(2, check, model=model, strategy=value)
+            for way, value in STRATEGIES.items()
         }
-        return row | {"codegen": try_generated(folder, {name for name in row if row[name][0] == MATCHES})}
+        return row | {"codegen": try_generated(model, {way for way in row if row[way][0] == MATCHES})}
 
 
 def on_meta(config):
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
+    return build_on_meta(config, ModelConfig(path=config.model_type), torch.float32)
 
 
 def has_experts(config):
@@ -119,13 +132,13 @@ def kinds_of_layer(config):
     return {type(part).__name__ for block in find_blocks(on_meta(config)).values() for part in block.modules()}
 
 
-def try_generated(folder, matching):
+def try_generated(model, matching):
     """With all those axes at once that match on their own."""
     degrees = {axis: 2 for axis in ("tp", "cp", "ep") if axis in matching}
     strategy = json.dumps(degrees | {"sp": "sp" in matching})
     ranks = 4 if "tp" in degrees and len(degrees) > 1 else 2
-    refusal = outcome_on(1, write_bundle, folder=folder, strategy=strategy, devices=ranks)
-    return refusal or outcome_on(ranks, check, folder=folder, strategy=strategy, generated=f"{folder}/bundle")
+    refusal = outcome_on(1, write_bundle, model=model, strategy=strategy, devices=ranks)
+    return refusal or outcome_on(ranks, check, model=model, strategy=strategy, generated=f"{model[0]}/bundle")
 
 
 def outcome_on(ranks, function, **arguments):
@@ -161,7 +174,9 @@ def why_not_built(model_type, error):
     return NOT_BUILT, f"{type(error).__name__}: {error}"
 
 
-def config_of(folder, strategy, *overrides):
+def config_of(model, strategy, *overrides):
+    """`model` is a folder, and then any settings that go with it."""
+    folder, *overrides = *model, *overrides
     warnings.simplefilter("ignore")
     logging.disable()
     return load_config(
@@ -169,9 +184,10 @@ def config_of(folder, strategy, *overrides):
     )
 
 
-def write_bundle(folder, strategy, devices):
+def write_bundle(model, strategy, devices):
+    folder = model[0]
     try:
-        generate(config_of(folder, strategy, "train.precision=fp32"), devices, f"{folder}/bundle")
+        generate(config_of(model, strategy, "train.precision=fp32"), devices, f"{folder}/bundle")
     except InputError as refusal:
         return REFUSED, str(refusal)
     linted = subprocess.run(
@@ -180,9 +196,9 @@ def write_bundle(folder, strategy, devices):
     return (FAILS, "the generated file does not pass ruff") if linted.returncode else None
 
 
-def check(folder, strategy, generated="null"):
+def check(model, strategy, generated="null"):
     try:
-        verdict = verify(config_of(folder, strategy, f"model.generated={generated}"))
+        verdict = verify(config_of(model, strategy, f"model.generated={generated}"))
     except InputError as refusal:
         return REFUSED, str(refusal)
     if verdict is None or verdict["ok"]:
@@ -194,21 +210,23 @@ def check(folder, strategy, generated="null"):
 
 
 def page(results):
-    counts = [Counter(cells[column] for cells in results.values()) for column in range(len(COLUMNS))]
+    types = {name: cells for name, cells in results.items() if ":" not in name}
+    releases = {name: cells for name, cells in results.items() if name not in types}
+    counts = [Counter(cells[column] for cells in types.values()) for column in range(len(COLUMNS))]
     lines = [
         "# Models",
         "",
-        f"A tiny version of each of {len(results)} types of model in transformers {transformers.__version__},",
+        f"A tiny version of each of {len(types)} types of model in transformers {transformers.__version__},",
         f"checked as `hyper-parallel verify` checks, on 2 CPU ranks with torch {torch.__version__}.",
         "`make models` writes this page, and `python -m tests.model_table gpt2 llama` only those rows.",
         "",
         "## Common families",
         "",
-        *table(["family", "model type", "published with", "works under", "refused"], families(results)),
+        *table(["family", "published with", "works under", "refused", "rows"], families(results)),
         "",
         "A *wrapper* holds the language model beside towers for images or sound, and is trained on text. *MTP* is",
-        "extra layers that predict several tokens, which transformers does not build. The outcomes are those of the",
-        "type's row below, which gives the reason for each refusal. Its weights are not quantised.",
+        "extra layers that predict several tokens, which are not trained. A way *works* if it matches in all the",
+        "family's rows below, which give the reason for each refusal.",
         "",
         "## Every type",
         "",
@@ -220,17 +238,24 @@ def page(results):
         "",
         *table(["outcome", *COLUMNS], [[outcome, *(count[outcome] for count in counts)] for outcome in OUTCOMES]),
         "",
-        *table(["model type", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in results.items()]),
+        *table(["model type", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in types.items()]),
+        "",
+        "## As released",
+        "",
+        "Tiny copies with the config fields, keys and types of a family's release. `:release` trains all of the",
+        "language model, dequantised if need be. Under `:lora` the frozen weights stay quantised.",
+        "",
+        *table(["copy", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in releases.items()]),
     ]
     return "\n".join(lines) + "\n"
 
 
 def families(results):
-    for name, model_type, published in FAMILIES:
-        if model_type in results:
-            outcomes = dict(zip(COLUMNS, results[model_type], strict=False))
-            works, refused = ([way for way in COLUMNS if outcomes[way] == wanted] for wanted in (MATCHES, REFUSED))
-            yield [name, f"`{model_type}`", published, ", ".join(works), ", ".join(refused)]
+    for family, extras, *rows in FAMILIES:
+        found = {way: {results[row][n] for row in rows if row in results} - {DENSE} for n, way in enumerate(COLUMNS)}
+        works = [way for way in COLUMNS if found[way] == {MATCHES}]
+        refused = [way for way in COLUMNS if REFUSED in found[way]]
+        yield [family, extras, ", ".join(works), ", ".join(refused), ", ".join(f"`{row}`" for row in rows)]
 
 
 def table(headings, rows):
