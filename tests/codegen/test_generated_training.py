@@ -17,6 +17,7 @@ from tests.distributed.test_planner import shrunk
 from tests.support.logs import warnings_heard
 from tests.support.models import FAMILIES, document, tiny_model, uneven_rows
 from tests.support.parity import assert_near, assert_same_weights
+from tests.support.published import load, publish
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.runs import metrics_of, results_of, settings, train_with, write_records
 from tests.support.steps import assert_matches, assert_step_matches, blueprint_of
@@ -111,6 +112,13 @@ def test_axes_combine_with_each_other_with_pipelines_and_with_recomputation(fami
 def test_with_lora(family, strategy, lora, tmp_path):
     overrides = write_bundle(tmp_path, tiny_model(family), f"parallel={STRATEGIES[strategy]}", f"model.lora={lora}")
     verdict = verified(tmp_path, *overrides)
+    assert dist.get_rank() or verdict["ok"]
+
+
+@on_ranks(2)
+def test_a_wrapped_model_leaves_out_its_tower_as_its_plan_does(tmp_path):
+    stock = load(publish("qwen3_vl", tmp_path / f"release{dist.get_rank()}"))
+    verdict = verified(tmp_path, *write_bundle(tmp_path, stock, f"parallel={STRATEGIES['tp']}"))
     assert dist.get_rank() or verdict["ok"]
 
 

@@ -26,6 +26,7 @@ from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.connect import Peers, replace_layer_forwards
 from hyper_parallel.distributed.context_parallel.apply import ContextRanks
 from hyper_parallel.errors import ConfigError, InputError, ModelError
+from hyper_parallel.models.analysis.unused_parts import with_unused_parts_of
 from hyper_parallel.models.building.build import load_model_config
 
 logger = logging.getLogger(__name__)
@@ -110,7 +111,8 @@ class Bundle:
             logger.warning("%s was edited, and runs as it stands. `hyper-parallel verify` checks it.", self._path)
         try:
             file = ModelingFile.imported(self._content.decode(), self._path)
-            return Generated(file.build_like(stock, design.original), plan, file, design.edits.variants, own_digest)
+            model = with_unused_parts_of(stock, file.build_like(stock, design.original))
+            return Generated(model, plan, file, design.edits.variants, own_digest)
         except InputError:
             raise
         except Exception as error:  # the user's own edits

@@ -10,6 +10,7 @@ from hyper_parallel.models.analysis.proxy import ProxyModel, isolated, keeping_n
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.structure import find_language_model
 
+_KNOWN = "_hyper_parallel_unused_parts"
 _measured: dict[Any, tuple[str, ...]] = {}
 
 
@@ -17,10 +18,18 @@ def unused_parts(stock: Any) -> tuple[str, ...]:
     """By name. There are none if the model cannot be run without its weights."""
     if stock.config.get_text_config(decoder=True) is stock.config:
         return ()
+    if _KNOWN in vars(stock):
+        return vars(stock)[_KNOWN]
     key = type(stock), stock.config.to_json_string()
     if key not in _measured:
         _measured[key] = _not_called(stock, _beside_language_model(stock))
     return _measured[key]
+
+
+def with_unused_parts_of(stock: Any, model: nn.Module) -> nn.Module:
+    """For a `model` like `stock` that cannot be measured, since its forward needs the other ranks."""
+    vars(model)[_KNOWN] = unused_parts(stock)
+    return model
 
 
 def _beside_language_model(stock: Any) -> list[str]:
