@@ -2,22 +2,31 @@
 
 Both train the pretrained model in fp32 on the same tokens and labels, with clipping and fused AdamW. The Trainer is
 handed them tokenised, and pads each batch to its longest chat. Ours packs rows of about as many tokens as a batch has.
+With --qlora both train adapters of rank 16 on all linear layers, over weights in nf4: there through peft and bitsandbytes.
 """
 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from datasets import load_dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    DataCollatorForSeq2Seq,
+    Trainer,
+    TrainingArguments,
+)
 
+from benchmarks.beside_trl import measured
 from hyper_parallel.config import DataConfig, ModelConfig
+from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kernel
 from hyper_parallel.data import load_tokenizer, prepare_data
 
 LR = 2e-5
@@ -29,6 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chats", type=int, default=64, help="the file's first ones are used")
     parser.add_argument("--batch", type=int, default=4, help="the Trainer's chats on each rank in a step")
+    parser.add_argument("--qlora", action="store_true")
     parser.add_argument("--ranks", type=int, default=2)
     arguments = parser.parse_args()
     if "RANK" in os.environ:
@@ -49,24 +59,29 @@ def compare(arguments: argparse.Namespace, scratch: Path) -> None:
     seq_len = max(*lengths, arguments.batch * sum(lengths) // len(lengths))
 
     settings = f"model.path={arguments.model} data.seq_len={seq_len} optimizer.lr={LR} optimizer.schedule=linear"
+    settings += " model.lora.r=16 model.quantize=nf4" * arguments.qlora
     places = [f"data.train={scratch}/chats.jsonl", f"data.cache_dir={scratch}/cache", f"output.dir={scratch}/ours"]
-    ours_s = timed("hyper_parallel", "train", *settings.split(), *places, f"--nproc={arguments.ranks}")
+    ours_s, ours_gib, _ = measured("hyper_parallel", "train", *settings.split(), *places, f"--nproc={arguments.ranks}")
     steps = [json.loads(line) for line in (scratch / "ours/metrics.jsonl").read_text().splitlines()]
     assert sum(step["labelled_tokens"] for step in steps) == labelled
     launch = [f"--nproc-per-node={arguments.ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    theirs_s = timed("torch.distributed.run", *launch, "--local-addr=127.0.0.1", __file__, *sys.argv[1:])
+    theirs_s, theirs_gib, _ = measured(
+        "torch.distributed.run", *launch, "--local-addr=127.0.0.1", "-m", __spec__.name, *sys.argv[1:]
+    )
     theirs = json.loads((scratch / "trainer.json").read_text())
 
     print(f"\n{len(examples)} chats, with {sum(lengths):,} tokens, of which {labelled:,} are labelled.\n")
-    print("| engine | steps | training, s | labelled tokens/s | whole command, s | labelled tokens/s | mean loss |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| engine | steps | training, s | labelled tokens/s | whole command, s | labelled tokens/s | GiB | mean loss |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     mean_loss = sum(step["loss"] for step in steps) / len(steps)
-    for name, count, training_s, whole_s, loss in (
-        ("ours", len(steps), sum(step["step_s"] for step in steps), ours_s, mean_loss),
-        ("Trainer, DDP", theirs["steps"], theirs["train_runtime"], theirs_s, theirs["train_loss"]),
+    for name, count, training_s, whole_s, gib, loss in (
+        ("ours", len(steps), sum(step["step_s"] for step in steps), ours_s, ours_gib, mean_loss),
+        ("Trainer, DDP", theirs["steps"], theirs["train_runtime"], theirs_s, theirs_gib, theirs["train_loss"]),
     ):
         rates = " | ".join(f"{seconds:.0f} | {labelled / seconds:.0f}" for seconds in (training_s, whole_s))
-        print(f"| {name} | {count} | {rates} | {loss:.3f} |")
+        print(f"| {name} | {count} | {rates} | {gib:.2f} | {loss:.3f} |")
 
 
 def tokenised(model: str, scratch: Path) -> list[dict[str, list[int]]]:
@@ -79,10 +94,15 @@ def tokenised(model: str, scratch: Path) -> list[dict[str, list[int]]]:
     ]
 
 
-def timed(module: str, *arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", module, *arguments], stdout=sys.stderr, check=True)
-    return time.perf_counter() - start
+def stock_model(arguments: argparse.Namespace) -> torch.nn.Module:
+    if not arguments.qlora:
+        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    import_bitsandbytes_without_its_kernel()
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32, quantization_config=nf4, device_map="cpu"
+    )
+    return get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
 def train_with_trainer(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -101,7 +121,7 @@ def train_with_trainer(arguments: argparse.Namespace, scratch: Path) -> None:
         report_to=[],
     )
     trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32),
+        stock_model(arguments),
         settings,
         data_collator=DataCollatorForSeq2Seq(tokenizer),
         train_dataset=json.loads((scratch / "examples.json").read_text()),

@@ -121,6 +121,7 @@ MEMORY_CASES |= {
     "LoRA on experts": (2, "broad_moe", f"model.lora.r=8 {_ON_EXPERTS} data.seq_len=64"),
     "LoRA on experts, ep": (2, "broad_moe", f"model.lora.r=8 {_ON_EXPERTS} parallel.ep=2"),
     "trained token rows": (2, "wide", "model.lora.r=4 model.lora.trainable_token_indices.lm_head=[2]"),
+    "LoRA, trained head": (2, "wide", "model.lora.r=4 model.lora.modules_to_save=[lm_head]"),
     "frozen blocks": (2, "dense", "model.freeze=[embed_tokens,layers.0,layers.1]"),
 }
 _DPO = "objective.name=dpo objective.precompute_ref_log_probs=false data.seq_len=128"

@@ -68,6 +68,7 @@ NAMES = {
     "auto_parallel.sapp_nd.tracing.tape": {"Work": ":WorkKind"},
     "auto_parallel.sapp_nd.truncated": {"Specimen": ":TruncatedModel"},
     "batch.batch": {"MicroBatch": ":Batch"},
+    "checkpoint.huggingface.folder": {"save_config": "checkpoint.huggingface.config"},
     "checkpoint.huggingface.source": {"Source": ":WeightSource"},
     "codegen.modeling": {"is_dotted_name": "codegen.rewriting.imports"},
     "core.activation_memory.snapshot": {"Snapshot": ":HeldValue"},

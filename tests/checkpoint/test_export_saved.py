@@ -87,7 +87,9 @@ def test_the_command_exports_split_experts_from_the_middle_of_a_run(run, tmp_pat
         assert (main([*arguments, "--merge"]), main(arguments), main(arguments)) == (2, 0, 2)
     assert "Leave out --merge" in capsys.readouterr().err
     run(4, "qwen2_moe", *layout, "train.steps=1", f"output.dir={tmp_path}/short", "output.export_dtype=fp16")
-    assert contents(tmp_path / "export") == contents(tmp_path / "short/model")
+    middle, short = contents(tmp_path / "export"), contents(tmp_path / "short/model")
+    assert middle.pop("README.md") == short.pop("README.md").replace("train.steps: 1", "train.steps: 2")
+    assert middle == short
     assert (
         load_file(tmp_path / "export/model.safetensors").keys()
         == load_file(tmp_path / "source/model.safetensors").keys()

@@ -203,7 +203,7 @@ def test_generated_code_runs_on_quantised_weights(family, overrides, published, 
     [
         ("llama_nf4", ["model.quantize=fp8"]),
         ("gpt_oss", [EXPERTS, "parallel.ep=2"]),
-        ("mistral3", ["model.quantize=nf4"]),
+        ("mistral3", ["model.quantize=nf4", "model.add_tokens=<a>", "train.precision=bf16-mixed"]),
     ],
 )
 @pytest.mark.cuda(cards=2)

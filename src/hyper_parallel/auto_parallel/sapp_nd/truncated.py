@@ -120,10 +120,13 @@ def _count_experts(block: Any) -> int:
 def _kinds(model: nn.Module, blocks: list[nn.Module]) -> tuple[int, ...]:
     stock = stock_model(model)
     types = getattr(stock.config.get_text_config(decoder=True), "layer_types", None) or ()
-    is_entry_frozen = not any(param.requires_grad for param in stock.get_input_embeddings().parameters())
+    trains = (
+        any(param.requires_grad for param in each.parameters()) for each in (stock.get_input_embeddings(), *blocks)
+    )
+    first_trained = next((index for index, each in enumerate(trains) if each), 1)  # no input before it has a gradient
     firsts: dict[Any, int] = {}
     return tuple(
-        firsts.setdefault((_signature(block), tuple(types[index : index + 1]), is_entry_frozen and not index), index)
+        firsts.setdefault((_signature(block), tuple(types[index : index + 1]), index < first_trained), index)
         for index, block in enumerate(blocks)
     )
 

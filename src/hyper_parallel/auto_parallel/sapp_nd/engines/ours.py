@@ -103,7 +103,7 @@ class _Scheduler(Holder):
         largest: dict[bool, tuple[int, Layer]] = {}
         for layer, unit in (each for each in _units(self.layers) if self.engine.shares_memory(each[1])):
             bucket = [unit] if layer.is_block else [each for _, each in _units(self.ends)]
-            whole = max(sum(u.reduce_buffer for u in bucket), sum(u.gather_buffer - u.whole_gradients for u in bucket))
+            whole = sum(each.gather_buffer for each in bucket)  # any of it may be thawed
             if (size := 2 * (unit.shards - 1) * whole) > largest.get(unit.is_experts, (0,))[0]:
                 largest[unit.is_experts] = size, layer
         for size, layer in largest.values():

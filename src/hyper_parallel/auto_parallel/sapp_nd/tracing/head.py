@@ -49,7 +49,7 @@ def head_outputs(
         recorder.tape.term = Term.LOGITS
 
     def take_over(hidden: Tensor) -> Tensor:
-        taken.extend([hidden, hidden.new_empty(1, 1, len(layer.weight))])
+        taken.extend([hidden, hidden.new_empty(1, 1, len(next(layer.parameters())))])
         return taken[1]
 
     is_whole = kind == "full" or (kind == "in_place" and "cross_entropy" not in needs) or "logits" in needs
@@ -71,6 +71,10 @@ def head_outputs(
         return {"cross_entropy": InPlaceCrossEntropy.apply(nn.functional.linear(taken.pop(0), layer.weight))}
     is_capped = any(operation.name == "tanh" for operation in recorder.tape.operations[-4:])
     transform = LogitTransform(1.0 if logits is taken[1] else 0.5, 1.0 if is_capped else None)
+    if not isinstance(layer, nn.Linear):  # it has an adapter
+        taught = teacher.beside(ids.numel(), taken[1].size(2), taken[1].dtype, in_chunks=True) if teacher else None
+        head = Head(transform, device_type=device)
+        return head.recomputed(taken[0].flatten(0, 1).clone(), layer.forward, ids.flatten(), needs, taught)
     chunking = Chunking.widened(device)
     if device == "cuda" and (autocasts or layer.weight.dtype == torch.bfloat16):
         chunking = Chunking.in_place(len(layer.weight))._replace(into_gradient=in_place_gradient)

@@ -158,7 +158,11 @@ class Tracer:
                     self._trace_block(kind, forward, with_first_tensor(_like, (args, kwargs)), hidden.requires_grad)
                 result = map_tensors(lambda traced: _resized(traced, hidden), self._results[kind])
             recorder.tape = head if index == last else Tape(())
-            return with_first_tensor(partial(_begin, recorder.tape, self._trains), result)
+            block = self._model.get_submodule(self._plan.blocks[index])
+            needs_gradient = hidden.requires_grad or any(param.requires_grad for param in block.parameters())
+            return with_first_tensor(
+                partial(_begin, recorder.tape, self._trains if index == last else needs_gradient), result
+            )
 
         with ExitStack() as undo, recorder.writing_to(embedding):
             for index, block in enumerate(map(self._model.get_submodule, self._plan.blocks)):
