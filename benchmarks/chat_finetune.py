@@ -2,7 +2,7 @@
 
 Both train the pretrained model in fp32 on the same tokens and labels, with clipping and fused AdamW. The Trainer is
 handed them tokenised, and pads each batch to its longest chat. Ours packs rows of about as many tokens as a batch has.
-With --qlora both train adapters of rank 16 on all linear layers, over weights in nf4: there through peft and bitsandbytes.
+With --qlora both train adapters of rank 16 on all linear layers, over weights in nf4.
 """
 
 import argparse

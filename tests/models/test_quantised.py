@@ -202,7 +202,7 @@ def test_generated_code_runs_on_quantised_weights(family, overrides, published, 
     ("family", "overrides"),
     [
         ("llama_nf4", ["model.quantize=fp8"]),
-        ("gpt_oss", [EXPERTS, "parallel.ep=2"]),
+        ("gpt_oss", [EXPERTS, "parallel.ep=2", "train.precision=bf16-mixed"]),
         ("mistral3", ["model.quantize=nf4", "model.add_tokens=<a>", "train.precision=bf16-mixed"]),
     ],
 )

@@ -33,6 +33,7 @@ SITES = {
     "loss": Site("triton_cross_entropy", f"{_TRITON}.cross_entropy.summarise"),
     "loss gradient": Site("triton_cross_entropy", f"{_TRITON}.cross_entropy.overwrite_with_gradient", lambda *a: a[1]),
     "triton adamw": Site("triton_adamw", f"{_TRITON}.adamw.update", lambda _, tensors, *__: tensors[-1].weight),
+    "dequantize": Site("triton_dequantize", f"{_TRITON}.dequantize.decode", lambda out, *_: out),
     "fused adamw": Site("fused_adamw", "torch._fused_adamw_", lambda _, weights, *__, **___: weights[-1]),
     "grouped": Site("grouped_mm", "torch.nn.functional.grouped_mm", lambda out, *_, **__: out.data),
     "packing": Site("chunk_cat", "torch._chunk_cat", lambda *_, out: out),

@@ -36,7 +36,8 @@ def describe_local(ranks_here: int) -> Device:
 
 def built_in_name(accelerator: str) -> str | None:
     """For the name that an accelerator's driver gives it."""
-    return next((name for name in device_names() if name != "cpu" and name in accelerator.lower()), None)
+    spelled = accelerator.lower().replace(" ", "-")
+    return next((name for name in device_names() if name != "cpu" and name in spelled), None)
 
 
 def measure_local(ranks_here: int) -> Device:

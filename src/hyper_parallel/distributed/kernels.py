@@ -17,6 +17,7 @@ from hyper_parallel.core.kernels.twins import (
     GROUPED_PRODUCTS,
     TRITON_ADAMW,
     TRITON_CROSS_ENTROPY,
+    TRITON_DEQUANTIZE,
     Vocabulary,
 )
 from hyper_parallel.core.kernels.verdicts import Case, KernelVerdict
@@ -24,6 +25,7 @@ from hyper_parallel.core.products import suits_grouped_kernel
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.projections import is_fused_experts, multiplies_in_groups, use_eager_experts
+from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.platform import get_platform
 
 logger = logging.getLogger(__name__)
@@ -93,6 +95,8 @@ def _cases_of_a_step(
     # In any precision, since autocast may come later: ranks that share a vocabulary must cut the same chunks.
     if plan.memory.loss == "chunked" and hasattr(head := plan.anatomy.head_in(model), "weight"):
         yield TRITON_CROSS_ENTROPY, Vocabulary((vocabulary and vocabulary.largest_size) or len(head.weight))
+    if any(format.name in ("fp8", "mxfp4") for format in formats_of(model).values()):
+        yield TRITON_DEQUANTIZE, ""
     yield from ((kernel, "") for kernel in (TRITON_ADAMW, FUSED_ADAMW))
 
 

@@ -1,6 +1,6 @@
 """Fast kernels for CUDA. Each runs only once it has matched its plain twin on that device.
 
-`adamw` and `cross_entropy` import Triton, so import them only where their kernel `runs_on` the device.
+`adamw`, `cross_entropy` and `dequantize` import Triton, so import them only where their kernel `runs_on` the device.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from hyper_parallel.core.kernels.twins import (
     GROUPED_PRODUCTS,
     TRITON_ADAMW,
     TRITON_CROSS_ENTROPY,
+    TRITON_DEQUANTIZE,
     Vocabulary,
 )
 from hyper_parallel.core.kernels.verdicts import SWITCH, Case, KernelVerdict, check_together, disabled_names
@@ -24,7 +25,7 @@ from hyper_parallel.platform import get_platform
 USUAL_CASES: list[Case] = [
     *((kernel, AttentionCase(torch.bfloat16, 128)) for kernel in (*VARLEN, FLASH_TILES, SDPA)),
     (TRITON_CROSS_ENTROPY, Vocabulary(9001)),
-    *((kernel, "") for kernel in (TRITON_ADAMW, FUSED_ADAMW, GROUPED_PRODUCTS, GRADIENT_PACKING)),
+    *((kernel, "") for kernel in (TRITON_ADAMW, TRITON_DEQUANTIZE, FUSED_ADAMW, GROUPED_PRODUCTS, GRADIENT_PACKING)),
 ]
 """Every kernel, once."""
 

@@ -1,4 +1,4 @@
-"""The fast kernels of the loss, the optimizer, experts and sharding, each with its comparison with plain torch."""
+"""The fast kernels of the loss, the optimizer, experts, weights and sharding, each compared with plain torch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
@@ -11,12 +11,16 @@ from torch.nn import functional
 from torch.optim.adamw import adamw
 
 from hyper_parallel.core import torch_private
+from hyper_parallel.core.kernels import small_floats
 from hyper_parallel.core.kernels.comparison import IN_16_BITS, IN_FP32, Comparison, random_tensors
 from hyper_parallel.core.kernels.verdicts import FastKernel
 
 _STEPS_BY_SIZE = {1: 1, 2048: 3, 2500: 200}  # whole blocks and parts, early and late in a run
 _SCALE, _LR, _BETAS, _EPS, _DECAY = 0.3, 0.5, (0.9, 0.95), 0.01, 0.1  # so large that each shows in the result
 _GROUP_BOUNDS = (0, 150, 150, 151, 200)  # an expert may get no token, or one
+
+DEQUANTIZED_BLOCKS = (8, 128), (8, 32), (4, 32)
+"""The bits of a value and the columns of a block, for each of which the Triton kernel is compiled anew."""
 
 
 class Vocabulary(NamedTuple):
@@ -107,6 +111,18 @@ def _compare_packing(device: torch.device, _case: Any) -> Iterator[Comparison]:
         yield Comparison("copy", rows, plain, 0)
 
 
+def _compare_dequantize(device: torch.device, _case: Any) -> Iterator[Comparison]:
+    from hyper_parallel.core.kernels import dequantize
+
+    for bits, columns in DEQUANTIZED_BLOCKS:
+        values, scales = random_tensors(device, torch.float32, (2, 4, 1152), (2, 2, 1152 * 8 // bits // columns))
+        codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
+        plain = small_floats.decode(codes, scales, bits, torch.float32)
+        yield Comparison(
+            f"value of {bits} bits", dequantize.decode(codes, scales, bits, torch.bfloat16), plain, IN_16_BITS
+        )
+
+
 def _triton_obstacle(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device)[0] < 8:
         return "it needs compute capability 8 or more"
@@ -120,6 +136,7 @@ def _grouped_obstacle(device: torch.device) -> str | None:
 
 TRITON_CROSS_ENTROPY = FastKernel("triton_cross_entropy", _triton_obstacle, _compare_cross_entropy)
 TRITON_ADAMW = FastKernel("triton_adamw", _triton_obstacle, _compare_triton_adamw)
+TRITON_DEQUANTIZE = FastKernel("triton_dequantize", _triton_obstacle, _compare_dequantize)
 FUSED_ADAMW = FastKernel("fused_adamw", lambda _: None, _compare_fused_adamw)
 GROUPED_PRODUCTS = FastKernel("grouped_mm", _grouped_obstacle, _compare_grouped_products)
 GRADIENT_PACKING = FastKernel("chunk_cat", lambda _: None, _compare_packing)

@@ -8,9 +8,10 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.integrations.mxfp4 import FP4_VALUES
 
 from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.core.kernels import small_floats
+from hyper_parallel.core.kernels.twins import DEQUANTIZED_BLOCKS, TRITON_DEQUANTIZE
 from hyper_parallel.models.quant.four_bits import BLOCK, dequantize_4bit, quantize_4bit
 
 Part = Literal["codes", "scales"]
@@ -21,7 +22,6 @@ SLAB = 128
 
 _FP8 = torch.float8_e4m3fn
 _E8M0_BIAS = 127
-_LOOKED_UP_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,11 +82,6 @@ class WeightFormat(ABC):
         is_inputs = (dim == ndim - 1) != self.is_transposed
         return ndim - 2 + is_inputs, self.steps(part)[is_inputs]
 
-    def _scaled(self, values: Tensor, scales: Tensor) -> Tensor:
-        rows, columns = self.block
-        values.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).mul_(scales[..., None, :, None])
-        return values
-
 
 @dataclass(frozen=True, kw_only=True)
 class Nf4(WeightFormat):
@@ -105,7 +100,7 @@ class Nf4(WeightFormat):
         if self.block[1] >= BLOCK:
             return dequantize_4bit(codes, scales, self.block[1], self.name, dtype)
         ones = scales.new_ones(-(-2 * codes.numel() // BLOCK))  # its kernels take no smaller block
-        return self._scaled(dequantize_4bit(codes, ones, BLOCK, self.name, torch.float32), scales).to(dtype)
+        return small_floats.scaled(dequantize_4bit(codes, ones, BLOCK, self.name, torch.float32), scales).to(dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +129,7 @@ class Fp8(WeightFormat):
         return codes.view(torch.uint8), scales.clone()
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._scaled(codes.view(_FP8).to(dtype), scales)
+        return _decode(codes, scales, 8, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,18 +142,13 @@ class Mxfp4(WeightFormat):
     scale_dtype: ClassVar[torch.dtype] = torch.uint8
 
     def encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        blocks, table = rows.float().unflatten(1, (-1, self.block[1])), rows.new_tensor(FP4_VALUES, dtype=torch.float32)
+        blocks, table = rows.float().unflatten(1, (-1, self.block[1])), small_floats.table_of(4, rows.device)
         exponents = (blocks.abs().amax(2, keepdim=True) / table.max()).log2().ceil().clamp(min=1 - _E8M0_BIAS)
         halves = ((blocks / exponents.exp2())[..., None] - table).abs().argmin(3).flatten(1).to(torch.uint8)
         return halves[:, ::2] | halves[:, 1::2] << 4, (exponents[..., 0] + _E8M0_BIAS).to(torch.uint8)
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        # One lookup gives both values of a byte, as one integer.
-        pairs = _FP4_PAIRS[dtype].to(codes.device, non_blocking=True)
-        values = pairs.new_empty(codes.numel())
-        for own, into in zip(codes.flatten().split(_LOOKED_UP_AT_ONCE), values.split(_LOOKED_UP_AT_ONCE), strict=True):
-            torch.index_select(pairs, 0, own.int(), out=into)
-        return self._scaled(values.view(dtype).view(*codes.shape[:-1], -1), powers_of_two(scales).to(dtype))
+        return _decode(codes, scales, 4, dtype)
 
 
 def powers_of_two(exponents: Tensor) -> Tensor:
@@ -166,9 +156,17 @@ def powers_of_two(exponents: Tensor) -> Tensor:
     return (exponents.float() - _E8M0_BIAS).exp2()
 
 
-_FP4_PAIRS = {
-    dtype: torch.tensor([(low, high) for high in FP4_VALUES for low in FP4_VALUES], dtype=dtype, device="cpu")
-    .view(twice_as_wide)
-    .flatten()
-    for dtype, twice_as_wide in ((torch.bfloat16, torch.int32), (torch.float32, torch.int64))
-}
+@torch.library.custom_op("hyper_parallel::decode", mutates_args=())
+def _decode(codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    scales = powers_of_two(scales) if scales.dtype == torch.uint8 else scales
+    is_usual = (bits, codes.size(-1) * 8 // bits // scales.size(-1)) in DEQUANTIZED_BLOCKS
+    if is_usual and dtype == torch.bfloat16 and TRITON_DEQUANTIZE.runs_on(codes.device):
+        from hyper_parallel.core.kernels import dequantize
+
+        return dequantize.decode(codes, scales, bits, dtype)
+    return small_floats.decode(codes, scales, bits, dtype)
+
+
+@_decode.register_fake
+def _(codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(*codes.shape[:-1], codes.size(-1) * 8 // bits, dtype=dtype)
