@@ -115,7 +115,10 @@ def _trained_rows(stock: Any, given: Mapping[str, Any], new: range) -> Any:
     """peft reads a list as the embedding's rows alone. An untied head would then never learn to write them."""
     listed = given.get("trainable_token_indices")
     embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
-    tables = [embedding, *([head] if head is not None and head.weight is not embedding.weight else [])]
+    tables = [
+        embedding,
+        *([head] if head is not None and not getattr(stock.config, "tie_word_embeddings", False) else []),
+    ]
     saved = given.get("modules_to_save") or ()
     names = [name for name, module in stock.named_modules() if module in tables]
     names = [name for name in names if not name.endswith(tuple([saved] if isinstance(saved, str) else saved))]

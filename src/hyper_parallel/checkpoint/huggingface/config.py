@@ -33,8 +33,6 @@ def exported_config(source: WeightSource) -> Any:
         for name in filter(_FOR_TRAINING.fullmatch, vars(stored)):
             if (part.model_type, name) not in _ALSO_FOR_INFERENCE:
                 setattr(part, name, getattr(stored, name))
-    if source.untied and source.stored_config:  # whatever has read the source reads two heads under this config
-        config.tie_word_embeddings = source.stored_config.tie_word_embeddings
     return config
 
 

@@ -171,11 +171,10 @@ class WeightSource:
         return {key: each.mT if each.ndim > 1 and self._is_turned(key, each) else each for key, each in found}
 
     def untie(self, name: str) -> None:
-        """From the weight that the config ties it to."""
+        """From the weight that the config ties it to. The config stays, as it does in transformers."""
         owner, _, attribute = name.rpartition(".")
         param = self.stock.get_parameter(name)
         setattr(self.stock.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(param)))
-        self.stock.config.tie_word_embeddings = False
         self.untied.append(name)
 
     def _is_turned(self, key: str, tensor: Tensor) -> bool:

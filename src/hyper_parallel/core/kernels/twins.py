@@ -115,7 +115,8 @@ def _compare_dequantize(device: torch.device, _case: Any) -> Iterator[Comparison
     from hyper_parallel.core.kernels import dequantize
 
     for bits, columns in DEQUANTIZED_BLOCKS:
-        values, scales = random_tensors(device, torch.float32, (2, 4, 1152), (2, 2, 1152 * 8 // bits // columns))
+        width = 5 * columns * bits // 8
+        values, scales = random_tensors(device, torch.float32, (2, 18, width), (2, 3, width * 8 // bits // columns))
         codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
         plain = small_floats.decode(codes, scales, bits, torch.float32)
         yield Comparison(

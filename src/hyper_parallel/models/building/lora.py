@@ -174,10 +174,11 @@ def is_of_adapter(name: str) -> bool:
 
 def trained_rows(model: nn.Module) -> Iterator[tuple[str, str, list[int]]]:
     """Each tensor that holds some rows of a table, with the stock name of that table and the rows' numbers."""
-    for prefix, layer in model.named_modules():
+    names = {module: name for name, module in model.named_modules()}
+    for layer, prefix in names.items():
         if isinstance(layer, TrainableTokensLayer):
+            table = stock_name(f"{names[layer.tied_adapter or layer]}.weight")
             for kind in ("delta", "original"):
-                table = stock_name(f"{prefix}.weight")
                 yield f"{prefix}.trainable_tokens_{kind}.{ADAPTER}", table, layer.token_indices[ADAPTER]
 
 
