@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import forward_backward, plan_of
+from hyper_parallel.auto_parallel import estimate
 from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.core.nested import tensors_in
@@ -24,6 +25,7 @@ from hyper_parallel.models.quant.formats import Mxfp4
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
+from tests.support.ranks import run_on_ranks
 
 _DECODER = {
     "hidden_size": 64,
@@ -193,6 +195,14 @@ def _in_mxfp4(plain):
     fields = json.loads((plain / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
     (folder / "config.json").write_text(json.dumps(fields))
     return folder
+
+
+def estimated_over_live(ranks, model, settings):
+    """For each stage: its estimated peak, over that of its fullest rank."""
+    config = config_of(model, settings)
+    stages, measured = estimate(config, ranks, "cpu").stages, run_on_ranks(ranks, peak_live_bytes, config=config)
+    each = ranks // len(stages)
+    return [stage.peak_gib * 2**30 / max(measured[stage.stage * each :][:each]) for stage in stages]
 
 
 def peak_live_bytes(config):

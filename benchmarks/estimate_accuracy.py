@@ -10,7 +10,7 @@ import re
 import statistics
 
 from benchmarks import cpu_runs, known_runs
-from hyper_parallel.auto_parallel import estimate, search
+from hyper_parallel.auto_parallel import search
 from hyper_parallel.auto_parallel.local_device import measure_local
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation import model_state_bytes
 from hyper_parallel.auto_parallel.sapp_nd.time import bubble_rate
@@ -65,14 +65,11 @@ def against_live_tensors():
 
 
 def live_ratios(cases):
-    ratios = {}
-    for name, (ranks, model, settings) in sorted(cases.items(), key=lambda case: case[1][0]):
-        config = cpu_runs.config_of(model, settings)
-        stages = estimate(config, ranks, "cpu").stages
-        measured, each = run_on_ranks(ranks, cpu_runs.peak_live_bytes, config=config), ranks // len(stages)
-        for stage in stages:
-            ratios[f"{name}, stage {stage.stage}"] = stage.peak_gib * 2**30 / max(measured[stage.stage * each :][:each])
-    return ratios
+    return {
+        f"{name}, stage {stage}": ratio
+        for name, case in sorted(cases.items(), key=lambda named: named[1][0])
+        for stage, ratio in enumerate(cpu_runs.estimated_over_live(*case))
+    }
 
 
 def against_timed_strategies():

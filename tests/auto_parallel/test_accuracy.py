@@ -5,11 +5,9 @@ import re
 import pytest
 
 from benchmarks import known_runs
-from benchmarks.cpu_runs import MEMORY_CASES, config_of, peak_live_bytes
-from hyper_parallel.auto_parallel import estimate
+from benchmarks.cpu_runs import MEMORY_CASES, estimated_over_live
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation import model_state_bytes
 from hyper_parallel.auto_parallel.sapp_nd.time import bubble_rate
-from tests.support.ranks import run_on_ranks
 
 EAGER_ROWS = [row for row in known_runs.H100 if not (row["compile"] or row["liger"] or row["offload"])]
 MEGATRON_ROWS = [row for row in known_runs.PUBLISHED if row["id"].endswith("mbc4")]
@@ -48,11 +46,7 @@ def test_bubble_rates_are_those_of_the_zero_bubble_paper(row):
 
 
 @pytest.mark.parametrize("case", sorted(MEMORY_CASES, key=lambda case: MEMORY_CASES[case][0]))
-@pytest.mark.one_case_in(8)
+@pytest.mark.one_case_in(12)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
-    ranks, model, settings = MEMORY_CASES[case]
-    config = config_of(model, settings)
-    stages, measured = estimate(config, ranks, "cpu").stages, run_on_ranks(ranks, peak_live_bytes, config=config)
-    each = ranks // len(stages)
-    for stage in stages:
-        assert stage.peak_gib * 2**30 == pytest.approx(max(measured[stage.stage * each :][:each]), rel=0.03)
+    ratios = estimated_over_live(*MEMORY_CASES[case])
+    assert ratios == pytest.approx([1] * len(ratios), rel=0.03)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.cpu_runs import OBJECTIVE_CASES, config_of, peak_live_bytes
+from benchmarks.cpu_runs import OBJECTIVE_CASES, config_of, estimated_over_live
 from benchmarks.known_runs import model_folder
 from hyper_parallel import forward_backward
 from hyper_parallel.auto_parallel import estimate, local_run, search
@@ -32,12 +32,8 @@ MISSED = {"reward, pp": pytest.mark.xfail(strict=True, reason="the last stage's 
 @pytest.mark.parametrize("case", [pytest.param(each, marks=MISSED.get(each, ())) for each in OBJECTIVE_CASES])
 @pytest.mark.one_case_in(13)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
-    ranks, model, settings = OBJECTIVE_CASES[case]
-    config = config_of(model, settings)
-    stages, measured = estimate(config, ranks, "cpu").stages, run_on_ranks(ranks, peak_live_bytes, config=config)
-    each = ranks // len(stages)
-    for stage in stages:
-        assert stage.peak_gib * 2**30 == pytest.approx(max(measured[stage.stage * each :][:each]), rel=0.03)
+    ratios = estimated_over_live(*OBJECTIVE_CASES[case])
+    assert ratios == pytest.approx([1] * len(ratios), rel=0.03)
 
 
 def test_a_reference_costs_its_shard_and_its_forwards_and_a_cached_one_nothing():

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, dynamic_module_utils
 
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors
@@ -295,3 +296,27 @@ def test_a_data_sets_error_keeps_its_cause(hub, tmp_path, failing, failure, caus
     hub.failure = lambda request: failing in request.path and failure
     with as_new_process(hub.url, tmp_path), pytest.raises(DataError, match=f"(?s)Cannot read some/set.*{cause}"):
         rows_of()
+
+
+def test_an_adapter_on_the_hub_brings_its_base_and_each_is_asked_for_once(hub, commits, tmp_path):
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(commits[0]), LoraConfig(r=2))
+    adapted.peft_config["default"].base_model_name_or_path = MODEL
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    hub.push("some/adapter", tmp_path / "adapter")
+    write_records(tmp_path / "train.jsonl")
+    homes, overrides = [tmp_path / "first", tmp_path / "second"], settings("some/adapter", tmp_path, "train.steps=1")
+    assert [error for error, _ in on_hosts(hub, homes, outcome_of, overrides)] == [None, None]
+    assert json.loads((tmp_path / "run/model/adapter_config.json").read_text())["base_model_name_or_path"] == MODEL
+    assert f"base_model: {MODEL}" in (tmp_path / "run/model/README.md").read_text()
+    assert sum("/revision/" in str(each) for each in hub.requests) == 2
+
+
+def test_a_format_that_cannot_be_read_is_refused_before_its_weights_are_downloaded(hub, commits, tmp_path):
+    source = shutil.copytree(commits[0], tmp_path / "source")
+    fields = json.loads((source / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}
+    (source / "config.json").write_text(json.dumps(fields))
+    hub.push("some/awq", source)
+    write_records(tmp_path / "train.jsonl")
+    ((error, _),) = on_hosts(hub, [tmp_path / "home"], outcome_of, settings("some/awq", tmp_path))
+    assert "AWQ" in str(error)
+    assert [path.name for path in tmp_path.glob("home/**/snapshots/*/*")] == ["config.json"]

@@ -202,7 +202,7 @@ def test_frozen_parts_are_exported_as_they_are_stored(saved_models, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["model.freeze=[mlp, embed_token]"], "names embed_token, which matches nothing.*Did you mean embed_tokens"),
+        (["model.freeze=mlp,embed_token"], "names embed_token, which matches nothing.*Did you mean embed_tokens"),
         (["model.freeze='*'"], "leaves nothing to train"),
         (["model.add_tokens=[<a>]"], "needs a tokenizer"),
         (["model.lora.trainable_token_indices=[67]"], "token ids below 67"),

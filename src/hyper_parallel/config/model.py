@@ -71,7 +71,9 @@ class ModelConfig(Section):
     @field_validator("add_tokens", "freeze", mode="before")
     @classmethod
     def _allow_one(cls, value: Any, info: ValidationInfo) -> Any:
-        return value if (info.field_name, value) == ("freeze", "auto") else as_list(value)
+        if info.field_name == "freeze" and isinstance(value, str):
+            return value if value == "auto" else value.replace(",", " ").split()
+        return as_list(value)
 
     @model_validator(mode="after")
     def _refuse_what_needs_stored_weights(self) -> Self:

@@ -4,11 +4,14 @@ peft adds them to the whole stack in each forward. Backward keeps that sum, and 
 """
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
+import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from hyper_parallel.core.wrap import Order, instead, wrap
+from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.models.peft_private import first_factor_takes_last_dim
 
 _ATTRIBUTE = "_hyper_parallel_adapters"
@@ -24,9 +27,18 @@ def adapters_by_experts(block: nn.Module) -> dict[nn.Module, list[ParamWrapper]]
 
 def keep_apart(experts: nn.Module, adapters: list[ParamWrapper]) -> None:
     """From now on, the forward of `experts` has to multiply with their `factors_of` itself."""
-    vars(experts)[_ATTRIBUTE] = {each.parameter_name: each for each in adapters}
     for each in adapters:
-        wrap(each, instead(each.base_layer), Order.KERNEL)
+        wrap(each, partial(_while_called, each, vars(experts).setdefault(_ATTRIBUTE, {})), Order.KERNEL)
+
+
+@torch.compiler.disable
+def _while_called(adapter: ParamWrapper, active: dict[str, Any], _stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Not for good, since peft may unload the adapter."""
+    active[adapter.parameter_name] = adapter
+    try:
+        return adapter.base_layer(*args, **kwargs)
+    finally:
+        del active[adapter.parameter_name]
 
 
 def factors_of(experts: nn.Module, stack: str) -> Iterator[tuple[Tensor, Tensor, float]]:

@@ -1,36 +1,28 @@
 """One step of a strategy against the stock model in one process: the loss, and every gradient."""
 
 import gc
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from itertools import chain, cycle, islice
-from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ReduceOp
 
 from hyper_parallel.auto_parallel.local_run import with_chosen
-from hyper_parallel.blueprint import DTYPES, Blueprint, as_stored, is_without_dropout, pad_token_for, resolve_auto
+from hyper_parallel.blueprint import DTYPES, is_without_dropout, pad_token_for, resolve_auto
 from hyper_parallel.checkpoint.objections import check_settings
 from hyper_parallel.codegen.running import Bundle
-from hyper_parallel.config import ModelConfig, RunConfig, Strategy
-from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
-from hyper_parallel.core.communication.collectives import reduce_over
+from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
-from hyper_parallel.core.dtensor.layout import layout_of
 from hyper_parallel.core.matrix_library import without_onednn
-from hyper_parallel.core.torch_private import local_of
 from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed import ShardingPlanner, forward_backward, plan_of, token_logprobs
-from hyper_parallel.distributed.apply import parallelism_of, probe_on_ranks
+from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.frozen import as_reference
@@ -41,15 +33,12 @@ from hyper_parallel.frozen_settings import (
     FrozenNeeds,
     frozen_model_settings,
     frozen_needs,
-    named_in_errors,
 )
 from hyper_parallel.models.analysis.probe import Behaviour
-from hyper_parallel.models.building.build import build_on_meta, is_classifier, load_model_config
-from hyper_parallel.models.building.shrink import Keep, shrink_config, without_dropout
+from hyper_parallel.models.building.build import is_classifier, load_model_config
 from hyper_parallel.models.building.stored_adapter import with_model_settled
-from hyper_parallel.models.preparation import build_described, lora_for
+from hyper_parallel.models.preparation import build_described
 from hyper_parallel.models.quant.held import formats_of
-from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective, objective_for
 from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.objectives.stand_in import stand_in_for
@@ -57,6 +46,8 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
+from hyper_parallel.verify.gathering import gathered, whole_gradients
+from hyper_parallel.verify.models import OtherModel, TrialModels, vocabulary_of
 from hyper_parallel.verify.reference import (
     MISMATCHED,
     rounding_otherwise,
@@ -71,10 +62,9 @@ from hyper_parallel.verify.rows import (
     row_count,
     shortened,
     synthetic_rows,
-    with_endings,
     with_made_up_fields,
 )
-from hyper_parallel.verify.stock import load_stock, save_perturbed
+from hyper_parallel.verify.stock import load_stock
 from hyper_parallel.verify.verdict import StepComparison, Verdict
 from hyper_parallel.verify.weights import set_trained_weights, value_head_names
 
@@ -83,7 +73,6 @@ __all__ = ["TOLERANCE", "Trial", "Verdict", "verify", "verify_shrunk"]
 _MOST_SAMPLES = 6
 # How far the policy is from where it started: well above rounding, and for real weights no further than that takes.
 _DRIFT = {"fp32": 0.02, "bf16": 0.1, "random": 0.5}
-_PADDING = 8
 _INPUTS = ("input_ids", "shift_labels", "position_ids", "attention_mask")
 
 
@@ -113,7 +102,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     if shrink and formats_of(real):  # nor has it the blocks that a degree may cut
         ShardingPlanner(Strategy(tp=config.parallel.tp), plan_overrides=config.parallel.plan_overrides).plan(real)
     model_config = load_model_config(config.model)
-    data = _training_data(config, _vocabulary(model_config), objective)
+    data = _training_data(config, vocabulary_of(model_config), objective)
     chosen = chosen_by_train(of_run, data)
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
@@ -132,7 +121,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
         rows = with_made_up_fields(rows, objective)
     why_not = None
     if is_custom and not is_real:
-        why_not = failure_on(chain(*trial.dealt(rows)), objective, _vocabulary(trial.model_config))
+        why_not = failure_on(chain(*trial.dealt(rows)), objective, vocabulary_of(trial.model_config))
 
     with replace(trial, allows_for_sensitivity=is_custom).stored() as trial:
         rows = rows if is_real else trial.ended(rows)
@@ -149,10 +138,6 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     return None if platform.get_rank() else Verdict(**decisive, precisions=found, auto=chosen, stand_in=why_not)
 
 
-def _vocabulary(model_config: Any) -> int:
-    return model_config.get_text_config(decoder=True).vocab_size
-
-
 def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> PreparedData | None:
     if not config.data.train:
         return None
@@ -162,138 +147,13 @@ def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> 
     )
 
 
-class OtherModel(NamedTuple):
-    """A reference or a teacher that is not the policy's starting model."""
-
-    path: str
-    model_config: Any
-    is_random: bool = False
-
-
 @dataclass(frozen=True)
-class Trial:
-    """A model and a layout, without dropout, so that any difference beyond rounding is a fault."""
+class Trial(TrialModels):
+    """A step of those models on both sides, and its comparison."""
 
-    config: RunConfig
-    model_config: Any
-    bundle: Bundle | None = None
     tries_compiling: bool = False
     allows_for_sensitivity: bool = False
     """Whether a gradient in fp32 may be further off where rounding moves the stock model's own that far."""
-    objective: Objective = field(default_factory=CrossEntropy)
-    frozen_needs: FrozenNeeds = field(default_factory=FrozenNeeds)
-    others: Mapping[str, OtherModel] = field(default_factory=dict)
-    """By their arguments of `forward_backward`."""
-    has_random_weights: bool = False
-    is_shrunk: bool = False
-
-    @classmethod
-    def of(
-        cls, config: RunConfig, model_config: Any, bundle: Bundle | None = None, objective: Objective | None = None
-    ) -> Self:
-        """Without an `objective` it is of the cross-entropy, whatever `config` names."""
-        lora = config.model.lora and config.model.lora.model_copy(update={"dropout": 0.0})
-        trial = cls(
-            config.with_values({"model.lora": lora}), without_dropout(as_stored(model_config, config, bundle)), bundle
-        )
-        if objective is None:
-            return trial
-        needs, others = frozen_needs(config, objective), {}
-        for role, path in needs._replace(is_cached=False).in_memory.items():
-            if path != STARTING_MODEL:
-                with named_in_errors(config, path):
-                    others[role] = OtherModel(path, load_model_config(frozen_model_settings(config, path)))
-        return replace(trial, objective=objective, frozen_needs=needs, others=others)
-
-    @property
-    def tokens(self) -> np.ndarray:
-        """Those that are plain text to all its models."""
-        configs = (self.model_config, *(each.model_config for each in self.others.values()))
-        return reduce(np.intersect1d, map(ordinary_tokens, configs))
-
-    def check_length(self, longest_row: int) -> None:
-        self.blueprint("fp32").check_length(longest_row)
-        for other in self.others.values():
-            with named_in_errors(self.config, other.path):
-                frozen_blueprint(self.config, other.path, other.model_config).check_length(longest_row)
-
-    def ended(self, rows: Sequence[Row]) -> list[Row]:
-        """Real answers may end with a reward model's padding token, before which it then scores them."""
-        pad = pad_token_for(self.config, self.model_config) if "values" in self.objective.needs else None
-        return list(rows) if pad is None else with_endings(rows, pad)
-
-    def shrunk(self, keep: Keep = None) -> Self:
-        """With a block for each pipeline stage that has any, and for each way to recompute."""
-        config, strategy = self.config, self.config.parallel
-        layers = (1,) * (strategy.pp * strategy.chunks) if strategy.pp_layers == "auto" else strategy.pp_layers
-        by_block = config.memory.is_by_block
-        ways = dict.fromkeys(config.memory.recompute if by_block else ())
-        least_blocks = max(2, sum(map(bool, layers)), len(ways))
-        real = [self.model_config, *(each.model_config for each in self.others.values())]
-        small, *of_others = shrunk = [
-            shrink_config(each, least_blocks, strategy.ep, strategy.tp, keep) for each in real
-        ]
-        for whole, each in zip(real, shrunk, strict=True):  # heads of unequal sizes stay so
-            if _vocabulary(whole) > min(map(_vocabulary, real)) >= _vocabulary(each):
-                each.get_text_config(decoder=True).vocab_size += _PADDING
-        others = {
-            role: OtherModel(other.path, each, is_random=True)
-            for (role, other), each in zip(self.others.items(), of_others, strict=True)
-        }
-        blocks = len(find_blocks(build_on_meta(small, config.model, torch.float32)))
-        changes = {"model.init": "random", **self._without_files(_vocabulary(small))}
-        if strategy.pp_layers != "auto":
-            cut = [min(count, 1) for count in layers]
-            cut[cut.index(1)] += blocks - sum(cut)
-            changes["parallel.pp_layers"] = tuple(cut)
-        if by_block:
-            changes["memory.recompute"] = tuple(islice(cycle(ways), blocks))
-        return replace(
-            self, config=config.with_values(changes), model_config=without_dropout(small), others=others, is_shrunk=True
-        )
-
-    def _without_files(self, vocabulary: int) -> dict[str, Any]:
-        """Settings that give a model of the same structure, with no tokenizer and no adapter to read."""
-        settings = self.config.model
-        lora = settings.lora and lora_for(
-            build_on_meta(self.model_config, settings, torch.float32, self.objective.needs), settings
-        )
-        if lora and (rows := getattr(lora, "trainable_token_indices", None)):
-
-            def within(ids: list[int]) -> list[int]:
-                return sorted({each % vocabulary for each in ids})
-
-            rows = {name: within(ids) for name, ids in rows.items()} if isinstance(rows, dict) else within(rows)
-            lora = lora.model_copy(update={"trainable_token_indices": rows})
-        quantize = "none" if settings.init == "random" and not self.is_shrunk else settings.quantize
-        return {"model.lora": lora, "model.adapter": None, "model.add_tokens": (), "model.quantize": quantize}
-
-    @contextmanager
-    def stored(self) -> Iterator[Self]:
-        """Call on every rank. Random weights are put in files, for both sides to load."""
-        config, others, is_random = self.config, dict(self.others), self.config.model.init == "random"
-        with ExitStack() as folders:
-
-            def saved(model_config: Any, settings: ModelConfig, seed: int, **options: Any) -> str:
-                scratch = folders.enter_context(tempfile.TemporaryDirectory(prefix="hyper-parallel-"))
-                on_first_rank_outside_timeout(
-                    partial(save_perturbed, model_config, settings, Path(scratch), seed, **options)
-                )
-                return _seen_by_all(scratch)
-
-            for seed, (role, other) in enumerate(self.others.items(), config.train.seed + 1):
-                if other.is_random:
-                    path = saved(other.model_config, frozen_model_settings(config, other.path), seed, is_sharp=True)
-                    others[role] = OtherModel(path, other.model_config)
-            if is_random:
-                path = saved(self.model_config, config.model, config.train.seed, needs=self.objective.needs)
-                changes = self._without_files(_vocabulary(self.model_config))
-                config = config.with_values({"model.path": path, "model.init": "pretrained", **changes})
-            yield replace(self, config=config, others=others, has_random_weights=self.has_random_weights or is_random)
-
-    def blueprint(self, precision: str) -> Blueprint:
-        config = self.config.with_values({"train.precision": precision})
-        return Blueprint.of(config, self.model_config, self.bundle, self.objective, self.is_shrunk)
 
     def dealt(self, rows: Sequence[Row]) -> list[list[Sequence[Row]]]:
         """Each data rank's micro-batches."""
@@ -410,8 +270,8 @@ class Trial:
         place, places = plan.data_rank(rank), plan.data_ranks
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
         has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
-        of_ranks = _gathered({role: dict(each) for role, each in choices.items() if has_news}, dist.group.WORLD)
-        return StepOutcome(loss, _whole_gradients(model), metrics), of_ranks, behaviour, plan.summary
+        of_ranks = gathered({role: dict(each) for role, each in choices.items() if has_news}, dist.group.WORLD)
+        return StepOutcome(loss, whole_gradients(model), metrics), of_ranks, behaviour, plan.summary
 
     def _forward_backward(
         self, model: nn.Module, frozen: Mapping[str, Any], rows: Sequence[Row]
@@ -443,38 +303,3 @@ def _without_tf32() -> Iterator[None]:
                 backend.allow_tf32 = False
                 restore.callback(setattr, backend, "allow_tf32", True)
         yield
-
-
-def _seen_by_all(scratch: str) -> str:
-    """The first rank's folder, or on another host this rank's own, with the same files."""
-    first = broadcast_json(scratch, dist.group.WORLD)
-    if all(gather_json(Path(first).is_dir(), dist.group.WORLD)):
-        return first
-    sent = [{path.name: path.read_bytes() for path in Path(scratch).iterdir()}]
-    dist.broadcast_object_list(sent)
-    for name, content in sent[0].items():
-        Path(scratch, name).write_bytes(content)
-    return scratch
-
-
-def _whole_gradients(model: nn.Module) -> Mapping[str, list[Tensor]]:
-    """On the first rank: the lowest and the highest value that any replica has of each gradient."""
-    gradients, pipeline = {}, parallelism_of(model).meshes.named["pp"]
-    leads_stage = int(pipeline.mesh[0]) == 0
-    for name, param in model.named_parameters():
-        if param.grad is not None:
-            layout, local = layout_of(param), local_of(param.grad)
-            extremes = [reduce_over(local.clone(), layout.copied_over, op) for op in (ReduceOp.MIN, ReduceOp.MAX)]
-            wholes = [layout.assemble(each, owner=0) for each in extremes[: 2 if layout.copied_over else 1]]
-            if leads_stage:
-                gradients[name] = [whole.cpu() for whole in wholes]
-    if not leads_stage or pipeline.size() == 1:
-        return gradients
-    return {name: each for of_stage in _gathered(gradients, pipeline.get_group()) for name, each in of_stage.items()}
-
-
-def _gathered(value: Any, group: Any) -> list[Any]:
-    """Each rank's `value` on the first, and none on the others."""
-    values: list[Any] = [None] * group.size() if group.rank() == 0 else []
-    dist.gather_object(value, values or None, group=group, group_dst=0)
-    return values

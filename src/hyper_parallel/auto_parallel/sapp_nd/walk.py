@@ -86,8 +86,7 @@ class Walk:
         is_last = action.micro_batch == self._last_micro_batch
         swapping = [layer for layer in layers if self._swaps and layer.activations.swapped]
         reached = fetched = 0
-        # Our links let go of the gradient that was sent last only when its reader is known to have it.
-        is_sending = self._engine.name == "hyper_parallel" and action.stage > 0 and action.micro_batch > 0
+        is_sending = self._engine.holds_sent_gradient and action.stage > 0 and action.micro_batch > 0
         gradients = {Term.PIPELINE_BUFFERS: self._boundary_bytes * ((action.stage != self._last_stage) + is_sending)}
         allocations.hold(layers[0].name, gradients)
         for layer, following in zip_longest(layers, layers[1:]):

@@ -32,6 +32,8 @@ class Engine:
     """Clipping reads the gradients twice and writes them, and the update reads them."""
     sends_whole_hidden: ClassVar[bool] = True
     """Whether a stage gathers its result from the `sp` ranks, and holds it until backward."""
+    holds_sent_gradient: ClassVar[bool] = False
+    """Whether a stage lets go of the gradient that it sent last only when its reader is known to have it."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.device, self.strategy = job, job.device, job.strategy

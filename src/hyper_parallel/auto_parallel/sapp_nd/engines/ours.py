@@ -20,6 +20,7 @@ Key = tuple[str, bool]
 
 class HyperParallel(Engine):
     name = "hyper_parallel"
+    holds_sent_gradient = True
     defaults: ClassVar[dict[str, Any]] = {}
     hooks = 30
     gradient_passes = 2  # for the norm, and in the update
