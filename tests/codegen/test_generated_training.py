@@ -115,10 +115,12 @@ def test_with_lora(family, strategy, lora, tmp_path):
     assert dist.get_rank() or verdict["ok"]
 
 
+@pytest.mark.parametrize(("family", "axis"), [("qwen3_vl", "tp"), ("gemma4", "ring")])
 @on_ranks(2)
-def test_a_wrapped_model_leaves_out_its_tower_as_its_plan_does(tmp_path):
-    stock = load(publish("qwen3_vl", tmp_path / f"release{dist.get_rank()}"))
-    verdict = verified(tmp_path, *write_bundle(tmp_path, stock, f"parallel={STRATEGIES['tp']}"))
+@pytest.mark.one_case_in(4)
+def test_a_wrapped_model_matches_without_its_towers(family, axis, tmp_path):
+    stock = load(publish(family, tmp_path / f"release{dist.get_rank()}"))
+    verdict = verified(tmp_path, *write_bundle(tmp_path, stock, f"parallel={STRATEGIES[axis]}"))
     assert dist.get_rank() or verdict["ok"]
 
 

@@ -31,6 +31,12 @@ class Attention:
 class _Mask:
     function: MaskFunction
 
+    def __getitem__(self, index: Any) -> "_Mask":
+        """Layers that share keys cut the mask to the tokens whose logits are kept, which in training is all."""
+        if not (isinstance(index, tuple) and all(each in (slice(None), slice(0, None)) for each in index)):
+            raise TypeError("the model reads a part of its mask")
+        return self
+
 
 def make_mask(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask | None:
     return None if mask_function is causal_mask_function else _Mask(mask_function)
