@@ -181,6 +181,11 @@ class Blueprint:
         model = prepared(model, settings, None if is_shrunk else source.formats, is_shrunk)
         if is_described:  # a shrunk model may lack the layers that are named
             _check(config, model)
+        if source.untied and any(getattr(module, "tied_adapter", None) for module in model.modules()):
+            raise ConfigError(
+                f"The config ties {source.untied[0]} to the embedding, so peft would give both the same trained token "
+                "rows, but the files differ. Set model.overrides.tie_word_embeddings=false."
+            )
         _quantise(source, model, dtype, says_so=is_described and settings.quantize == "auto")
         if not settings.lora:
             source.keep_frozen(model)

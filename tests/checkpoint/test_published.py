@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hyper_parallel import Run
 from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.errors import CheckpointError, DataError
 from tests.support.published import FAMILIES, load, stored
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import evaluated, last_eval_loss, stock_loss
+from tests.support.runs import evaluated, last_eval_loss, stock_loss, write_records
 from tests.trainer.test_resume import Job
 
 QUANTISED = ("ministral3", "gpt_oss", "deepseek_v3", "llama_nf4")
@@ -155,3 +156,18 @@ def test_the_card_says_how_the_model_was_trained_and_names_no_folder(saved_model
         assert fact in card.text
     assert str(tmp_path) not in card.content
     assert str(saved_models) not in card.content
+
+
+@pytest.mark.parametrize("lora", [[], ["model.lora.r=2", "output.save_minutes=null"]])
+def test_a_reward_models_config_has_one_label(lora, saved_models, tmp_path):
+    job = Job(saved_models / "qwen3", tmp_path, "objective.name=reward", "train.steps=1", *lora)
+    write_records(tmp_path / "train.jsonl", [{"prompt_ids": [5, 6], "chosen_ids": [7, 8], "rejected_ids": [9]}])
+    export_checkpoint(job.run(1).folder / "run", tmp_path / "again", merge=bool(lora))
+    assert AutoModelForSequenceClassification.from_pretrained(tmp_path / "again").score.out_features == 1
+
+
+def test_an_override_of_a_field_that_the_file_spells_in_an_older_way_counts(published, saved_models, tmp_path):
+    Job(published("gpt_oss"), tmp_path, "train.steps=1", "model.overrides.rope_parameters.factor=16.0").run(1)
+    assert AutoConfig.from_pretrained(tmp_path / "run/model").rope_parameters["factor"] == 16
+    derived = Job(saved_models / "qwen3", tmp_path / "derived", "model.overrides.sliding_window=7")
+    assert "model.overrides.sliding_window has no effect" in derived.refusal()

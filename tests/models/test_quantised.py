@@ -258,7 +258,7 @@ def test_backward_keeps_no_dequantised_weight(tmp_path):
 
 def test_a_quantised_run_resumes_on_another_layout(published, tmp_path):
     settings = "model.lora.r=8", "model.quantize=nf4", "train.steps=3", "train.global_batch=2"
-    unbroken = Job(published("mistral3"), tmp_path / "unbroken", *settings).run(1)
+    unbroken = Job(published("mistral3"), tmp_path / "unbroken", *settings).run(1, "train.check=true")
     broken = Job(published("mistral3"), tmp_path / "broken", *settings).run(2, "parallel.tp=2", stop_after=1)
     assert 'model.quantize was "nf4"' in broken.refusal("model.quantize=fp8")
     assert broken.run(2, "parallel.pp=2").column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-5)

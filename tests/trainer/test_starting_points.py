@@ -157,8 +157,9 @@ def test_new_tokens_start_as_the_mean_of_the_old(family, layout, spare_rows, tmp
     assert AutoTokenizer.from_pretrained(tmp_path / "run/model").encode("<b><a>")[-2:] == [size + 1, size]
     before, after = stored(source), AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
     for name in (name for name in before if "embed_tokens" in name or "lm_head" in name):
-        mean = before[name][:size].mean(0, keepdim=True)
-        torch.testing.assert_close(after[name], torch.cat([before[name][:size], mean, mean, before[name][size + 2 :]]))
+        old, kept = before[name], size + min(spare_rows, 2) * name.endswith("bias")
+        means = [old[:size].mean(0, keepdim=True)] * (size + 2 - kept)
+        torch.testing.assert_close(after[name], torch.cat([old[:kept], *means, old[size + 2 :]]))
     assert run_on_ranks(2, verdict_of, overrides=job.overrides)[0]["ok"]
 
 
@@ -188,6 +189,72 @@ def test_lora_learns_new_tokens_in_their_own_rows(family, layout, tmp_path):
     again = Job(tmp_path / "run/model", tmp_path / "again", "train.steps=1", "train.global_batch=13")
     write_records(again.folder / "train.jsonl", records)
     assert again.run(1).column("loss")[0] == expected
+
+
+@pytest.mark.one_case_in(2)
+def test_an_adapter_holds_the_new_rows_of_every_table(published, tmp_path):
+    source = published("gemma4")
+    size = len(AutoTokenizer.from_pretrained(source))
+    job = Job(source, tmp_path, "train.steps=2", "model.add_tokens=<a>", "model.lora.r=2", evaluated(tmp_path))
+    records = [{key: [*ids, size, 7] for key, ids in each.items()} for each in RECORDS]
+    write_records(tmp_path / "train.jsonl", records)
+    assert "a row of its own" not in job.run(1, "data.packing=true", "data.seq_len=40").warnings
+    adapted = PeftModel.from_pretrained(load(source), tmp_path / "run/model")
+    assert stock_loss(adapted, records) == pytest.approx(last_eval_loss(tmp_path), rel=1e-5)
+    again = Job(tmp_path / "run/model", tmp_path / "again", "model.add_tokens=[<a>, <b>]")
+    assert "never be learnt. Merge the adapter first" in again.refusal()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.freeze=embed_tokens"], "never be learnt. Take it out of model.freeze"),
+        (["model.lora.modules_to_save=embed_tokens"], "in lm_head are frozen.*both tied tables"),
+        (["model.lora.modules_to_save=lm_head"], "in model.embed_tokens are frozen.*both tied tables"),
+        (["model.lora.target_modules=[embed_tokens,q_proj]"], "Leave them out of model.lora.target_modules"),
+    ],
+)
+def test_new_tokens_that_would_not_be_learnt_are_refused(overrides, message, tmp_path):
+    settings = [f"model.path={with_tokenizer(tmp_path, 'llama', 0)[0]}", "model.add_tokens=<a>"]
+    with pytest.raises(ConfigError, match=message):
+        plan_for(load_config(None, [*settings, *overrides]), 1)
+    for both in (
+        "{modules_to_save: [embed_tokens, lm_head]}",
+        "{modules_to_save: [embed_tokens], ensure_weight_tying: true}",
+    ):
+        assert plan_for(load_config(None, [*settings, f"model.lora={both}"]), 1)
+
+
+def test_trained_rows_are_refused_where_peft_would_tie_two_different_tables(published, tmp_path):
+    job = Job(published("mistral3"), tmp_path, "train.steps=1", "model.lora.r=2", "model.add_tokens=<a>")
+    assert "Set model.overrides.tie_word_embeddings=false" in job.refusal()
+    job.run(1, "model.overrides.tie_word_embeddings=false")
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama_nf4", {"layers_to_transform": 0}), ("qwen3_5", {})])
+def test_an_adapter_that_peft_wrote_merges_to_what_peft_computes(family, fields, published, tmp_path):
+    """With a longer tokenizer, whose rows stay the base's. That of Qwen3.5 is of its language model alone."""
+    source = published(family, quantised=False)
+    stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    targets = ["v_proj"] if fields else "all-linear"
+    adapted = get_peft_model(stock, LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **fields))
+    adapted.save_pretrained(tmp_path / "adapter")
+    (tokenizer := AutoTokenizer.from_pretrained(source)).add_tokens(["<a>"])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    records = [{key: [*ids, len(tokenizer) - 1, 7] for key, ids in each.items()} for each in RECORDS[:3]]
+    export_checkpoint(tmp_path / "adapter", tmp_path / "merged", merge=True, dtype=torch.float32)
+    assert stock_loss(load(tmp_path / "merged"), records) == pytest.approx(stock_loss(adapted, records), rel=1e-5)
+    with pytest.raises(ConfigError, match="add --merge"):
+        export_checkpoint(tmp_path / "adapter", tmp_path / "copy")
+
+
+def test_a_run_without_checkpoints_does_not_merge_into_another_base(saved_models, tmp_path):
+    Job(saved_models / "llama", tmp_path, "train.steps=1", "model.lora.r=2", "output.save_minutes=null").run(1)
+    other = tiny_model("llama")
+    other.model.embed_tokens.weight.data += 1
+    other.save_pretrained(tmp_path / "other")
+    with pytest.raises(InputError, match="does not hold the model"):
+        export_checkpoint(tmp_path / "run", tmp_path / "merged", merge=True, base=str(tmp_path / "other"))
 
 
 def test_frozen_parts_are_exported_as_they_are_stored(saved_models, tmp_path):

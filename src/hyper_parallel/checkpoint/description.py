@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -47,7 +48,8 @@ _PROCESSOR_FILES = (
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("audio_tokenizer_config.json", _PROCESSOR_TEMPLATE),
 )
-COMPANION_FILES = (GENERATION_CONFIG_NAME, *_PROCESSOR_FILES)
+_LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+COMPANION_FILES = (GENERATION_CONFIG_NAME, *_PROCESSOR_FILES, *_LICENCE_FILES)
 """What an export copies from its source, beside the config and the tokenizer."""
 
 _SAMPLED_TENSORS = 64
@@ -85,7 +87,10 @@ class Description:
     def record(self) -> ModelRecord:
         source, settings = self.source, self.settings
         is_needed = source.tensors and (self.lora or source.frozen or source.unused)
-        base, new = source.stock.config.name_or_path if is_needed else None, settings and new_token_ids(settings)
+        base, new = (
+            source.stock.config.name_or_path if is_needed else None,
+            new_token_ids(settings) if settings else None,
+        )
         shapes = ModelFiles(source, source.stock.state_dict()).shapes
         return ModelRecord(
             keys={key: TensorType(shape=like.shape, dtype=DTYPE_NAMES[like.dtype]) for key, like in shapes.items()},
@@ -93,7 +98,7 @@ class Description:
             lora=self.lora.model_dump(mode="json") if self.lora else None,
             base=str(Path(base).resolve()) if base and Path(base).exists() else base,
             base_fingerprint=weights_fingerprint(base) if base else None,
-            new_tokens=(new.start, new.stop) if new else (0, 0),
+            new_tokens=None if new is None else (new.start, new.stop),
             rounding=self._rounding,
             untied=source.untied,
         )
@@ -157,6 +162,8 @@ class Description:
             is_replaced = name == _PROCESSOR_TEMPLATE and self.has_other_template  # a processor would prefer it
             if not is_replaced and (original := find_model_file(config.name_or_path, name)):
                 (folder / name).write_text(json.dumps(read_json_object(Path(original)), indent=2) + "\n")
+        for original in filter(None, (find_model_file(config.name_or_path, name) for name in _LICENCE_FILES)):
+            shutil.copyfile(original, folder / Path(original).name)
         if (fields := self._generation_fields()) is not None:
             (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(fields, indent=2) + "\n")
         if self.tokenizer is not None:

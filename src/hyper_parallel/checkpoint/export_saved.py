@@ -61,6 +61,8 @@ def export_checkpoint(
         )
         _merge_stored_adapter(with_stored_adapter(settings), folder, None if isinstance(dtype, str) else dtype)
         return adapter
+    if (path / ADAPTER_CONFIG_NAME).exists():
+        raise ConfigError(f"{path} is an exported adapter already. To make a whole model of it, add --merge.")
     checkpoint = open_named(path, only_model=True)
     record = checkpoint.manifest.model
     if not record.keys:
@@ -87,9 +89,7 @@ def export_checkpoint(
     for name in record.untied:
         source.untie(name)
     model = _adapted(stock, LoraSettings(**record.lora), base) if record.lora else stock
-    in_base = (
-        name for name in model.state_dict() if stock_name(name) in source.tensors and ".modules_to_save." not in name
-    )
+    in_base = (name for name in model.state_dict() if stock_name(name) in source.tensors)
     check_fits(checkpoint, model, set(in_base) - saved.keys())
 
     files, step = _config_files(checkpoint), checkpoint.manifest.step
@@ -112,10 +112,8 @@ def _adapter_at(path: Path) -> Path | None:
 
 def _merge_stored_adapter(settings: ModelConfig, folder: Path, dtype: torch.dtype | None) -> None:
     adapter = Path(str(settings.adapter))
-    with suppress(OSError, ValueError, LookupError, TypeError):  # an adapter that no run of ours is around
-        started_from = json.loads((adapter.parent / RUN_RECORD).read_bytes())["lineage"]["identity"]["model"]["weights"]
-        if started_from:
-            _check_base(settings.path, started_from)
+    if fingerprint := _base_of_run(adapter.parent):
+        _check_base(settings.path, fingerprint)
     changed = adapter / BASE_CONFIG_FOLDER
     config = _model_config(
         ModelConfig(path=str(changed), trust_remote_code=settings.trust_remote_code) if changed.is_dir() else settings
@@ -133,6 +131,12 @@ def _merge_stored_adapter(settings: ModelConfig, folder: Path, dtype: torch.dtyp
     if (card := adapter / CARD_NAME).is_file() and f"- {TAG}\n".encode() in card.read_bytes():
         files[CARD_NAME] = card.read_bytes()
     Merger(model, source, trained).write(folder, dtype, files, None)
+
+
+def _base_of_run(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it may be no run's folder
+        return json.loads((folder / RUN_RECORD).read_bytes())["lineage"]["identity"]["model"]["weights"]
+    return None
 
 
 def _model_config(settings: ModelConfig) -> Any:
@@ -158,7 +162,7 @@ def _source(stock: Any, record: ModelRecord, base: str | None) -> WeightSource:
             source.tensors.clear()
         return source
     _check_base(base, record.base_fingerprint)
-    source = WeightSource.of_files(stock, base, range(*record.new_tokens))
+    source = WeightSource.of_files(stock, base, range(*record.new_tokens) if record.new_tokens else None)
     source.unused = {key: each for key, each in source.unused.items() if key in record.keys}
     if rounding := record.rounding:
         formats = formats_asked(stock, rounding.format)

@@ -66,8 +66,8 @@ class ModelRecord(BaseModel):
     base: str | None
     """The model that has what the checkpoint leaves out: frozen weights, towers, and tensors that are not built."""
     base_fingerprint: str | None
-    new_tokens: tuple[int, int] = (0, 0)
-    """The range of the ids that the base's tokenizer lacks."""
+    new_tokens: tuple[int, int] | None = None
+    """The range of the ids that the run added. The base's tables have grown to its end."""
     rounding: Rounding | None = None
     untied: list[str] = []
     """The weights that the config ties, but for which the base has values of their own."""

@@ -18,9 +18,11 @@ from hyper_parallel.checkpoint.manifest import CONFIG_FOLDER, Manifest
 from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, series_at
 from hyper_parallel.config import LoraSettings, RunConfig
 from hyper_parallel.errors import CheckpointError, ConfigError, InputError, ModelError
+from hyper_parallel.models.building.build import ignored_overrides
 from hyper_parallel.models.building.hub import read_json_object
-from hyper_parallel.models.building.lora import unmatched_names
+from hyper_parallel.models.building.lora import table_with_frozen_rows, unmatched_names
 from hyper_parallel.models.building.stored_adapter import adapter_beside_model
+from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.models.structure import value_head
 
@@ -31,6 +33,17 @@ def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
     objections: list[InputError | None] = [adapter_beside_model(settings)]
     if settings.lora and not settings.adapter and isinstance(model, PeftModel):
         objections += map(ConfigError, unmatched_names(model, settings.lora))
+    for key in ignored_overrides(settings):
+        objections.append(
+            ConfigError(f"{key} has no effect, since the config class derives it from other fields. Set those.")
+        )
+    if (new := new_token_ids(settings)) and (table := table_with_frozen_rows(model, new)):
+        way_out = "Take it out of model.freeze."
+        if settings.adapter:
+            way_out = "Merge the adapter first, with `hyper-parallel export --merge`, and add them to that model."
+        elif settings.lora and settings.freeze == "auto":
+            way_out = "Name both tied tables in model.lora.modules_to_save, or neither."
+        raise ConfigError(f"The rows of model.add_tokens in {table} are frozen, and would never be learnt. {way_out}")
     if config.output.samples and value_head(model) is not None:
         raise ConfigError("output.samples has prompts to complete, and a reward model writes no text. Remove them.")
     if not any(param.requires_grad for param in model.parameters()):

@@ -16,11 +16,11 @@ from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
 from hyper_parallel.models.building.lora import add_adapters, also_excluding, is_of_adapter, not_adaptable, stock_name
 from hyper_parallel.models.building.quantisation import formats_asked, formats_in_config
-from hyper_parallel.models.building.stored_adapter import holds_adapters_for
+from hyper_parallel.models.building.stored_adapter import holds_adapters_for, lora_within
 from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.quant.formats import WeightFormat
 from hyper_parallel.models.quant.held import mark
-from hyper_parallel.models.structure import LeftOut
+from hyper_parallel.models.structure import LeftOut, vocabulary_tables
 
 _FINEST_BLOCK = 1, 2
 
@@ -42,7 +42,15 @@ def prepared(
     formats, unused = _formats(stock, settings, stored), unused_parts(stock)
     frozen = _frozen(stock, settings, is_shrunk) | set(unused)
     lora = lora_for(stock, settings)
-    model = add_adapters(stock, lora) if lora else stock
+    try:
+        model = add_adapters(stock, lora) if lora else stock
+    except ConfigError as error:
+        if not (settings.add_tokens and "trainable_token" in str(error)):
+            raise
+        raise ConfigError(
+            "model.add_tokens trains rows of the embedding and the head, which peft cannot do under an adapter. "
+            "Leave them out of model.lora.target_modules, or move them to model.lora.modules_to_save."
+        ) from None
     for name, param in model.named_parameters(remove_duplicate=False):
         if _is_within(stock_name(name), frozen):
             param.requires_grad_(False)
@@ -59,6 +67,7 @@ def lora_for(stock: Any, settings: ModelConfig) -> LoraSettings | None:
     """`model.lora`, kept out of the towers, and with the rows of the added tokens trained."""
     if (lora := settings.lora) is None:
         return None
+    lora = lora_within(stock, lora, settings.adapter) if settings.adapter else lora
     given, changes = lora.model_extra or {}, dict[str, Any]()
     if unused := [name for name in unused_parts(stock) if not holds_adapters_for(settings.adapter, name)]:
         spared = not_adaptable(stock) if lora.target_modules == "all-linear" else None
@@ -69,9 +78,9 @@ def lora_for(stock: Any, settings: ModelConfig) -> LoraSettings | None:
 
 
 def _formats(stock: Any, settings: ModelConfig, stored: Mapping[str, WeightFormat] | None) -> dict[str, WeightFormat]:
-    if settings.quantize == "none":
+    if settings.quantize == "none" or settings.init == "random":
         return {}
-    stored = (formats_in_config(stock) if settings.init == "pretrained" else {}) if stored is None else stored
+    stored = formats_in_config(stock) if stored is None else stored
     if settings.quantize == "auto":
         return dict(stored)
     # To quantise again in the same format would only add to the error.
@@ -111,19 +120,18 @@ def _is_within(name: str, parts: Collection[str]) -> bool:
     return name in parts or enclosing(name, parts) is not None
 
 
-def _trained_rows(stock: Any, given: Mapping[str, Any], new: range) -> Any:
+def _trained_rows(stock: Any, given: Mapping[str, Any], new: range | None) -> Any:
     """peft reads a list as the embedding's rows alone. An untied head would then never learn to write them."""
-    listed = given.get("trainable_token_indices")
-    embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
-    tables = [
-        embedding,
-        *([head] if head is not None and not getattr(stock.config, "tie_word_embeddings", False) else []),
-    ]
-    saved = given.get("modules_to_save") or ()
-    names = [name for name, module in stock.named_modules() if module in tables]
-    names = [name for name in names if not name.endswith(tuple([saved] if isinstance(saved, str) else saved))]
+    listed, saved = given.get("trainable_token_indices"), given.get("modules_to_save") or ()
     if not new or not isinstance(listed, list | dict | None):
         return listed
+    embedding, head, tables = stock.get_input_embeddings(), stock.get_output_embeddings(), vocabulary_tables(stock)
+    whole = {
+        table for name, table in tables.items() if name.endswith(saved if isinstance(saved, str) else tuple(saved))
+    }
+    if getattr(stock.config, "tie_word_embeddings", False):  # peft gives the head the embedding's rows
+        whole |= {head, *([embedding] if head in whole else [])}
+    names = [name for name, table in tables.items() if table not in whole]
     rows = dict(listed) if isinstance(listed, dict) else {}
     for name in names:
         key = next((each for each in rows if name.endswith(each)), name)

@@ -89,6 +89,19 @@ def value_head(model: nn.Module) -> nn.Module | None:
     return heads[0] if len(heads) == 1 and 1 in sizes[heads[0]] else None
 
 
+def vocabulary_tables(stock: Any) -> dict[str, nn.Module]:
+    """The modules that have a row for each token, by name. Gemma 4 has a third, for the inputs of its layers."""
+    size, ends = (
+        stock.config.get_text_config(decoder=True).vocab_size,
+        (stock.get_input_embeddings(), stock.get_output_embeddings()),
+    )
+    return {
+        name: module
+        for name, module in stock.named_modules()
+        if module in ends or (isinstance(module, nn.Embedding) and module.num_embeddings == size)
+    }
+
+
 def configs_of(model: nn.Module) -> list[Any]:
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())

@@ -12,8 +12,9 @@ from hyper_parallel.core.wrap import Forward, Order, wrap
 
 
 def compute_rows_apart(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, TrainableTokensLayer) and len(layer.token_indices) == 1:
+    layers: list[Any] = [each for each in model.modules() if isinstance(each, TrainableTokensLayer)]
+    for layer in layers:
+        if isinstance(layer.base_layer, nn.Embedding | nn.Linear) and len(layer.token_indices) == 1:
             wrap(layer, partial(_with_rows, layer, {}), Order.KERNEL)
 
 

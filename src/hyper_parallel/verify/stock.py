@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from peft import set_peft_model_state_dict
-from peft.utils import load_peft_weights
 from torch import Tensor, nn
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.utils import logging as transformers_logging
 
-from hyper_parallel.checkpoint.huggingface.new_rows import vocabulary_tables
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.models.building.build import (
@@ -26,12 +24,13 @@ from hyper_parallel.models.building.dropout import disable_dropout
 from hyper_parallel.models.building.hub import pinned
 from hyper_parallel.models.building.lora import stock_name
 from hyper_parallel.models.building.quantisation import formats_in_config
-from hyper_parallel.models.building.stored_adapter import adapter_file
+from hyper_parallel.models.building.stored_adapter import stored_tensors
 from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.preparation import prepared
 from hyper_parallel.models.quant.formats import powers_of_two
 from hyper_parallel.models.quant.four_bits import stored_values
 from hyper_parallel.models.quant.held import formats_of
+from hyper_parallel.models.structure import stock_model, vocabulary_tables
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify.weights import NOISE, adapter_value
 
@@ -70,7 +69,7 @@ def load_stock(
     if dtype != torch.float32:  # the grouped product is among the kernels in doubt, and refuses some widths
         options.setdefault("experts_implementation", "eager")
     (auto_class, to_build), new = class_and_config(config, settings, needs), new_token_ids(settings)
-    if new:
+    if new is not None:
         _copy_vocabulary(load_model_config(settings.model_copy(update={"add_tokens": (), "adapter": None})), to_build)
     with _without_report() if "values" in needs else nullcontext():
         if quantisation := vars(to_build).pop("quantization_config", None):
@@ -78,15 +77,15 @@ def load_stock(
             model = type(like).from_pretrained(None, config=to_build, state_dict=weights, **options)
         else:
             model = auto_class.from_pretrained(settings.path, config=to_build, **options, **pinned(settings.path))
-    if new:
-        _add_rows(model, new)
+    if new is not None:
+        _add_rows(model, like, new)
         _copy_vocabulary(config, model.config)
     _round(model, like, settings, is_shrunk)
     if is_without_dropout:
         disable_dropout(model)
     model = prepared(model, settings.model_copy(update={"quantize": "none"}), is_shrunk=is_shrunk)
     if settings.adapter:
-        set_peft_model_state_dict(model, load_peft_weights(str(adapter_file(settings.adapter).parent), device="cpu"))
+        set_peft_model_state_dict(model, stored_tensors(settings.adapter, stock_model(model)))
     for name, param in model.named_parameters() if moves_adapters else ():
         if (value := adapter_value(name, param.shape)) is not None:
             param.data.copy_(value)
@@ -126,11 +125,17 @@ def _round(model: nn.Module, like: nn.Module, settings: ModelConfig, is_shrunk: 
 
 
 @torch.no_grad()
-def _add_rows(model: nn.Module, new: range) -> None:
-    for table in {model.get_parameter(name) for name in vocabulary_tables(model)}:
-        first, grown = min(new.start, len(table)), table.new_empty(max(len(table), new.stop), *table.shape[1:])
-        grown[: len(table)], grown[first : new.stop] = table, table[:first].double().mean(0)
-        table.data = grown
+def _add_rows(model: nn.Module, like: nn.Module, new: range) -> None:
+    sizes = {
+        model.get_parameter(name): len(param)
+        for prefix, table in vocabulary_tables(like).items()
+        for name, param in table.named_parameters(prefix)
+    }
+    for table, size in sizes.items():
+        mean = table[: new.start].double().mean(0).to(table.dtype)
+        table.data = torch.cat([table, mean.expand(size - len(table), *mean.shape)])
+        if table.ndim > 1:
+            table[new.start : new.stop] = mean
 
 
 def _copy_vocabulary(source: Any, target: Any) -> None:

@@ -109,7 +109,7 @@ def _parts(config: Any) -> Iterator[Any]:
 
 def _differences(ours: Fields, stored: Fields) -> Iterator[str]:
     for name, value in ours.items():
-        if isinstance(value, dict) and isinstance(stored.get(name), dict):
+        if isinstance(value, dict) and "model_type" in value and isinstance(stored.get(name), dict):
             yield from (f"{name}.{inner}" for inner in _differences(value, stored[name]))
         elif value != stored.get(name) and name not in ("dtype", "transformers_version") and not name.startswith("_"):
             yield name

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import CONFIG_NAME
 
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
-from hyper_parallel.checkpoint.huggingface.new_rows import vocabulary_tables, with_new_rows
+from hyper_parallel.checkpoint.huggingface.new_rows import with_new_rows
 from hyper_parallel.checkpoint.huggingface.quantised import QuantisedTensor, stored_weights
 from hyper_parallel.checkpoint.huggingface.safetensors_files import open_stored_tensors, weight_files
 from hyper_parallel.core.dtensor.layout import Region
@@ -26,7 +26,7 @@ from hyper_parallel.models.building.build import is_classifier
 from hyper_parallel.models.building.hub import model_files, model_folder, read_json_object
 from hyper_parallel.models.building.quantisation import quantisable_weights
 from hyper_parallel.models.quant.formats import PARTS, WeightFormat
-from hyper_parallel.models.structure import value_head
+from hyper_parallel.models.structure import value_head, vocabulary_tables
 from hyper_parallel.models.transformers_private import (
     Conversion,
     find_conversions,
@@ -93,7 +93,9 @@ class WeightSource:
             self.unused = {key: each for key, each in self.unused.items() if not _CAUSAL_HEAD.search(key)}
 
     @classmethod
-    def pretrained(cls, stock: Any, model_path: str, new_tokens: range = range(0), stored_config: Any = None) -> Self:
+    def pretrained(
+        cls, stock: Any, model_path: str, new_tokens: range | None = None, stored_config: Any = None
+    ) -> Self:
         """`stored_config` is the one that the files have, if `stock` is built from that or from an override of it."""
         source = cls.of_files(stock, model_path, new_tokens)
         source.stored_config = stored_config
@@ -105,7 +107,7 @@ class WeightSource:
         return source
 
     @classmethod
-    def of_files(cls, stock: Any, model_path: str, new_tokens: range = range(0)) -> Self:
+    def of_files(cls, stock: Any, model_path: str, new_tokens: range | None = None) -> Self:
         """Unchecked."""
         files = open_stored_tensors(model_path)
         fields = read_json_object(model_folder(model_path) / CONFIG_NAME).get("quantization_config") or {}
@@ -117,7 +119,7 @@ class WeightSource:
         source.encoded = {key: {key: each} for key, each in files.items()} | encoded if weights else {}
         if weights:
             source._find_codes({key: each.tensor for key, each in weights.items()})
-        if new_tokens:
+        if new_tokens is not None:
             source._add_rows(new_tokens)
         return source
 
@@ -201,12 +203,14 @@ class WeightSource:
                 )
 
     def _add_rows(self, new: range) -> None:
-        names = vocabulary_tables(self.stock) & self.tensors.keys()
-        sizes = {self.tensors[name].shape[0] for name in names}
-        self.tensors |= {name: with_new_rows(self.tensors[name], new) for name in names}
+        tables = vocabulary_tables(self.stock).items()
+        params = {name: each for prefix, table in tables for name, each in table.named_parameters(prefix)}
+        sizes = {self.tensors[name].shape[0]: len(params[name]) for name in params.keys() & self.tensors.keys()}
+        for name in params.keys() & self.tensors.keys():
+            self.tensors[name] = with_new_rows(self.tensors[name], new, len(params[name]))
         for key, each in self.unused.items():  # multi-token prediction may have tables of its own
             if _VOCABULARY_TABLE.search(key) and each.shape[0] in sizes:
-                self.unused[key] = with_new_rows(each, new)
+                self.unused[key] = with_new_rows(each, new, sizes[each.shape[0]])
                 self.encoded.pop(key, None)
 
     def _follow_ties(self) -> None:

@@ -27,6 +27,11 @@ class Documents(NamedTuple):
     """`[rows, length, 2]`: the start and the end of the earlier tokens that each one's document goes on from. It sees
     them as if they lay right before it. Where there are none, both are its own start."""
 
+    def __getitem__(self, index: Any) -> Any:
+        """It stands in for a mask, which layers that share keys cut to the tokens whose logits are kept: here all."""
+        is_whole = isinstance(index, tuple) and all(each in (slice(None), slice(0, None)) for each in index)
+        return self if is_whole else (self.starts, self.window, self.prefixes)[index]
+
     @classmethod
     def sharing(cls, starts: Tensor, lengths: Tensor | None) -> "Documents":
         """Each goes on from that many of the first tokens of the document before it."""

@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def load_model_config(settings: ModelConfig) -> PreTrainedConfig:
     """The model's `config.json`, with `model.overrides` applied, and with room for added tokens."""
     config = _with_overrides(settings)
     text, ids = config.get_text_config(decoder=True), new_token_ids(settings)
-    if ids and ids.stop > (size := text.vocab_size):
+    if ids is not None and ids.stop > (size := text.vocab_size):
         for part in (config, text):  # a table for each layer may be as long
             part.update({key: ids.stop for key, value in vars(part).items() if "vocab_size" in key and value == size})
     return config
@@ -60,6 +60,25 @@ def _with_overrides(settings: ModelConfig) -> PreTrainedConfig:
         return type(config).from_dict(fields, name_or_path=settings.path)
     except Exception as error:
         raise ConfigError(f"{settings.setting('overrides')} does not suit {type(config).__name__}: {error}") from None
+
+
+def ignored_overrides(settings: ModelConfig) -> list[str]:
+    """The keys that leave the config as it was, though they ask for something else."""
+
+    def ignored(wanted: Mapping[str, Any], before: Any, after: Any, where: str) -> Iterator[str]:
+        for key, value in wanted.items():
+            old, new = (
+                each.get(key) if isinstance(each, dict) else getattr(each, key, ...) for each in (before, after)
+            )
+            if isinstance(value, Mapping) and isinstance(new, dict | PreTrainedConfig) and old not in (None, ...):
+                yield from ignored(value, old, new, f"{where}.{key}")
+            elif isinstance(old, int | float | str | None) and value is not None and old == new != value:
+                yield f"{where}.{key}"
+
+    if not settings.overrides:
+        return []
+    stored = read_model_config(settings.path, settings.trust_remote_code)
+    return list(ignored(settings.overrides, stored, _with_overrides(settings), "model.overrides"))
 
 
 def build_on_meta(
@@ -202,4 +221,7 @@ def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mappi
                     fields[other] = (fields[other] * value)[:value]  # one entry for each layer
         for alias in (alias for alias, target in config.attribute_map.items() if target == name):
             fields.pop(alias, None)
+        if name == "rope_parameters":  # `current` has what the older fields say, and they would win
+            for older in ("rope_scaling", "rope_theta"):
+                fields.pop(older, None)
         fields[name] = current | value if isinstance(current, dict) and isinstance(value, dict) else value

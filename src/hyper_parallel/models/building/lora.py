@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import re
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kern
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
-from hyper_parallel.models.structure import left_out, stock_model, value_head
+from hyper_parallel.models.structure import left_out, stock_model, value_head, vocabulary_tables
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -180,6 +180,18 @@ def trained_rows(model: nn.Module) -> Iterator[tuple[str, str, list[int]]]:
             table = stock_name(f"{names[layer.tied_adapter or layer]}.weight")
             for kind in ("delta", "original"):
                 yield f"{prefix}.trainable_tokens_{kind}.{ADAPTER}", table, layer.token_indices[ADAPTER]
+
+
+def table_with_frozen_rows(model: nn.Module, ids: Collection[int]) -> str | None:
+    """The stock name of one in which these tokens are not trained, if there is any."""
+    for name, table in vocabulary_tables(stock_model(model)).items():
+        if ".modules_to_save." in name or ".original_module" in name or ".base_layer" in name:
+            continue  # the wrapper around it tells
+        rows = getattr(getattr(table, "token_adapter", None), "token_indices", {ADAPTER: ids})[ADAPTER]
+        trained = [own for own, param in table.named_parameters() if param.requires_grad and "lora_" not in own]
+        if not (trained and set(ids) <= set(rows)):
+            return stock_name(name)
+    return None
 
 
 def stock_name(name: str) -> str:

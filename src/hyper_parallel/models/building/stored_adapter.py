@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import json
+import logging
 import pickle
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,14 @@ from hyper_parallel.config import LoraSettings, ModelConfig, RunConfig
 from hyper_parallel.errors import ConfigError, ModelError
 from hyper_parallel.models.building.hub import model_files, model_folder, read_json_object
 from hyper_parallel.models.building.lora import is_of_adapter
+from hyper_parallel.models.structure import find_language_model, stock_model, value_head
+
+logger = logging.getLogger(__name__)
 
 BASE_SETTINGS_NAME = "base_settings.json"
 """Beside an adapter: the keys of the `model` section under which its base was something else than its files."""
 
+_PREFIX = "base_model.model."
 _SAY_NOTHING_OF_THE_LAYERS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_type", "peft_version", "runtime_config"),
     *("init_lora_weights", "eva_config", "qalora_group_size", "megatron_core"),
@@ -91,18 +97,20 @@ def adapter_file(adapter: str) -> Path:
 
 def holds_adapters_for(adapter: str | None, part: str) -> bool:
     """By the part's own name, since transformers has moved the towers of some models."""
-    return adapter is not None and any(f".{part.rpartition('.')[2]}." in key for key in _stored_tensors(adapter))
+    return adapter is not None and any(f".{part.rpartition('.')[2]}." in key for key in _read(adapter))
 
 
 def adapter_weights(model: PeftModel, adapter: str) -> dict[str, Tensor]:
     """All that the file holds, by their names in `model`, which is on the meta device."""
     twin, problem = copy.deepcopy(model), f"The adapter {adapter} does not fit {model.name_or_path}"
-    way_out = "Give the base that it was trained on, and leave model.lora to the adapter."
+    way_out = "Give the base that it was trained on, and in model.add_tokens any that its tokenizer lacks."
     found: dict[str, Tensor] = {}
     twin.register_load_state_dict_pre_hook(lambda _, renamed, *__: found.update(renamed))  # peft knows the older keys
     try:
         with warnings.catch_warnings(action="ignore"):
-            result = set_peft_model_state_dict(twin, _stored_tensors(adapter), low_cpu_mem_usage=True)
+            result = set_peft_model_state_dict(
+                twin, stored_tensors(adapter, stock_model(model)), low_cpu_mem_usage=True
+            )
     except (RuntimeError, KeyError, ValueError) as error:
         reason = " ".join(str(error).splitlines()[:2]).replace("\t", "")
         raise ModelError(f"{problem} ({type(error).__name__}: {reason}). {way_out}") from None
@@ -113,7 +121,43 @@ def adapter_weights(model: PeftModel, adapter: str) -> dict[str, Tensor]:
     return found
 
 
-def _stored_tensors(adapter: str) -> dict[str, Tensor]:
+def stored_tensors(adapter: str, stock: Any) -> dict[str, Tensor]:
+    """Under the keys that they have for the class of `stock`."""
+    moved = _moved_in(stock)
+    return {_PREFIX + _within(moved, key.removeprefix(_PREFIX)): each for key, each in _read(adapter).items()}
+
+
+def lora_within(stock: Any, lora: LoraSettings, adapter: str) -> LoraSettings:
+    """An adapter may be of a wrapper's language model alone, which `AutoModelForCausalLM` builds."""
+    if getattr(lora, "task_type", None) == "CAUSAL_LM" and value_head(stock) is not None:
+        raise ConfigError(
+            f"The adapter {adapter} is of a causal model, and has no head for a reward. Merge it first, with "
+            "`hyper-parallel export --merge`, and start from that model."
+        )
+    lists = {key: value for key, value in lora if key.endswith("_modules") and isinstance(value, list)}
+    moved = _moved_in(stock)
+    return lora.model_copy(update={key: [_within(moved, name) for name in names] for key, names in lists.items()})
+
+
+def _moved_in(stock: Any) -> dict[str, str]:
+    """From how a name starts in the language model alone, to the place in `stock` of its first part."""
+    if not hasattr(stock.config, "text_config"):
+        return {}
+    paths, inner = {module: path for path, module in stock.named_modules()}, find_language_model(stock)
+    moved = {f"model.{name}": paths[inner] for name, _ in inner.named_children()}
+    return moved | {"lm_head": paths.get(stock.get_output_embeddings(), "lm_head")}
+
+
+def _within(moved: Mapping[str, str], name: str) -> str:
+    first, _, rest = name.partition(".")
+    return (
+        f"{own}.{rest}"
+        if rest and (own := moved.get(first) or moved.get(f"{first}.{rest.partition('.')[0]}"))
+        else name
+    )
+
+
+def _read(adapter: str) -> dict[str, Tensor]:
     file = adapter_file(adapter)
     try:
         return load_peft_weights(str(file.parent), device="cpu")
@@ -153,12 +197,12 @@ def _lora_of(fields: dict[str, Any], setting: str) -> LoraSettings:
         "dropout": own.pop("lora_dropout", 0.0),
         "target_modules": own.pop("target_modules", None) or [],
     }
-    # A field of a newer peft than this one counts only if it is set.
-    return LoraSettings(**named, **{key: value for key, value in own.items() if value and value != defaults.get(key)})
+    # A field of a newer peft than this one counts only if it is on.
+    changed = {key: value for key, value in own.items() if value not in (None, {}, [], defaults.get(key, False))}
+    return LoraSettings(**named, **changed)
 
 
 def _agreed(stored: LoraSettings, given: LoraSettings | None, setting: str) -> LoraSettings:
-    """Other layers than the file has are refused when it is read."""
     own = {} if given is None else given.model_dump(exclude_unset=True)
     for key in _SCALE_THE_ADAPTER:
         if key in own and (own[key] or None) != (value := getattr(stored, key, None)):
@@ -166,4 +210,6 @@ def _agreed(stored: LoraSettings, given: LoraSettings | None, setting: str) -> L
                 f"model.lora.{key}={own[key]}, but {setting} was trained with {value}. Remove model.lora to go on "
                 "with that adapter. For a new one, merge it into its base first, with `hyper-parallel export --merge`."
             )
-    return LoraSettings(**own | stored.model_dump() | {"dropout": own.get("dropout", stored.dropout)})
+    if others := [key for key, value in own.items() if key != "dropout" and value != getattr(stored, key, None)]:
+        logger.warning("%s has its own layers, so model.lora.%s is not used.", setting, others[0])
+    return LoraSettings(**stored.model_dump() | {"dropout": own.get("dropout", stored.dropout)})

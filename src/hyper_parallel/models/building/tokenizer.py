@@ -39,18 +39,18 @@ def tokenizer_of(settings: ModelConfig) -> Any:
     return tokenizer
 
 
-def new_token_ids(settings: ModelConfig) -> range:
-    """Those that the model's own tokenizer lacks."""
+def new_token_ids(settings: ModelConfig) -> range | None:
+    """Those that `model.add_tokens` adds. It ends where the tokenizer does, which an adapter may have made longer."""
     if not (settings.add_tokens or settings.adapter):
-        return range(0)
+        return None
     return _new_token_ids(settings.path, settings.adapter, settings.add_tokens, settings.trust_remote_code)
 
 
 @lru_cache(maxsize=4)
-def _new_token_ids(path: str, adapter: str | None, tokens: tuple[str, ...], trusts: bool) -> range:
-    settings = ModelConfig.model_construct(path=path, adapter=adapter, add_tokens=tokens, trust_remote_code=trusts)
-    both = stored_tokenizer(path, trusts), tokenizer_of(settings)
-    return range(0) if None in both else range(*(max(each.get_vocab().values()) + 1 for each in both))
+def _new_token_ids(path: str, adapter: str | None, tokens: tuple[str, ...], trusts: bool) -> range | None:
+    settings = ModelConfig.model_construct(path=path, adapter=adapter, trust_remote_code=trusts)
+    both = [tokenizer_of(settings.model_copy(update={"add_tokens": each})) for each in ((), tokens)]
+    return None if None in both else range(*(max(each.get_vocab().values()) + 1 for each in both))
 
 
 def _has_tokenizer(folder: Path) -> bool:
