@@ -59,7 +59,7 @@ def published(tmp_path_factory):
     from tests.support.published import publish
 
     @functools.cache
-    def published(family, quantised=True):
-        return publish(family, tmp_path_factory.mktemp(family), quantised)
+    def published(family, quantised=True, **fields):
+        return publish(family, tmp_path_factory.mktemp(family), quantised, **fields)
 
     return published

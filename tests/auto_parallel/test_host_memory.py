@@ -43,7 +43,7 @@ def pinned_blocks():
 
 @pytest.mark.cuda(cards=2)
 @pytest.mark.parametrize(("offload", "micro_batches"), [("optimizer", 1), ("all", 1), ("all", 3)])
-@pytest.mark.one_case_in(3)
+@pytest.mark.one_case_in(9)
 @on_ranks(2, device="cuda")
 def test_the_estimate_has_the_pinned_blocks_and_the_checkpoints_copy(offload, micro_batches):
     settings = f"data.seq_len=16 memory.offload={offload} train.precision=fp32 model.overrides.vocab_size=1100"

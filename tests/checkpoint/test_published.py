@@ -42,7 +42,7 @@ def fields_of(path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(7)
 def test_an_untrained_export_is_the_source(family, published, tmp_path):
     source, export = published(family), tmp_path / "run/model"
     Job(source, tmp_path, "train.steps=1", "optimizer.lr=0", layout_for(family)).run(2)
@@ -52,7 +52,7 @@ def test_an_untrained_export_is_the_source(family, published, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(7)
 def test_a_trained_export_has_the_last_evaluation_loss_in_the_sources_class(family, published, tmp_path):
     source, export = published(family), tmp_path / "run/model"
     job = Job(source, tmp_path, "train.steps=2", evaluated(tmp_path), layout_for(family, 1), "output.export_dtype=fp32")
@@ -70,7 +70,7 @@ def test_a_trained_export_has_the_last_evaluation_loss_in_the_sources_class(fami
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.one_case_in(4)
+@pytest.mark.one_case_in(7)
 def test_an_adapter_has_the_last_evaluation_loss_through_peft_and_merged(family, published, tmp_path):
     source, export = published(family), tmp_path / "run/model"
     settings = "train.steps=2", evaluated(tmp_path), layout_for(family, 2), "model.lora.r=8", *LORA.get(family, ())

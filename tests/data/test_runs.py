@@ -1,6 +1,7 @@
 """The data layer as commands and runs use it."""
 
 import json
+import shlex
 import time
 from datetime import timedelta
 
@@ -116,8 +117,8 @@ def test_lora_that_leaves_an_untrained_end_token_frozen_is_warned_of(model, tmp_
     lora = settings(model, tmp_path, "model.lora.r=2", "output.resume=never")
     (warning,) = trained(lora)
     assert "<end>" in warning
-    remedy = [word.rstrip(",") for word in warning.split() if word.startswith("model.lora.")]
-    assert remedy[0] == "model.lora.modules_to_save=[embed_tokens,lm_head]"
+    remedy = [word.rstrip(",") for word in shlex.split(warning) if word.startswith("model.lora.")]
+    assert remedy[0].startswith(f"model.lora.trainable_token_indices={{embed_tokens: [{END}]")
     assert trained([*lora, *remedy]) == []
     (warning,) = trained([*lora, f"model.overrides.eos_token_id={END}"])
     assert "base_config/" in warning  # and no longer the frozen token

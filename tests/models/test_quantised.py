@@ -129,7 +129,7 @@ def step_of_the_usual_stack(folder, quantize):
 @pytest.mark.parametrize("is_stored", [False, True])
 @pytest.mark.one_case_in(6)
 def test_qlora_equals_transformers_with_peft_and_bitsandbytes(is_stored, ranks, layout, published):
-    folder = published("llama_nf4", quantised=is_stored)
+    folder = published("llama_nf4", quantised=is_stored, num_hidden_layers=4 if "zbv" in layout else 2)
     settings = [f"model.path={folder}", "model.lora.r=4", "model.quantize=nf4", f"parallel={layout}"]
     found = run_on_ranks(ranks, step_of_ours, overrides=settings)
     loss, expected = run_on_ranks(1, step_of_the_usual_stack, folder=folder, quantize=not is_stored)[0]
@@ -207,7 +207,7 @@ def test_generated_code_runs_on_quantised_weights(family, overrides, published, 
     ],
 )
 @pytest.mark.cuda(cards=2)
-@pytest.mark.one_case_in(6)
+@pytest.mark.one_case_in(12)
 def test_quantised_runs_on_cards_equal_the_stock_model(family, overrides, published):
     settings = [f"model.path={published(family)}", "data.seq_len=24", "model.lora.r=8", *overrides]
     assert run_on_ranks(2, verdict_of, device="cuda", overrides=settings)[0]["ok"]

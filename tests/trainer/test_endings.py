@@ -54,7 +54,7 @@ def outcome_with_a_failing_export(overrides):
         raise OSError(28, "No space left on device")
 
     with (
-        mock.patch("hyper_parallel.checkpoint.huggingface.folder.write_model_files", fail),
+        mock.patch("hyper_parallel.checkpoint.huggingface.model_files.write_model_files", fail),
         mock.patch("hyper_parallel.checkpoint.huggingface.folder.write_file", fail),
     ):
         return outcome_of(overrides)[0]

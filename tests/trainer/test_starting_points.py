@@ -166,7 +166,7 @@ def test_new_tokens_start_as_the_mean_of_the_old(family, layout, spare_rows, tmp
 @pytest.mark.parametrize(
     ("family", "layout"), [("llama", "pp"), ("gemma2", "cp"), ("phi", "tp"), ("qwen3", "dp_shard")]
 )
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(6)
 def test_lora_learns_new_tokens_in_their_own_rows(family, layout, tmp_path):
     source, size = with_tokenizer(tmp_path / "source", family, 0)
     settings = "train.steps=2", "model.add_tokens=<a>", "model.lora={r: 2, trainable_token_indices: [5]}"

@@ -254,11 +254,11 @@ def test_in_fp32_only_a_model_that_magnifies_rounding_is_allowed_more(saved_mode
         stock.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * (1 + 2**-24 * noise(call[-1])))
         return stock
 
-    def a_little_off(model, real=trial._whole_gradients):
+    def a_little_off(model, real=trial.whole_gradients):
         return {name: [1.0002 * each for each in extremes] for name, extremes in real(model).items()}
 
     default_config("cpmant").save_pretrained(tmp_path)
     with mock.patch.object(trial, "load_stock", rounding_like_a_card):
         check_alone(f"model.path={tmp_path}", "train.precision=fp32", "data.packing=true")
-    with mock.patch.object(trial, "_whole_gradients", a_little_off), pytest.raises(RunError, match="limit is 1e-04"):
+    with mock.patch.object(trial, "whole_gradients", a_little_off), pytest.raises(RunError, match="limit is 1e-04"):
         check_alone(f"model.path={saved_models / 'llama'}", "train.precision=fp32")

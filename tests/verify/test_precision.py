@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -157,10 +158,10 @@ def test_the_command_names_each_precision(saved_models, capsys):
 
 @on_ranks(2)
 def test_hosts_need_not_share_a_folder(saved_models):
-    with mock.patch.object(trial.Path, "is_dir", lambda _: False) if dist.get_rank() else nullcontext():
+    with mock.patch.object(Path, "is_dir", lambda _: False) if dist.get_rank() else nullcontext():
         config = load_config(None, [f"model.path={saved_models / 'llama'}", "model.init=random"])
         with trial.Trial.of(config, trial.load_model_config(config.model)).stored() as stored:
-            own = trial.Path(stored.config.model.path, "model.safetensors")
+            own = Path(stored.config.model.path, "model.safetensors")
             paths, sums = zip(*trial.gather_json([str(own), sum(own.read_bytes())], dist.group.WORLD), strict=True)
     assert (len(set(paths)), len(set(sums))) == (2, 1)
 

@@ -40,23 +40,21 @@ def export_model(model: nn.Module, description: Description, folder: Path, step:
         return
     if source.encoded and not isinstance(model, PeftModel) and _are_still_as_stored(model, source):
         held = {name: each for name, each in held.items() if name not in source.stored_as_codes}
-    content = _content(whole, model, description, held)
+    keys = adapter_keys(whole.as_stock()) if isinstance(model, PeftModel) else {}
+    content = HubFolder(
+        source, held | {name: whole.tensors[name] for name in keys.values()}, keys, description.export_dtype
+    )
     whole.stream(content.fetches(), partial(content.write, folder, model, files=description.files, step=step))
 
 
 def export_bytes(model: nn.Module, description: Description) -> int:
     """Call on every rank."""
-    whole, source = WholeModel(model), description.source
-    if description.to_merge is not None:
-        files = ModelFiles(source, source.stock.state_dict(), description.export_dtype)
-        return sum(like.nbytes for like in files.shapes.values())
-    return _content(whole, model, description, description.held(whole.tensors)).nbytes
-
-
-def _content(whole: WholeModel, model: nn.Module, description: Description, held: dict[str, Tensor]) -> HubFolder:
-    keys = adapter_keys(whole.as_stock()) if isinstance(model, PeftModel) else {}
-    tensors = held | {name: whole.tensors[name] for name in keys.values()}
-    return HubFolder(description.source, tensors, keys, description.export_dtype)
+    source, dtype, held = description.source, description.export_dtype, description.held(WholeModel(model).tensors)
+    is_adapter = description.lora and description.to_merge is None
+    likes = [each.to(dtype) for each in set(held.values()) if each.requires_grad] if is_adapter else []
+    if not (is_adapter and source.tensors):
+        likes += ModelFiles(source, source.stock.state_dict() if description.lora else held, dtype).shapes.values()
+    return sum(like.nbytes for like in likes)
 
 
 def _are_still_as_stored(model: nn.Module, source: WeightSource) -> bool:

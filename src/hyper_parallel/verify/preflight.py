@@ -158,7 +158,7 @@ def _why_not(config: RunConfig, model: nn.Module, shrunk: Any, real: Any, needs:
         ShardingPlanner(config.parallel, dist.get_world_size(), config.memory).plan(model)
     with tempfile.TemporaryDirectory(prefix="hyper-parallel-") as scratch:
         save_perturbed(shrunk, config.model, Path(scratch), 0, needs)
-        settings = config.model.model_copy(update={"path": scratch, "adapter": None})
+        settings = config.model.model_copy(update={"path": scratch, "adapter": None, "freeze": "auto"})
         stock = load_stock(shrunk, settings, DTYPES[config.train.precision], needs, is_shrunk=True)
         ids = random_tokens(stock, SHORT_ROW).to(get_platform().device)
         output = stock.to(ids.device)(input_ids=ids, labels=None if "values" in needs else ids, use_cache=False)

@@ -43,12 +43,6 @@ class HubFolder:
         self._weights = None if adapter_keys and source.tensors else ModelFiles(source, self._names, dtype)
         self._adapter = {key: tensors[name].to("meta", dtype) for key, name in adapter_keys.items()}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(
-            like.nbytes for like in (*(self._weights.shapes.values() if self._weights else ()), *self._adapter.values())
-        )
-
     def fetches(self) -> Iterator[tuple[str, torch.dtype]]:
         """What `write` fetches, in its order."""
         if self._weights:
