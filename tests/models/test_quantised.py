@@ -161,7 +161,11 @@ def verdict_of(overrides, shrink=False):
         ("ministral3", 2, ["model.lora.use_dora=true", "parallel.zero=3", "objective.name=dpo"]),
         ("nemotron_h", 2, ["model.lora.r=8", "model.quantize=nf4", "model.add_tokens=[<a>, <b>]", "parallel.pp=2"]),
         ("nemotron_h", 2, ["parallel.tp=2"]),
-        ("qwen3_5_moe", 2, [EXPERTS, "model.quantize=fp8", "parallel={pp: 2, pp_schedule: zbv}"]),
+        (
+            "qwen3_5_moe",
+            2,
+            [EXPERTS, "model.quantize=fp8", "parallel={pp: 2, pp_schedule: zbv}", "model.add_tokens=<a>"],
+        ),
         ("llama_nf4", 2, ["model.lora={modules_to_save: [lm_head]}", "parallel.pp=2", "objective.name=dpo"]),
     ],
 )

@@ -12,6 +12,7 @@ from transformers import DogeConfig
 
 from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
+from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.verify import trial
 from hyper_parallel.verify.comparison import Allowance, StepOutcome, compare
 from tests.support.ranks import on_ranks, run_on_ranks
@@ -162,7 +163,7 @@ def test_hosts_need_not_share_a_folder(saved_models):
         config = load_config(None, [f"model.path={saved_models / 'llama'}", "model.init=random"])
         with trial.Trial.of(config, trial.load_model_config(config.model)).stored() as stored:
             own = Path(stored.config.model.path, "model.safetensors")
-            paths, sums = zip(*trial.gather_json([str(own), sum(own.read_bytes())], dist.group.WORLD), strict=True)
+            paths, sums = zip(*gather_json([str(own), sum(own.read_bytes())], dist.group.WORLD), strict=True)
     assert (len(set(paths)), len(set(sums))) == (2, 1)
 
 

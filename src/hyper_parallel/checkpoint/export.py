@@ -57,6 +57,11 @@ def export_bytes(model: nn.Module, description: Description) -> int:
     return sum(like.nbytes for like in likes)
 
 
+def master_bytes(model: nn.Module, description: Description) -> int:
+    """The most that a checkpoint's weights take. Call on every rank."""
+    return sum(4 * each.numel() for each in set(description.held(WholeModel(model).tensors).values()))
+
+
 def _are_still_as_stored(model: nn.Module, source: WeightSource) -> bool:
     """Whether no weight that was dequantised has changed. After real training, the first one tells."""
 

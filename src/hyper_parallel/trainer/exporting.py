@@ -1,13 +1,11 @@
 """The end of a run: its export, and the weights from which that can be made again."""
 
 import logging
-from dataclasses import replace
 
-import torch
 import torch.distributed as dist
 
 from hyper_parallel.blueprint import DTYPES
-from hyper_parallel.checkpoint.export import export_bytes, export_model
+from hyper_parallel.checkpoint.export import export_bytes, export_model, master_bytes
 from hyper_parallel.checkpoint.export_saved import export_checkpoint
 from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER
 from hyper_parallel.checkpoint.restore import restore_weights
@@ -77,8 +75,7 @@ def _keep_last_weights(loop: TrainingLoop, saver: Saver) -> None:
     folder, description = loop.prepared.folder, loop.prepared.description
     if on_first_rank(lambda: bool(folder.final_checkpoint()), dist.group.WORLD):
         return
-    in_fp32 = replace(description, export_dtype=torch.float32, to_merge=None)  # the most that masters take
-    needed = export_bytes(loop.model, in_fp32) + export_bytes(loop.model, description)
+    needed = master_bytes(loop.model, description) + export_bytes(loop.model, description)
     try:
         if on_first_rank(lambda: folder.free_bytes() < needed, dist.group.WORLD):
             raise RunError(f"The disk has no room for {folder.last_weights} beside the export.")
