@@ -72,7 +72,7 @@ def test_nf4_has_the_values_of_bitsandbytes_whatever_part_is_read(shape, is_tran
 def test_fp8_has_the_codes_and_scales_of_transformers_in_each_expert():
     stack = weights(3, 256, 384)
     quantizer = type("Quantizer", (), {"quantization_config": FineGrainedFP8Config()})
-    expected = Fp8Quantize(quantizer).convert({"w": stack})
+    expected = Fp8Quantize(quantizer).convert({"w": [stack]})
     ours = QuantisedTensor.of(LazyTensor.of(stack), Fp8(), torch.bfloat16)
     assert in_pieces(ours.codes).equal(expected["w"].view(torch.uint8))
     assert in_pieces(ours.scales).equal(expected["w_scale_inv"])

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -168,6 +169,8 @@ def test_new_tokens_start_as_the_mean_of_the_old(family, layout, spare_rows, tmp
 )
 @pytest.mark.one_case_in(6)
 def test_lora_learns_new_tokens_in_their_own_rows(family, layout, tmp_path):
+    if family == "phi" and peft.__version__.startswith("0.18."):
+        pytest.skip("This peft drops the bias of a head with trainable tokens.")
     source, size = with_tokenizer(tmp_path / "source", family, 0)
     settings = "train.steps=2", "model.add_tokens=<a>", "model.lora={r: 2, trainable_token_indices: [5]}"
     job = Job(source, tmp_path, *settings, evaluated(tmp_path), f"parallel.{layout}=2")
@@ -235,7 +238,7 @@ def test_trained_rows_are_refused_where_peft_would_tie_two_different_tables(publ
 def test_an_adapter_that_peft_wrote_merges_to_what_peft_computes(family, fields, published, tmp_path):
     """With a longer tokenizer, whose rows stay the base's. That of Qwen3.5 is of its language model alone."""
     source = published(family, quantised=False)
-    stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).float()
     targets = ["v_proj"] if fields else "all-linear"
     adapted = get_peft_model(stock, LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **fields))
     adapted.save_pretrained(tmp_path / "adapter")

@@ -107,7 +107,7 @@ class Description:
     def _rounding(self) -> Rounding | None:
         if not (self.source.rounded and self.settings):
             return None
-        dtype = DTYPE_NAMES[self.source.stock.config.dtype]
+        dtype = DTYPE_NAMES[next(iter(self.source.rounded.values()))]
         return Rounding(format=self.settings.quantize, dtype=dtype, names=sorted(self.source.rounded))
 
     @cached_property

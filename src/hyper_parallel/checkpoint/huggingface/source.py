@@ -72,8 +72,8 @@ class WeightSource:
         self.encoded: dict[str, dict[str, LazyTensor]] = {}
         """For each key that stands for a quantised weight: what the files hold of it."""
         self.stored_as_codes: set[str] = set()
-        self.rounded: set[str] = set()
-        """The `tensors` that are quantised as they load."""
+        self.rounded: dict[str, torch.dtype] = {}
+        """The `tensors` that are quantised as they load, and the type that they are cast to first."""
         self.untied: list[str] = []
         self._shapes = {key: each.shape for key, each in stored.items()}
         self._quantised: dict[str, QuantisedTensor] = {}
@@ -162,7 +162,7 @@ class WeightSource:
             if (tensor := self._quantised.get(name)) is None or tensor.format != format:
                 tensor = QuantisedTensor.of(self.tensors[name], format, dtype)
                 self.tensors[name] = tensor.decoded(self.tensors[name].dtype)
-                self.rounded.add(name)
+                self.rounded[name] = dtype
             self.tensors |= {f"{name}_codes": tensor.codes, f"{name}_scales": tensor.scales}
 
     def to_stored(self, group: KeyGroup, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
