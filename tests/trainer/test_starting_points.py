@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hyper_parallel.auto_parallel import estimate
 from hyper_parallel.blueprint import plan_for
@@ -238,7 +238,8 @@ def test_trained_rows_are_refused_where_peft_would_tie_two_different_tables(publ
 def test_an_adapter_that_peft_wrote_merges_to_what_peft_computes(family, fields, published, tmp_path):
     """With a longer tokenizer, whose rows stay the base's. That of Qwen3.5 is of its language model alone."""
     source = published(family, quantised=False)
-    stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).float()
+    text = AutoConfig.from_pretrained(source).get_text_config()
+    stock = AutoModelForCausalLM.from_pretrained(source, config=text, dtype=torch.float32)
     targets = ["v_proj"] if fields else "all-linear"
     adapted = get_peft_model(stock, LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **fields))
     adapted.save_pretrained(tmp_path / "adapter")
