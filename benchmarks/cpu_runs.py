@@ -65,6 +65,16 @@ MODELS = {
     "wide": _DECODER | {"model_type": "llama", "hidden_size": 32, "vocab_size": 32000, "num_hidden_layers": 2},
     "teacher": _DECODER | {"model_type": "qwen2", "hidden_size": 128, "intermediate_size": 320, "num_hidden_layers": 6},
     "wide_teacher": _DECODER | {"model_type": "qwen2", "vocab_size": 32000, "num_hidden_layers": 2},
+    "shared_keys": _DECODER
+    | {
+        "model_type": "gemma4_text",
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 1024,
+        "hidden_size_per_layer_input": 8,
+    },
     "broad": _DECODER | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024},
     "broad_moe": _DECODER
     | {
@@ -124,6 +134,8 @@ MEMORY_CASES |= {
     "LoRA on experts, ep": (2, "broad_moe", f"model.lora.r=8 {_ON_EXPERTS} parallel.ep=2"),
     "trained token rows": (2, "wide", "model.lora.r=4 model.lora.trainable_token_indices.lm_head=[2]"),
     "LoRA, trained head": (2, "wide", "model.lora.r=4 model.lora.modules_to_save=[lm_head]"),
+    "shared keys": (2, "shared_keys", ""),
+    "shared keys, LoRA": (2, "shared_keys", "model.lora.r=4 data.packing=true"),
     "frozen blocks": (2, "dense", "model.freeze=[embed_tokens,layers.0,layers.1]"),
 }
 _DPO = "objective.name=dpo objective.precompute_ref_log_probs=false data.seq_len=128"

@@ -11,8 +11,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hyper_parallel import Run
+from hyper_parallel.auto_parallel import estimate
 from hyper_parallel.checkpoint.export_saved import export_checkpoint
+from hyper_parallel.config import ModelConfig, load_config
 from hyper_parallel.errors import CheckpointError, DataError
+from hyper_parallel.models.building.build import ignored_overrides, load_model_config
 from tests.support.published import FAMILIES, load, stored
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import evaluated, last_eval_loss, stock_loss, write_records
@@ -171,3 +174,35 @@ def test_an_override_of_a_field_that_the_file_spells_in_an_older_way_counts(publ
     assert AutoConfig.from_pretrained(tmp_path / "run/model").rope_parameters["factor"] == 16
     derived = Job(saved_models / "qwen3", tmp_path / "derived", "model.overrides.sliding_window=7")
     assert "model.overrides.sliding_window has no effect" in derived.refusal()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "changes"),
+    [
+        ("gemma4", {"text_config": {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}}, {}),
+        ("deepseek_v3", {"rope_theta": 50.0, "rope_parameters": {"factor": 2.0}}, {"rope_theta": 50.0, "factor": 2.0}),
+        ("deepseek_v3", {"rope_parameters": {"rope_theta": 50.0}}, {"rope_theta": 50.0}),
+    ],
+)
+def test_a_rope_override_changes_what_it_names_and_nothing_else(family, overrides, changes, published):
+    before, after = (
+        load_model_config(ModelConfig(path=published(family), overrides=each)).get_text_config().rope_parameters
+        for each in ({}, overrides)
+    )
+    assert after == before | changes
+
+
+def test_an_override_of_the_text_part_keeps_the_fields_of_a_flat_config_and_ties_the_wrapper_alike(published, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl", "num_hidden_layers": 3}))
+    flat = load_model_config(ModelConfig(path=tmp_path, overrides={"text_config": {"attention_dropout": 0.5}}))
+    assert (flat.text_config.num_hidden_layers, flat.text_config.attention_dropout) == (3, 0.5)
+    untied = ModelConfig(path=published("qwen3_5"), overrides={"text_config": {"tie_word_embeddings": False}})
+    assert not load_model_config(untied).tie_word_embeddings
+    assert ignored_overrides(ModelConfig(path=published("gpt_oss"), overrides={"rope_scaling": None}))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.one_case_in(4)
+def test_it_can_be_estimated_with_lora(family, published):
+    config = load_config(None, [f"model.path={published(family)}", "data.seq_len=64", "model.lora.r=8"])
+    assert estimate(config, 2).has_headroom

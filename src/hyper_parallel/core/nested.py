@@ -17,6 +17,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _mapped(change, value)[0]
 
 
+def merged(values: Any, changes: Any) -> Any:
+    """`changes`, and at every depth the entries of `values` that they do not name."""
+    if not (isinstance(values, dict) and isinstance(changes, dict)):
+        return changes
+    return values | {key: merged(values.get(key), value) for key, value in changes.items()}
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
 

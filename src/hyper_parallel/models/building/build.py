@@ -24,6 +24,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from hyper_parallel.config import ModelConfig
+from hyper_parallel.core.nested import merged
 from hyper_parallel.errors import ConfigError, ModelError
 from hyper_parallel.models.building.config_checks import check_dropout, check_limits, unusable
 from hyper_parallel.models.building.hub import snapshot_of
@@ -32,6 +33,7 @@ from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.models.transformers_private import keep_in_fp32, must_stay_fp32
 
+_TIE = "tie_word_embeddings"
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")  # arguments of the model, not config fields
 
 
@@ -55,6 +57,9 @@ def _with_overrides(settings: ModelConfig) -> PreTrainedConfig:
     # From the file again, so that fields which the class derives (a head's width) follow the overrides.
     with readable_config(settings.path, settings.trust_remote_code) as (where, options):
         fields, _ = PreTrainedConfig.get_config_dict(where, **options)
+    of_text = overrides.get("text_config")
+    if isinstance(of_text, dict) and _TIE in of_text and hasattr(config, _TIE):  # a wrapper ties by its own
+        overrides = {_TIE: of_text[_TIE]} | overrides
     _override(fields, config, overrides, "model.overrides")
     try:
         return type(config).from_dict(fields, name_or_path=settings.path)
@@ -72,6 +77,8 @@ def ignored_overrides(settings: ModelConfig) -> list[str]:
             )
             if isinstance(value, Mapping) and isinstance(new, dict | PreTrainedConfig) and old not in (None, ...):
                 yield from ignored(value, old, new, f"{where}.{key}")
+            elif value is None and isinstance(new, dict) and new.get("rope_type", "default") != "default":
+                yield f"{where}.{key}"  # the class has a scaled rope for its default
             elif isinstance(old, int | float | str | None) and value is not None and old == new != value:
                 yield f"{where}.{key}"
 
@@ -207,13 +214,15 @@ def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mappi
     for key, value in overrides.items():
         if key not in known:
             inner = [f"{sub}.{key}" for sub in config.sub_configs if hasattr(getattr(config, sub, None), key)]
+            if key in ("rope_theta", "rope_scaling") and "rope_parameters" in known:
+                inner = ["rope_parameters" + ".rope_theta" * (key == "rope_theta")]
             nearest = inner or difflib.get_close_matches(key, known, n=1)
             hint = f"Did you mean {nearest[0]}?" if nearest else "See its config.json for the fields."
             raise ConfigError(f"{where}.{key} is not a field of {type(config).__name__}. {hint}")
         name = config.attribute_map.get(key, key)
         current = getattr(config, name, None)
         if isinstance(current, PreTrainedConfig) and isinstance(value, Mapping):
-            _override(fields.setdefault(name, {}), current, value, f"{where}.{key}")
+            _override(fields.setdefault(name, current.to_dict()), current, value, f"{where}.{key}")
             continue
         if name == config.attribute_map.get("num_hidden_layers", "num_hidden_layers") and isinstance(value, int):
             for other in fields.keys() - overrides.keys():
@@ -221,7 +230,9 @@ def _override(fields: dict[str, Any], config: PreTrainedConfig, overrides: Mappi
                     fields[other] = (fields[other] * value)[:value]  # one entry for each layer
         for alias in (alias for alias, target in config.attribute_map.items() if target == name):
             fields.pop(alias, None)
-        if name == "rope_parameters":  # `current` has what the older fields say, and they would win
-            for older in ("rope_scaling", "rope_theta"):
-                fields.pop(older, None)
-        fields[name] = current | value if isinstance(current, dict) and isinstance(value, dict) else value
+        if name == "rope_parameters" and isinstance(current, dict):  # it has what the older fields say, and they win
+            if "rope_scaling" in overrides:
+                raise ConfigError(f"{where}.rope_scaling is the older name of rope_parameters. Set one of them.")
+            fields.pop("rope_scaling", None)
+            current = {own: overrides.get(own, each) for own, each in current.items()}
+        fields[name] = merged(current, value)

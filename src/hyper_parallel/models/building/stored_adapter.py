@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, CONFIG_NAME
 
 from hyper_parallel.config import LoraSettings, ModelConfig, RunConfig
+from hyper_parallel.core.nested import merged
 from hyper_parallel.errors import ConfigError, ModelError
 from hyper_parallel.models.building.hub import model_files, model_folder, read_json_object
 from hyper_parallel.models.building.lora import is_of_adapter
@@ -64,7 +65,7 @@ def with_stored_adapter(settings: ModelConfig) -> ModelConfig:
         "path": path,
         "adapter": adapter,
         "lora": _agreed(_lora_of(fields, setting), settings.lora, setting),
-        "overrides": base.get("overrides", {}) | settings.overrides,
+        "overrides": merged(base.get("overrides", {}), settings.overrides),
         "quantize": base.get("quantize", "auto") if settings.quantize == "auto" else settings.quantize,
     }
     return ModelConfig(**dict(settings) | changes)

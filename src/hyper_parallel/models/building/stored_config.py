@@ -24,6 +24,11 @@ from hyper_parallel.models.building.hub import (
 )
 
 _FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "bitsandbytes": "bitsandbytes' 8-bit format"}
+_FORMATS_BY_FILE = {
+    "hf_quant_config.json": "NVIDIA ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+}
 _OTHER_WAY = "Use its bf16 release, with model.quantize=nf4 to save memory, or one in fp8, mxfp4 or bitsandbytes' nf4."
 
 
@@ -52,8 +57,9 @@ def _unreadable_format(fields: Mapping[str, Any], files: list[str]) -> str | Non
         return "MLX"
     own = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
     if not own:
-        return "NVIDIA ModelOpt" if "hf_quant_config.json" in files else None
-    method = str(own.get("quant_method") or "an unnamed method") if isinstance(own, dict) else str(own)
+        return next((name for file, name in _FORMATS_BY_FILE.items() if file in files), None)
+    unnamed = "bitsandbytes" if isinstance(own, dict) and own.get("load_in_8bit") else "an unnamed method"
+    method = str(own.get("quant_method") or unnamed) if isinstance(own, dict) else str(own)
     if method in ("fp8", "mxfp4") or (method == "bitsandbytes" and own.get("load_in_4bit")):
         return None
     return _FORMAT_NAMES.get(method.lower(), method)

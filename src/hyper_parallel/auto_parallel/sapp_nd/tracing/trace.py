@@ -1,6 +1,7 @@
 """Tapes of a model's embedding, of its head with the objective, and of one block of each kind."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ class Tracer:
                 reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
                 raise ModelError(
                     f"{self._plan.architecture} cannot be estimated, because it does not run without weights and data "
-                    f"({reason}). Measure a few steps with model.overrides.num_hidden_layers=2 instead."
+                    f"({reason}). Measure a few steps with two layers instead."
                 ) from error
         return self._ends[rows, length, parts]
 
@@ -192,6 +193,9 @@ class Tracer:
         with self._recorder.writing_to(tape):
             self._backward(tape, [run()])
         self.blocks[kind] = tape
+        with self._recorder.writing_to(Tape(())):  # a block may leave its keys there for later ones
+            for shared in (each for each in arguments[1].values() if isinstance(each, UserDict)):
+                shared.update(map_tensors(lambda each: each.detach().requires_grad_(each.requires_grad), shared.data))
 
     def _roots(
         self, rows: int, length: int, parts: int, teacher: TracedTeacher | None
