@@ -1,9 +1,7 @@
-"""Exporting a checkpoint, or merging an adapter, in one process that holds a tensor at a time."""
+"""Exporting a checkpoint, in one process that holds a tensor at a time."""
 
 import copy
-import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,27 +9,22 @@ import torch
 from torch import nn
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hyper_parallel.checkpoint.description import Description, weights_fingerprint
-from hyper_parallel.checkpoint.huggingface.card import CARD_NAME, TAG
-from hyper_parallel.checkpoint.huggingface.folder import BASE_CONFIG_FOLDER, HubFolder
+from hyper_parallel.checkpoint.huggingface.folder import HubFolder
 from hyper_parallel.checkpoint.huggingface.lazy import LazyTensor
 from hyper_parallel.checkpoint.huggingface.merge import Merger, absent, tensors_of
 from hyper_parallel.checkpoint.huggingface.safetensors_files import DTYPES
 from hyper_parallel.checkpoint.huggingface.source import WeightSource
 from hyper_parallel.checkpoint.manifest import CONFIG_FOLDER, ModelRecord
+from hyper_parallel.checkpoint.merge_saved import adapter_at, check_base, config_for_export, merge_stored_adapter
 from hyper_parallel.checkpoint.restore import check_fits
 from hyper_parallel.checkpoint.saved import Checkpoint
-from hyper_parallel.checkpoint.series import RUN_RECORD, exported_checkpoint, open_named
+from hyper_parallel.checkpoint.series import open_named
 from hyper_parallel.config import LoraSettings, ModelConfig
-from hyper_parallel.errors import CheckpointError, ConfigError, ModelError
-from hyper_parallel.models.building.build import build_on_meta, is_classifier, is_text_part, load_model_config
+from hyper_parallel.errors import ConfigError
+from hyper_parallel.models.building.build import build_on_meta, is_classifier, is_text_part
 from hyper_parallel.models.building.lora import adapter_keys, add_adapters, stock_name
 from hyper_parallel.models.building.quantisation import formats_asked
-from hyper_parallel.models.building.stored_adapter import adapter_weights, base_settings_of, with_stored_adapter
-from hyper_parallel.models.building.stored_config import read_model_config
-from hyper_parallel.models.building.tokenizer import new_token_ids, tokenizer_of
-from hyper_parallel.models.preparation import prepared
-from hyper_parallel.models.quant.held import formats_of
+from hyper_parallel.models.building.stored_adapter import with_stored_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +48,11 @@ def export_checkpoint(
     """
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise ConfigError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
-    if merge and (adapter := _adapter_at(path)):
+    if merge and (adapter := adapter_at(path)):
         settings = ModelConfig(
             path=base or str(adapter), adapter=base and str(adapter), trust_remote_code=trust_remote_code
         )
-        _merge_stored_adapter(with_stored_adapter(settings), folder, None if isinstance(dtype, str) else dtype)
+        merge_stored_adapter(with_stored_adapter(settings), folder, None if isinstance(dtype, str) else dtype)
         return adapter
     if (path / ADAPTER_CONFIG_NAME).exists():
         raise ConfigError(f"{path} is an exported adapter already. To make a whole model of it, add --merge.")
@@ -76,7 +69,7 @@ def export_checkpoint(
     base = base or record.base
 
     settings = ModelConfig(path=str(checkpoint.folder / CONFIG_FOLDER), trust_remote_code=trust_remote_code)
-    config = _model_config(settings)
+    config = config_for_export(settings)
     stock = build_on_meta(config, settings, torch.float32, ("values",) if is_classifier(config) else ())
     if is_text_part(stock):
         logger.warning(
@@ -103,49 +96,6 @@ def export_checkpoint(
     return checkpoint.folder
 
 
-def _adapter_at(path: Path) -> Path | None:
-    """The folder itself, or the export of a run that has kept no checkpoint of those weights."""
-    if (path / ADAPTER_CONFIG_NAME).exists():
-        return path
-    return path / "model" if (path / "model" / ADAPTER_CONFIG_NAME).exists() and not exported_checkpoint(path) else None
-
-
-def _merge_stored_adapter(settings: ModelConfig, folder: Path, dtype: torch.dtype | None) -> None:
-    adapter = Path(str(settings.adapter))
-    if fingerprint := _base_of_run(adapter.parent):
-        _check_base(settings.path, fingerprint)
-    changed = adapter / BASE_CONFIG_FOLDER
-    config = _model_config(
-        ModelConfig(path=str(changed), trust_remote_code=settings.trust_remote_code) if changed.is_dir() else settings
-    )
-    stock = build_on_meta(config, settings, torch.float32, ("values",) if is_classifier(config) else ())
-    stored_config = read_model_config(settings.path, settings.trust_remote_code)
-    source = WeightSource.pretrained(stock, settings.path, new_token_ids(settings), stored_config)
-    model = prepared(copy.deepcopy(stock), settings, source.formats)
-    formats = {stock_name(name): each for name, each in formats_of(model).items()}
-    source.quantise(formats, DTYPES[base_settings_of(str(adapter)).get("quantized_from", "F32")])
-    trained = {name: LazyTensor.of(each) for name, each in adapter_weights(model, str(adapter)).items()}
-    # The adapter's own files may have more end tokens, and say how it was trained.
-    files = Description(source, tokenizer=tokenizer_of(settings)).files
-    files |= {path.name: path.read_bytes() for path in adapter.iterdir() if path.name in files}
-    if (card := adapter / CARD_NAME).is_file() and f"- {TAG}\n".encode() in card.read_bytes():
-        files[CARD_NAME] = card.read_bytes()
-    Merger(model, source, trained).write(folder, dtype, files, None)
-
-
-def _base_of_run(folder: Path) -> str | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):  # it may be no run's folder
-        return json.loads((folder / RUN_RECORD).read_bytes())["lineage"]["identity"]["model"]["weights"]
-    return None
-
-
-def _model_config(settings: ModelConfig) -> Any:
-    try:
-        return load_model_config(settings)
-    except ModelError as error:
-        raise ModelError(str(error).replace("set model.trust_remote_code=true", "add --trust-remote-code")) from None
-
-
 def _adapted(stock: Any, lora: LoraSettings, base: str | None) -> nn.Module:
     twin = copy.deepcopy(stock)
     twin.name_or_path = base or twin.name_or_path
@@ -161,24 +111,13 @@ def _source(stock: Any, record: ModelRecord, base: str | None) -> WeightSource:
         if not record.base:
             source.tensors.clear()
         return source
-    _check_base(base, record.base_fingerprint)
+    check_base(base, record.base_fingerprint)
     source = WeightSource.of_files(stock, base, range(*record.new_tokens) if record.new_tokens else None)
     source.unused = {key: each for key, each in source.unused.items() if key in record.keys}
     if rounding := record.rounding:
         formats = formats_asked(stock, rounding.format)
         source.quantise({name: formats[name] for name in rounding.names}, DTYPES[rounding.dtype])
     return source
-
-
-def _check_base(base: str, fingerprint: str | None) -> None:
-    try:
-        is_same = weights_fingerprint(base) == fingerprint
-    except ModelError as error:
-        raise CheckpointError(
-            f"The model that this run started from cannot be read; --base names it. {error}"
-        ) from None
-    if not is_same:
-        raise CheckpointError(f"{base} does not hold the model that this run started from. Name that in --base.")
 
 
 def _config_files(checkpoint: Checkpoint) -> dict[str, bytes]:

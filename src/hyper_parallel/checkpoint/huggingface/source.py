@@ -53,6 +53,7 @@ class KeyGroup:
     key: str | None
     """The one key, unless the tensors are converted."""
     keys: tuple[str, ...] = ()
+    """All that they are read from."""
 
 
 class WeightSource:
@@ -70,8 +71,9 @@ class WeightSource:
         self.frozen: set[str] = set()
         """The `tensors` that a run without adapters leaves as they are."""
         self.encoded: dict[str, dict[str, LazyTensor]] = {}
-        """For each key that stands for a quantised weight: what the files hold of it."""
+        """If the files are quantised: by each key that they would have were they not, the tensors that they hold for it."""
         self.stored_as_codes: set[str] = set()
+        """The `tensors` that are quantised in the files."""
         self.rounded: dict[str, torch.dtype] = {}
         """The `tensors` that are quantised as they load, and the type that they are cast to first."""
         self.untied: list[str] = []
