@@ -71,7 +71,7 @@ class WeightSource:
         self.frozen: set[str] = set()
         """The `tensors` that a run without adapters leaves as they are."""
         self.encoded: dict[str, dict[str, LazyTensor]] = {}
-        """If the files are quantised: by each key that they would have were they not, the tensors that they hold for it."""
+        """If the files are quantised: by each key that they would otherwise have, the tensors that hold it."""
         self.stored_as_codes: set[str] = set()
         """The `tensors` that are quantised in the files."""
         self.rounded: dict[str, torch.dtype] = {}
