@@ -45,7 +45,7 @@ def test_an_adapter_comes_with_the_config_that_its_base_needs(overrides, lasts, 
     blueprint = blueprint_of(saved_models / "llama", f"model.overrides={{{overrides}}}", "model.lora.r=2")
     with warnings_heard() as heard:
         files = Description(blueprint.source, blueprint.config.model.lora).files
-    assert ["rope_parameters" in message for message in heard] == [True] * lasts
+    assert ["rope_parameters.factor" in message for message in heard] == [True] * lasts
     assert ('"factor": 4.0' in files.get("base_config/config.json", b"").decode()) == lasts
 
 

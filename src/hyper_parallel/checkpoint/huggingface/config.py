@@ -109,7 +109,10 @@ def _parts(config: Any) -> Iterator[Any]:
 
 def _differences(ours: Fields, stored: Fields) -> Iterator[str]:
     for name, value in ours.items():
-        if isinstance(value, dict) and "model_type" in value and isinstance(stored.get(name), dict):
-            yield from (f"{name}.{inner}" for inner in _differences(value, stored[name]))
-        elif value != stored.get(name) and name not in ("dtype", "transformers_version") and not name.startswith("_"):
-            yield name
+        are_nested = isinstance(value, dict) and isinstance(stored.get(name), dict)
+        inner = [f"{name}.{each}" for each in _differences(value, stored[name])] if are_nested else []
+        is_ignored = name in ("dtype", "transformers_version") or str(name).startswith("_")
+        if are_nested and "model_type" in value:
+            yield from inner
+        elif value != stored.get(name) and not is_ignored:
+            yield from inner or [str(name)]  # it may only have lost a key
