@@ -111,9 +111,8 @@ def _obstacle_to_streaming(model: Any, options: dict[str, Any]) -> str | None:
 def _save_streamed(whole: WholeModel, source: WeightSource | None, folder: Path, options: dict[str, Any]) -> None:
     stock = whole.as_stock()
     if source is None:
-        files = ModelFiles(WeightSource.as_it_is(stock, options.get("save_original_format", True)), whole.tensors)
-    else:
-        files = ModelFiles(source, whole.tensors)
+        source = WeightSource.as_it_is(stock, options.get("save_original_format", True))
+    files = ModelFiles(source, whole.tensors)
     file_bytes = _bytes_in(options.get("max_shard_size", "50GB"))
 
     def write(fetch: Fetch) -> None:

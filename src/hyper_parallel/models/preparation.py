@@ -16,7 +16,7 @@ from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
 from hyper_parallel.models.building.lora import add_adapters, also_excluding, is_of_adapter, not_adaptable, stock_name
 from hyper_parallel.models.building.quantisation import formats_asked, formats_in_config
-from hyper_parallel.models.building.stored_adapter import holds_adapters_for, lora_within
+from hyper_parallel.models.building.stored_adapter import lora_within, parts_without_adapters
 from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.quant.formats import WeightFormat
 from hyper_parallel.models.quant.held import mark
@@ -69,7 +69,7 @@ def lora_for(stock: Any, settings: ModelConfig) -> LoraSettings | None:
         return None
     lora = lora_within(stock, lora, settings.adapter) if settings.adapter else lora
     given, changes = lora.model_extra or {}, dict[str, Any]()
-    if unused := [name for name in unused_parts(stock) if not holds_adapters_for(settings.adapter, name)]:
+    if unused := parts_without_adapters(settings.adapter, unused_parts(stock)):
         spared = not_adaptable(stock) if lora.target_modules == "all-linear" else None
         changes["exclude_modules"] = also_excluding(given.get("exclude_modules", spared), unused)
     if not settings.adapter and (rows := _trained_rows(stock, given, new_token_ids(settings))):

@@ -18,6 +18,10 @@ from hyper_parallel.errors import ModelError
 from hyper_parallel.platform import get_platform
 
 
+def takes_whole_mask(index: Any) -> bool:
+    return isinstance(index, tuple) and all(each in (slice(None), slice(0, None)) for each in index)
+
+
 class Documents(NamedTuple):
     starts: Tensor
     """On the host, `[rows, length]`: for each token, the index of its document's first, with the rows end to end."""
@@ -29,8 +33,7 @@ class Documents(NamedTuple):
 
     def __getitem__(self, index: Any) -> Any:
         """It stands in for a mask, which layers that share keys cut to the tokens whose logits are kept: here all."""
-        is_whole = isinstance(index, tuple) and all(each in (slice(None), slice(0, None)) for each in index)
-        return self if is_whole else (self.starts, self.window, self.prefixes)[index]
+        return self if takes_whole_mask(index) else (self.starts, self.window, self.prefixes)[index]
 
     @classmethod
     def sharing(cls, starts: Tensor, lengths: Tensor | None) -> "Documents":

@@ -6,7 +6,7 @@ import json
 import logging
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +96,10 @@ def adapter_file(adapter: str) -> Path:
     raise ModelError(f"The adapter {adapter} lacks {ADAPTER_SAFE_WEIGHTS_NAME}. Download or copy it again.")
 
 
-def holds_adapters_for(adapter: str | None, part: str) -> bool:
-    """By the part's own name, since transformers has moved the towers of some models."""
-    return adapter is not None and any(f".{part.rpartition('.')[2]}." in key for key in _read(adapter))
+def parts_without_adapters(adapter: str | None, parts: Sequence[str]) -> list[str]:
+    """By each part's own name, since transformers has moved the towers of some models."""
+    keys = list(_read(adapter)) if adapter is not None and parts else []
+    return [part for part in parts if not any(f".{part.rpartition('.')[2]}." in key for key in keys)]
 
 
 def adapter_weights(model: PeftModel, adapter: str) -> dict[str, Tensor]:

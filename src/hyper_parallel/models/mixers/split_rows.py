@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
+from hyper_parallel.core.attention.documents import takes_whole_mask
 from hyper_parallel.core.attention.masks import MaskFunction
 from hyper_parallel.core.attention.tiles import Kernel
 from hyper_parallel.errors import ConfigError
@@ -33,7 +34,7 @@ class _Mask:
 
     def __getitem__(self, index: Any) -> "_Mask":
         """Layers that share keys cut the mask to the tokens whose logits are kept, which in training is all."""
-        if not (isinstance(index, tuple) and all(each in (slice(None), slice(0, None)) for each in index)):
+        if not takes_whole_mask(index):
             raise TypeError("the model reads a part of its mask")
         return self
 
