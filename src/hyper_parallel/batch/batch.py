@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from hyper_parallel.batch.media import MediaTokens
 from hyper_parallel.errors import DataError, ObjectiveError
 from hyper_parallel.platform import get_platform
 
@@ -34,7 +35,7 @@ class Batch:
     position_ids: Tensor | None = None
     """Only where they differ from the model's default, a count from 0. Where they restart, a document starts."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else the model is given, such as images."""
+    """Whatever else the model is given, as the caller has made it for the whole micro-batch."""
     token_fields: Mapping[str, Tensor] = field(default_factory=dict)
     document_fields: Mapping[str, Tensor] = field(default_factory=dict)
     """`[documents]`, row by row."""
@@ -45,12 +46,16 @@ class Batch:
     twins: Tensor | None = None
     """After `fold`: the place of the token that was left out for each one, or -1."""
     _on_host: "Batch | None" = None
+    media: MediaTokens | None = None
 
     @classmethod
     def parse(
         cls, inputs: Mapping[str, Any], token_fields: Sequence[str] = (), document_fields: Sequence[str] = ()
     ) -> Self:
-        """From a model's usual inputs, with `labels` that line up with `input_ids`, or `shift_labels`."""
+        """From a model's usual inputs, with `labels` that line up with `input_ids`, or `shift_labels`.
+
+        `media` has a list of `PlacedMedia` for each row.
+        """
         if not isinstance(inputs, Mapping):
             raise DataError(
                 f"A micro-batch must be a dict, and one is a {type(inputs).__name__}. Pass a list of dicts."
@@ -74,7 +79,8 @@ class Batch:
             assert labels is not None
             next_is_new = _follows_another(positions, is_real)[:, 1:]
             targets = functional.pad(labels[:, 1:].masked_fill(next_is_new, IGNORE), (0, 1), value=IGNORE)
-        batch = cls(input_ids, targets, is_real, positions, extras, by_token, by_document, has_positions)
+        media = MediaTokens.of(extras.pop("media"), is_real) if "media" in extras else None
+        batch = cls(input_ids, targets, is_real, positions, extras, by_token, by_document, has_positions, media=media)
         for name, tensor in by_document.items():
             if tensor.shape[:1] != (batch.document_count,):
                 raise DataError(
@@ -241,6 +247,7 @@ class Batch:
             document_fields={name: each[documents] for name, each in self.document_fields.items()},
             places=places,
             source_shape=self.input_ids.shape,
+            media=self.media and self.media.cut(cut),
         )
 
     @cached_property

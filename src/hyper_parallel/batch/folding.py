@@ -29,6 +29,8 @@ def fold(pairs: Batch, longest: int | None = None) -> Batch:
         shorter, longer = sorted((len(first), len(second)))
         most = shorter - 1 if longer <= (longest or longer) else 0  # with one more, the two would be one document
         is_same = (ids[first[:most]] == ids[second[:most]]) & (targets[second[:most]] == IGNORE)
+        if pairs.media:  # two images may have the same placeholders
+            is_same &= pairs.media.places.flatten()[first[:most]] == pairs.media.places.flatten()[second[:most]]
         shared = int(is_same.cumprod(0).sum())
         twins[first[:shared]] = second[:shared]
         kept += [first, second[shared:]]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hyper_parallel.config.section import Section
-from hyper_parallel.config.values import Auto, Location, NotBoolean, Positive
+from hyper_parallel.config.values import Auto, Location, NotBoolean, Positive, PositiveInt
 from hyper_parallel.errors import ConfigError
 
 RecordField = Literal[
@@ -72,6 +72,10 @@ class DataConfig(Section):
     ignore_fields: tuple[str, ...] = Field(
         default=(), description="Fields to pass over, such as a record's `label` or a message's `messages.weight`."
     )
+    image_pixels: PositiveInt | None = Field(
+        default=None, description="An image or a frame with more pixels is scaled down before the processor gets it."
+    )
+    fetch_urls: bool = Field(default=False, description="Download the images that records give as URLs.")
 
     @field_validator("train", mode="before")
     @classmethod

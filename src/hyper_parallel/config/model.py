@@ -68,6 +68,10 @@ class ModelConfig(Section):
         default="auto", description="Globs of the parameters or modules that are not trained. `auto` is the towers."
     )
 
+    towers: Auto | bool = Field(
+        default="auto", description="Load the towers that read images. `auto` does if the data has any."
+    )
+
     @field_validator("add_tokens", "freeze", mode="before")
     @classmethod
     def _allow_one(cls, value: Any, info: ValidationInfo) -> Any:

@@ -21,14 +21,14 @@ FIXED, FREE, BY_CONTENT = OnResume
 RULES: dict[str, dict[OnResume, str]] = {
     "model.": {
         FIXED: "init overrides lora quantize add_tokens freeze",
-        BY_CONTENT: "path adapter",
+        BY_CONTENT: "path adapter towers",
         FREE: "trust_remote_code generated",
     },
     "model.lora.": {FIXED: "r alpha dropout target_modules"},
     "data.": {
-        FIXED: "seq_len packing shuffle streaming",
+        FIXED: "seq_len packing shuffle streaming image_pixels",
         BY_CONTENT: "train eval overlong chat_template chat_template_kwargs train_on ignore_fields",
-        FREE: "cache_dir",
+        FREE: "cache_dir fetch_urls",
     },
     "data.<source>.": {FIXED: "weight", BY_CONTENT: "path name split revision columns"},
     "objective.": {
@@ -49,7 +49,7 @@ RULES: dict[str, dict[OnResume, str]] = {
     },
     "optimizer.": {
         FIXED: "name lr betas eps weight_decay schedule warmup_steps warmup_ratio min_lr_ratio decay_ratio "
-        "router_bias_rate",
+        "router_bias_rate tower_lr",
     },
     "output.": {
         FREE: "dir save_every save_minutes keep keep_every resume export export_dtype merge_adapter "

@@ -135,6 +135,9 @@ class OptimizerConfig(Section):
         description="How far a step moves the routers' correction bias towards even loads. DeepSeek-V3 used 0.001. "
         "0 freezes it.",
     )
+    tower_lr: NonNegative | None = Field(
+        default=None, description="The peak learning rate of the towers and their projectors, in place of `lr`."
+    )
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:

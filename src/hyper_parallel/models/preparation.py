@@ -57,7 +57,10 @@ def prepared(
     for name in _quantisable(model) & {name for name, _ in model.named_parameters() if stock_name(name) in formats}:
         format = formats[stock_name(name)]
         mark(model, name, format.fitted(*_FINEST_BLOCK) if is_shrunk else format)
-    for name in unused if settings.init == "pretrained" else ():  # else the model alone has their values
+    is_text_only = (
+        settings.init == "pretrained" and settings.towers is not True
+    )  # else the model alone has their values
+    for name in unused if is_text_only else ():
         if not any(is_of_adapter(own) for own, _ in stock.get_submodule(name).named_parameters()):
             stock.set_submodule(name, LeftOut(name, stock.get_submodule(name)))
     return model

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hyper_parallel.batch import IGNORE
+from hyper_parallel.batch import IGNORE, PlacedMedia
 from hyper_parallel.data.documents import LABELLED, TOKENS, DocumentArrays
 
 
@@ -23,6 +23,7 @@ class Row:
     """They line up with `input_ids`."""
     document_fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """A value for each of its documents."""
+    media: Sequence[PlacedMedia] = ()
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -85,7 +86,7 @@ class Rows:
         return self.members[self.ends[index - 1] if index else 0 : self.ends[index]]
 
 
-def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:
+def collate(rows: Sequence[Row]) -> dict[str, Any]:
     """One or more rows as tensors [rows, longest row], padded on the right. A document field is [documents]."""
     shape = (len(rows), max(map(len, rows)))
     input_ids, position_ids, attention_mask = (np.zeros(shape, dtype=np.int64) for _ in range(3))
@@ -108,4 +109,5 @@ def collate(rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         "position_ids": torch.from_numpy(position_ids),
         "attention_mask": torch.from_numpy(attention_mask),
         **{name: torch.from_numpy(values) for name, values in fields.items()},
+        **({"media": [row.media for row in rows]} if any(row.media for row in rows) else {}),
     }
