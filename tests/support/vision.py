@@ -20,7 +20,9 @@ A turn ends with `<end>`. The tokenizer has one token a byte, and adds BOS.
 
 import copy
 import functools
+import importlib
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -68,7 +70,7 @@ def stock_model(folder, dtype=torch.float32):
 def stock_processor(folder):
     """With the PIL back end. Video processors need torchvision, and only they need num2words, so it takes no video."""
     settings = json.loads(Path(folder, "processor_config.json").read_text())
-    kind = getattr(transformers, settings.pop("processor_class"))
+    kind = _processor_class(settings.pop("processor_class"))
     pixels = settings["image_processor"]
     settings["image_processor"] = getattr(transformers, pixels.pop("image_processor_type") + "Pil")(**pixels)
     if "video_processor" in settings:
@@ -78,6 +80,16 @@ def stock_processor(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with mock.patch.object(kind, "check_argument_for_proper_class"), mock.patch.object(processing_smolvlm, "num2words"):
         return kind(tokenizer=tokenizer, chat_template=tokenizer.chat_template, **settings)
+
+
+def _processor_class(name):
+    if name != "PixtralProcessor":
+        return getattr(transformers, name)
+    # Its module takes one function from the torchvision back end, and the PIL one has the same.
+    package = "transformers.models.pixtral"
+    pil = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    with mock.patch.dict(sys.modules, {f"{package}.image_processing_pixtral": pil}):
+        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 def picture(seed, width, height):
