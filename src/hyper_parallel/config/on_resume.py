@@ -55,7 +55,7 @@ RULES: dict[str, dict[OnResume, str]] = {
         FREE: "dir save_every save_minutes keep keep_every resume export export_dtype merge_adapter "
         "report_to samples sample_tokens"
     },
-    "estimate.": {FREE: "token_factor seq_chunks low_memory_interleave"},
+    "estimate.": {FREE: "token_factor seq_chunks low_memory_interleave images image_size"},
 }
 """By each section's prefix. A key that is left out is fixed."""
 

@@ -206,6 +206,10 @@ class EstimateConfig(Section):
     token_factor: Positive = Field(default=1.0, description="The busiest expert rank's tokens over an even share.")
     seq_chunks: Chunks = Field(default=1, description="Pieces in which a row passes through a pipeline.")
     low_memory_interleave: bool = Field(default=False, description="Assume the interleaved schedule's leaner form.")
+    images: PositiveInt | None = Field(default=None, description="Images in each row, in place of the data's.")
+    image_size: tuple[PositiveInt, PositiveInt] | None = Field(
+        default=None, description="Their width and height in pixels, before the processor scales them."
+    )
 
 
 class RunConfig(Section):
