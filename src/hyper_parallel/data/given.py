@@ -10,7 +10,7 @@ import xxhash
 from hyper_parallel.config import DataConfig, Source
 from hyper_parallel.data.reading.arrow import read_tables
 from hyper_parallel.data.reading.files import ReadingHints
-from hyper_parallel.data.reading.records import Bookmark, Piece
+from hyper_parallel.data.reading.records import Bookmark, Origin, Piece
 from hyper_parallel.data.reading.sources import EVAL_SPLITS, OpenSource, sources_of
 from hyper_parallel.errors import ConfigError, DataError
 
@@ -38,13 +38,14 @@ class GivenDataset:
                 "The Dataset has a transform, which may give other records each time, so it cannot be cached or "
                 "resumed. Apply it with map() in place of with_transform() or set_transform()."
             )
-        self._dataset = dataset.with_format("arrow", None if shown["output_all_columns"] else shown["columns"])
+        self.table = dataset.with_format("arrow", None if shown["output_all_columns"] else shown["columns"])
         try:
             self._outline = self._measure()
         except pyarrow.ArrowException as error:
             raise DataError(f"Cannot read the Dataset: {error}. Cast or remove the column of that type.") from error
         # As its revision, the content keeps unfinished caches of different Datasets apart.
         self.source = source.model_copy(update={"revision": self._outline})
+        self.address = self._outline.split()[-1]
         self.local_files: list[Path] = []
 
     def identities(self) -> list[Any]:
@@ -54,11 +55,12 @@ class GivenDataset:
         return self._outline
 
     def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
-        return read_tables(self._tables(start.offset), self.source.path, start.offset, start)
+        origin = Origin("dataset", self.address, 0)
+        return read_tables(self._tables(start.offset), self.source.path, start.offset, start, origin=origin)
 
     def _tables(self, start: int) -> Iterator[Any]:
-        for first in range(start, len(self._dataset), _RECORDS_AT_ONCE):
-            table = self._dataset[first : first + _RECORDS_AT_ONCE]
+        for first in range(start, len(self.table), _RECORDS_AT_ONCE):
+            table = self.table[first : first + _RECORDS_AT_ONCE]
             # A compact copy has the same bytes, however the records were stored.
             yield table.take(list(range(table.num_rows))).combine_chunks().replace_schema_metadata()
 
@@ -68,7 +70,7 @@ class GivenDataset:
             with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), table.schema) as writer:
                 writer.write_table(table)
             checksum.update(sink.getvalue())
-        return f"{len(self._dataset):,} records, checksum {checksum.hexdigest()}"
+        return f"{len(self.table):,} records, checksum {checksum.hexdigest()}"
 
 
 def open_given(dataset: Any, data: DataConfig) -> tuple[list[OpenSource], list[OpenSource], list[str]]:

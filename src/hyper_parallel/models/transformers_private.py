@@ -1,9 +1,12 @@
 """Every private or internal name of transformers that this package uses. A new release is checked against this file."""
 
 import copy
+import importlib
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -134,3 +137,27 @@ def to_stored_form(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 def _matches(patterns: Iterable[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
+
+
+def processor_class(name: str | None, model_type: str | None) -> Any:
+    """By its name, or else by the model's type. None if transformers has no such class."""
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+
+    name = name or PROCESSOR_MAPPING_NAMES.get(model_type)
+    found = processor_class_from_name(name) if name else None
+    if not getattr(found, "is_dummy", False):
+        return found
+    # Its module takes a helper from the torchvision back end, and the PIL back end has the same.
+    for family in (model_type_to_module_name(key) for key, each in PROCESSOR_MAPPING_NAMES.items() if each == name):
+        own, usual, pil = (
+            f"transformers.models.{family}.{kind}_{family}"
+            for kind in ("processing", "image_processing", "image_processing_pil")
+        )
+        if find_spec(own) and find_spec(pil):
+            sys.modules[usual] = importlib.import_module(pil)
+            try:
+                return getattr(importlib.import_module(own), name)
+            finally:
+                del sys.modules[usual]
+    return found

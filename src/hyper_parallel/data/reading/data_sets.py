@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from hyper_parallel.config import Source
 from hyper_parallel.data.reading.arrow import read_tables, records_in_a_piece
 from hyper_parallel.data.reading.files import ReadingHints, file_identity
-from hyper_parallel.data.reading.records import Bookmark, Piece
+from hyper_parallel.data.reading.records import Bookmark, Origin, Piece
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.building.hub import ask_hub, explain, is_failed_request
 
@@ -49,6 +50,14 @@ class StoredDataset:
     def local_files(self) -> list[Path]:
         return [Path(file["filename"]) for file in self.dataset.cache_files]
 
+    @cached_property
+    def table(self) -> Any:
+        return self.dataset.with_format("arrow")
+
+    @cached_property
+    def address(self) -> str:
+        return _digest(self.identities())[:16]
+
     def identities(self) -> list[Any]:
         return [[len(self.dataset), self.source.split, *map(file_identity, self.local_files)]]
 
@@ -56,9 +65,10 @@ class StoredDataset:
         return f"{len(self.dataset):,} records of {self.dataset.data.nbytes:,} bytes"
 
     def read(self, part: int, start: Bookmark, hints: ReadingHints) -> Iterator[Piece]:
-        table, size = self.dataset.with_format("arrow"), records_in_a_piece(len(self.dataset), self.dataset.data.nbytes)
+        table, size = self.table, records_in_a_piece(len(self.dataset), self.dataset.data.nbytes)
         slices = (table[first : first + size] for first in range(start.offset, len(table), size))
-        return read_tables(slices, self.source.path, start.offset, start)
+        folder, origin = self.source.path if Path(self.source.path).is_dir() else "", Origin("dataset", self.address, 0)
+        return read_tables(slices, self.source.path, start.offset, start, folder, origin)
 
 
 @dataclass(frozen=True)

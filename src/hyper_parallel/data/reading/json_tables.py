@@ -24,7 +24,7 @@ def unwrapped(pieces: Iterator[Piece], name: str, start: Bookmark, is_header: Is
         where = f"{name}, record {number}"
         if not isinstance(each, dict):
             raise DataError(f'{where}: a record is an object such as {{"text": ...}}, not {each!r:.60}.')
-        record = Record(each, where)
+        record = Record(each, where, folder=records[0].folder)
         yield Piece([record], len(str(each)), Bookmark(0, number + 1), notes=(*notes,) if number == 1 else ())
 
 

@@ -5,12 +5,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hyper_parallel.data.reading.records import (
     MAX_DEPTH,
     MAX_RECORD_CHARACTERS,
     PIECE_SIZE,
+    Bookmark,
+    Origin,
     Piece,
     Record,
     WrittenFloat,
@@ -33,15 +36,16 @@ _ADVICE = {
 
 
 def read_json_lines(text: TextReader) -> Iterator[Piece]:
-    line = text.place.line
+    start = text.place
     while block := text.lines(PIECE_SIZE):
-        yield Piece(_Lines(block, text.name, line), len(block), text.place)
-        line = text.place.line
+        yield Piece(_Lines(block, text.name, start), len(block), text.place)
+        start = text.place
 
 
 def read_json_objects(text: TextReader, is_inside_array: bool) -> Iterator[Piece]:
     """Objects that may span or share lines, so that only parsing finds their ends."""
-    for record, raw in _scan("", text.read_ahead, text.name, text.place.line, int(is_inside_array)):
+    for fields, where, raw in _scan("", text.read_ahead, text.name, text.place.line, int(is_inside_array)):
+        record = Record(fields, where, folder=text.folder, origin=Origin("json", text.name, text.place.offset))
         text.advance(raw)
         yield Piece([record], len(raw), text.place)
 
@@ -50,16 +54,18 @@ def read_json_objects(text: TextReader, is_inside_array: bool) -> Iterator[Piece
 class _Lines:
     block: str
     name: str
-    line: int
+    start: Bookmark
 
     def __iter__(self) -> Iterator[Record]:
-        return (record for record, _ in _scan(self.block, lambda _: "", self.name, self.line, open_arrays=0))
+        folder, found = str(Path(self.name).parent), _scan(self.block, lambda _: "", self.name, self.start.line, 0)
+        for skipped, (fields, where, _) in enumerate(found):
+            yield Record(fields, where, True, True, folder, Origin("json", self.name, self.start.offset, skipped))
 
 
 def _scan(
     buffer: str, read_more: Callable[[int], str], name: str, line: int, open_arrays: int
-) -> Iterator[tuple[Record, str]]:
-    """Each record, and the text from the end of the one before to its own."""
+) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Each record's fields, its line, and the text from the end of the one before to its own."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_float=WrittenFloat)
     last_end = position = 0
     while True:
@@ -95,7 +101,7 @@ def _scan(
             raise too_large(where)
         if not isinstance(fields, dict):
             raise DataError(f'{where}: a record is an object such as {{"text": ...}}, not {fields!r:.60}.')
-        yield Record(fields, where), buffer[last_end:end]
+        yield fields, where, buffer[last_end:end]
         line += buffer.count("\n", position, end)
         last_end = position = end
     if open_arrays:

@@ -1,7 +1,7 @@
 """What every reader gives."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hyper_parallel.errors import DataError
 
@@ -22,6 +22,18 @@ class WrittenFloat(float):
         self.spelling = spelling
 
 
+class Origin(NamedTuple):
+    """Where a record can be read again, for the images that it embeds."""
+
+    kind: Literal["json", "parquet", "dataset"]
+    name: str
+    """A file's path, or a data set's `address`."""
+    offset: int
+    """As a `Bookmark`'s."""
+    skipped: int = 0
+    """The records between `offset` and this one."""
+
+
 class Record(NamedTuple):
     fields: dict[str, Any]
     where: str
@@ -29,6 +41,9 @@ class Record(NamedTuple):
     starts_text: bool = True
     ends_text: bool = True
     """The passages of a long text file continue each other: only the first starts it, and only the last ends it."""
+    folder: str = ""
+    """Where its relative paths start."""
+    origin: Origin | None = None
 
 
 class Bookmark(NamedTuple):

@@ -27,6 +27,11 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
 _SKIPPED_AT_ONCE = 1 << 20
 
 
+def is_compressed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.peek().startswith(tuple(_UNPACKERS))
+
+
 @contextmanager
 def unpacked(path: Path, offset: int = 0) -> Iterator[Any]:
     """The bytes from `offset` on. A compressed file has to be unpacked up to there."""
@@ -62,6 +67,7 @@ class TextReader:
     def __init__(self, stream: Any, name: str, head: bytes, start: Bookmark) -> None:
         """`stream` stands at `start`, and `head` has the file's first bytes."""
         self.name, self.encoding = name, json.detect_encoding(head)
+        self.folder = str(Path(name).parent)
         self.head = with_lf(head.decode(self.encoding, errors="replace"))
         self._bom = head[: len("".encode(self.encoding))]
         self.place = start if start.offset else Bookmark(len(self._bom))

@@ -129,7 +129,8 @@ def read_table(text: TextReader, header: Header) -> Iterator[Piece]:
                 "formula. If so, format the column as text and enter the cell again, here and further down.",
             )
         fields = dict(itertools.zip_longest(names, cells[: len(columns)]))
-        yield Piece([Record(fields, where)], text.place.offset - start.offset, text.place, notes=notes)
+        record = Record(fields, where, folder=text.folder)
+        yield Piece([record], text.place.offset - start.offset, text.place, notes=notes)
 
 
 def _records(text: TextReader, header: Header) -> Iterator[tuple[list[str], str]]:

@@ -1,0 +1,1 @@
+"""From an image or a video as a record gives it, to its tokens and to `Media`."""
