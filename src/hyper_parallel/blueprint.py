@@ -19,12 +19,14 @@ from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.codegen.running import Bundle, Generated
 from hyper_parallel.config import LoraSettings, RunConfig, Strategy
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.data import load_tokenizer
 from hyper_parallel.distributed import Plan, ShardingPlanner, parallelize
 from hyper_parallel.distributed.activations.compile import Compiling
 from hyper_parallel.distributed.connect import Connect, connect_with_hooks
 from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.errors import ConfigError, ModelError
+from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.building.build import (
     build_on_meta,
     config_to_build,
@@ -42,6 +44,7 @@ from hyper_parallel.models.quant.formats import Nf4
 from hyper_parallel.models.quant.four_bits import require_bitsandbytes
 from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.models.structure import left_out
+from hyper_parallel.models.transformers_private import may_be_missing
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.objectives.built_in import BuiltIn
 from hyper_parallel.platform import Platform
@@ -131,6 +134,22 @@ def _stored_adapter(model: nn.Module, adapter: str, source: WeightSource) -> dic
     return weights
 
 
+def _check_towers(config: RunConfig, model: nn.Module, source: WeightSource) -> None:
+    """A wrapper may have been saved without them, which is enough for text."""
+    settings, parts = config.model, unused_parts(source.stock)
+    if settings.towers is not True:
+        return
+    if not parts:
+        raise ConfigError(
+            f"This run has images, and {type(source.stock).__name__} has no tower for them. Use a vision-language "
+            "model. For a reward model, transformers must have a ...ForSequenceClassification with the towers."
+        )
+    names = (stock_name(name) for name, _ in model.named_parameters() if not is_of_adapter(name))
+    for name in names if settings.init == "pretrained" else ():
+        if enclosing(name, parts) and name not in source.tensors and not may_be_missing(source.stock, name):
+            raise ModelError(f"{settings.setting('path')} lacks {name}, which images need. Use a whole checkpoint.")
+
+
 def _check(config: RunConfig, model: nn.Module) -> None:
     for warning in check_settings(config, model):
         logger.warning("%s", warning)
@@ -181,6 +200,7 @@ class Blueprint:
         model = prepared(model, settings, None if is_shrunk else source.formats, is_shrunk)
         if is_described:  # a shrunk model may lack the layers that are named
             _check(config, model)
+        _check_towers(config, model, source)
         if source.untied and any(getattr(module, "tied_adapter", None) for module in model.modules()):
             raise ConfigError(
                 f"The config ties {source.untied[0]} to the embedding, so peft would give both the same trained token "

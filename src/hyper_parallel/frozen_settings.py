@@ -115,7 +115,9 @@ def frozen_model_settings(config: RunConfig, path: str) -> ModelConfig:
         is_needed = model.generated or model.adapter or model.quantize in ("nf4", "fp8")
         return model if is_needed or not model.lora else model.model_copy(update={"lora": None, "freeze": _ALL})
     attention = {key: value for key, value in model.overrides.items() if key == "attn_implementation"}
-    own = ModelConfig(path=path, overrides=attention, trust_remote_code=model.trust_remote_code, freeze=_ALL)
+    own = ModelConfig(
+        path=path, overrides=attention, trust_remote_code=model.trust_remote_code, freeze=_ALL, towers=model.towers
+    )
     with named_in_errors(config, path):
         if objection := adapter_beside_model(own := with_stored_adapter(own)):
             raise objection

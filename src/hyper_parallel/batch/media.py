@@ -75,7 +75,12 @@ class MediaTokens:
         """Where each item starts among the `places`, and where the last ends."""
         return torch.tensor([0, *accumulate(map(len, self.items))], device="cpu")
 
-    @property
+    @cached_property
+    def tokens(self) -> Tensor:
+        """The indices of those that belong to an item, with the rows end to end."""
+        return (self.places.flatten() >= 0).nonzero()[:, 0]
+
+    @cached_property
     def present(self) -> list[int]:
         """The numbers of the items that have a token here."""
         return (

@@ -17,14 +17,16 @@ from hyper_parallel.checkpoint.description import config_fingerprint
 from hyper_parallel.checkpoint.manifest import CONFIG_FOLDER, Manifest
 from hyper_parallel.checkpoint.series import LAST_WEIGHTS, RUN_RECORD, series_at
 from hyper_parallel.config import LoraSettings, RunConfig
+from hyper_parallel.core.modules import enclosing
 from hyper_parallel.errors import CheckpointError, ConfigError, InputError, ModelError
+from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.building.build import ignored_overrides
 from hyper_parallel.models.building.hub import read_json_object
-from hyper_parallel.models.building.lora import table_with_frozen_rows, unmatched_names
+from hyper_parallel.models.building.lora import stock_name, table_with_frozen_rows, unmatched_names
 from hyper_parallel.models.building.stored_adapter import adapter_beside_model
 from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.quant.held import formats_of
-from hyper_parallel.models.structure import value_head
+from hyper_parallel.models.structure import stock_model, value_head
 
 
 def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
@@ -48,6 +50,9 @@ def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
         raise ConfigError("output.samples has prompts to complete, and a reward model writes no text. Remove them.")
     if not any(param.requires_grad for param in model.parameters()):
         raise ConfigError(f"{settings.setting('freeze')} leaves nothing to train. Name fewer parts.")
+    if config.optimizer.tower_lr is not None and not _trains_towers(model):
+        way_out = "Set model.freeze=[] to train them, or remove it." if settings.towers is True else "Remove it."
+        raise ConfigError(f"{config.optimizer.setting('tower_lr')} has no effect, since no tower is trained. {way_out}")
     if config.output.merge_adapter and not settings.lora:
         raise ConfigError("output.merge_adapter=true has no effect without model.lora. Remove it.")
     if settings.quantize in ("nf4", "fp8") and not formats_of(model):
@@ -96,3 +101,8 @@ def _stored_states(config: RunConfig) -> Iterator[dict[str, Any]]:
     with suppress(OSError, ValueError, LookupError, TypeError):
         if (record := json.loads(Path(config.output.dir, RUN_RECORD).read_bytes()))["stage"] != "training":
             yield record
+
+
+def _trains_towers(model: nn.Module) -> bool:
+    parts = unused_parts(stock_model(model))
+    return any(param.requires_grad and enclosing(stock_name(name), parts) for name, param in model.named_parameters())

@@ -146,6 +146,7 @@ class OptimizerConfig(Section):
             ("eps", self.name == "sgd", "name"),
             ("decay_ratio", self.schedule != "wsd", "schedule"),
             ("min_lr_ratio", self.schedule == "constant", "schedule"),
+            ("tower_lr", self.lr == 0, "lr"),
             ("warmup_steps", self.warmup_ratio is not None, "warmup_ratio"),
         ):
             if ignored and not self.is_default(key):

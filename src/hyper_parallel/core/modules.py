@@ -1,7 +1,9 @@
 """A tree of modules, and the dotted names in it."""
 
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -43,3 +45,30 @@ def has_dropout(model: nn.Module, except_in: Iterable[nn.Module] = ()) -> bool:
     settings = ((name, value) for module in modules for name, value in vars(module).items())
     is_rate = re.compile("^p$|drop|jitter|noise").search
     return any(isinstance(value, float) and value > 0 and is_rate(name) for name, value in settings)
+
+
+@contextmanager
+def standing_in(model: nn.Module, calls: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each of `calls` runs in place of the module with that name."""
+    with ExitStack() as undo:
+        for name, call in calls.items():
+            holder, _, slot = name.rpartition(".")
+            siblings, block = model.get_submodule(holder), model.get_submodule(name)
+            siblings.register_module(slot, _StandIn(block, call))
+            undo.callback(siblings.register_module, slot, block)
+        yield
+
+
+class _StandIn(nn.Module):
+    """Takes a block's place in its list. The block's hooks do not run, unless `call` calls it."""
+
+    def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.block, self._call = block, call
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        block = super().__getattr__("block")
+        return block if name == "block" else getattr(block, name)

@@ -29,11 +29,13 @@ from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.planner import ShardingPlanner, with_anatomy
 from hyper_parallel.distributed.saving import guard_saving
 from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, vocabulary_range
+from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis import Behaviour
 from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.heads.head import Head
 from hyper_parallel.models.language_model import LanguageModel
+from hyper_parallel.models.media.wrapper import Wrapper
 from hyper_parallel.models.projections import choose_matrix_library
 from hyper_parallel.platform import get_platform
 
@@ -110,12 +112,13 @@ def parallelize(
     if not platform.is_accelerator:
         choose_matrix_library(model, plan.blocks)
     stock_params = set(model.parameters())
+    wrapper = Wrapper.of(model, plan.anatomy)
     pipeline = keep_pipeline_stages(model, plan, meshes, mp_policy, products)
     tp = split_tensors(model, plan, meshes)
     ep = split_experts(model, plan, meshes, products)
     connect(model, plan, Peers(tp, ep, plan.chunks_of(platform.get_rank())))
     kernels = KernelChoice(model, plan, mp_policy.param_dtype, vocabulary_range(plan, meshes))
-    activations = manage_activations(model, plan, meshes, compile)
+    activations = manage_activations(model, plan, meshes, compile, wrapper.trained_tower_blocks() if wrapper else ())
     if pipeline:
         pipeline.mark_parameters()
     keep_frozen_weights_small(model, lambda experts, count: RoutedExperts(experts, count, None, products))
@@ -124,7 +127,7 @@ def parallelize(
         mark_replaced(param)
     agree_in_generate(model, plan, meshes)
     guard_saving(model, plan, meshes)
-    language_model = _language_model(model, plan, meshes)
+    language_model = _language_model(model, plan, meshes, wrapper, tp)
     vars(model)[_ATTRIBUTE] = Parallelism(plan, meshes, language_model, activations, ep, pipeline, kernels)
     for note in plan.notes if platform.get_rank() == 0 else ():
         logger.warning("%s", note)
@@ -172,7 +175,9 @@ def _plan_for(
     return with_anatomy(given, model)
 
 
-def _language_model(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageModel:
+def _language_model(
+    model: nn.Module, plan: Plan, meshes: Meshes, wrapper: Wrapper | None, tp: TensorRanks | None
+) -> LanguageModel:
     is_gpipe = plan.strategy.pp > 1 and plan.strategy.pp_schedule == "gpipe"
     head = Head(vocabulary=vocabulary_range(plan, meshes) or VocabularyRange(), waits_long_for_backward=is_gpipe)
     return LanguageModel(
@@ -180,4 +185,6 @@ def _language_model(model: nn.Module, plan: Plan, meshes: Meshes) -> LanguageMod
         head if plan.memory.loss == "chunked" else None,
         known=plan.pipeline.traits if plan.pipeline else None,
         sum_over_parts=lambda part: reduce_over(part.clone(), groups_of(meshes.named["cp"])),
+        wrapper=wrapper,
+        own_tokens=tp.keep_own_tokens if tp else lambda whole: whole,
     )

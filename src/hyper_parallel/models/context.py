@@ -33,6 +33,12 @@ class ForwardContext:
     """Rotary tables follow the length of each document."""
     stage: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Leaves the model only a pipeline stage's blocks."""
+    own_blocks: range | None = None
+    """Their numbers."""
+    has_towers: bool = True
+    """In a pipeline, only the first stage has."""
+    features: Tensor | None = None
+    """Of images, from the stage before: what is added to the inputs of this stage's blocks, and of later ones."""
     router_logits: list[Tensor] | None = None
     """Receives those of each router. Backward's context has none, so a recomputation does not count."""
     choices: list[tuple[int, Tensor]] | None = None

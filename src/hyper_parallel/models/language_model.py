@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ from hyper_parallel.models.heads.divergence import Teacher
 from hyper_parallel.models.heads.head import Head, HeadOutputs, is_one_product, outputs_of_logits
 from hyper_parallel.models.heads.values import pooled_before
 from hyper_parallel.models.loads import Loads
+from hyper_parallel.models.media.layout import with_layout
+from hyper_parallel.models.media.merging import Merging
+from hyper_parallel.models.media.wrapper import Wrapper
 from hyper_parallel.models.mixers.attention import attention_kernel
 from hyper_parallel.models.packing import Packing
 from hyper_parallel.models.structure import stock_model, value_head
@@ -53,14 +56,23 @@ class LanguageModel:
         head: Takes over at the input of the model's own, where the model allows that. Without one, it makes logits.
         known: For a model that cannot be probed, since this rank has only a part of it.
         sum_over_parts: Adds up a tensor over the ranks that have the other tokens of the same rows.
+        wrapper: Without one, it takes no `Batch.media`.
+        own_tokens: As for `Merging`.
     """
 
     behaviour: Behaviour
     packing: Packing
 
     def __init__(
-        self, model: nn.Module, head: Head | None, known: Behaviour | None, sum_over_parts: Callable[[Tensor], Tensor]
+        self,
+        model: nn.Module,
+        head: Head | None,
+        known: Behaviour | None,
+        sum_over_parts: Callable[[Tensor], Tensor],
+        wrapper: Wrapper | None = None,
+        own_tokens: Callable[[Tensor], Tensor] = lambda whole: whole,
     ) -> None:
+        self._wrapper, self._own_tokens = wrapper, own_tokens
         self._model, self._head, self._known, self._sum_over_parts = model, head, known, sum_over_parts
         self._stock, self._platform = stock_model(model), get_platform()
         self._name = type(self._stock).__name__
@@ -108,6 +120,12 @@ class LanguageModel:
         """A document's only label moves from its padding tokens, which may be EOS, to where the stock model pools."""
         pad = getattr(self._stock.config.get_text_config(), "pad_token_id", None)
         return pooled_before(pad, batch) if self.has_value_head and pad is not None else batch
+
+    def with_layout(self, batch: Batch) -> Batch:
+        """With what its images change of positions and attention."""
+        if batch.media and not self._wrapper:
+            raise DataError(f"The data has images, and {self._name} takes only text. Use a vision-language model.")
+        return with_layout(self._wrapper, batch) if self._wrapper else batch
 
     def check_inputs(self, batch: Batch) -> None:
         refuse_unread(self._model, batch.extras, batch.positions)
@@ -159,18 +177,22 @@ class LanguageModel:
         return Forward(outputs, None if own_balance is None else own_balance * int(batch.row_members.sum()))
 
     def forward_stage(self, batch: Batch, context: ForwardContext, earlier_sums: Tensor | None) -> list[Tensor | None]:
-        """For a pipeline stage before the last: its blocks' result, and then the router sums so far."""
+        """For a pipeline stage before the last: its blocks' result, images' features, and the router sums."""
         inputs, context = self._inputs(batch, context), replace(context, router_logits=[])
-        with self._entered(context, batch, self._model):
+        with self._entered(context, batch, self._model) as merging:
             carried = run_model(self._model, **inputs).carried
-        return [*carried, self._router_sums(batch, context, earlier_sums)]
+        return [*carried, merging.for_next_stage if merging else None, self._router_sums(batch, context, earlier_sums)]
 
     @contextmanager
-    def _entered(self, context: ForwardContext, batch: Batch, module: nn.Module) -> Iterator[None]:
+    def _entered(self, context: ForwardContext, batch: Batch, module: nn.Module) -> Iterator[Merging | None]:
         loads = self.loads if torch.is_grad_enabled() and not context.is_filler else None
         choices: list[tuple[int, Tensor]] = []
-        with replace(context, choices=choices if loads else None).entered(module):
-            yield
+        merging = Merging(self._wrapper, batch, context, self._own_tokens) if self._wrapper else None
+        with (
+            replace(context, choices=choices if loads else None).entered(module),
+            merging.entered() if merging else nullcontext(),
+        ):
+            yield merging
         if loads and choices:
             loads.add(choices, self._platform.send(batch.row_members.sum(0)))
 

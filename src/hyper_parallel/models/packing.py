@@ -10,7 +10,7 @@ from torch import Tensor
 from hyper_parallel.batch import Batch
 from hyper_parallel.batch.folding import fold, why_not_foldable
 from hyper_parallel.core.attention.documents import has_document_kernels
-from hyper_parallel.errors import DataError
+from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.models.analysis.packing_check import NO_DOCUMENT_KERNEL
 from hyper_parallel.models.analysis.probe import Behaviour
 from hyper_parallel.models.context import ForwardContext
@@ -58,7 +58,8 @@ class Packing:
             return pieces
         # A dense mask costs the row's square. It is the last resort, for what cannot be cut up.
         is_left_to_model = bool(batch.extras) or not uses_dense_masks(self.stock)
-        if is_left_to_model and behaviour.separates_documents and batch.padding_is_harmless:
+        has_own_positions = batch.media is not None and batch.media.position_shifts is not None
+        if is_left_to_model and not has_own_positions and behaviour.separates_documents and batch.padding_is_harmless:
             return pieces if behaviour.separates_in_several_rows else _apart(batch, batch.places_by_row())
         cause = self._why_not_packed(batch, is_left_to_model)
         self.warn(f"cannot keep packed documents apart, so each runs as a row of its own. The cause: {cause}.")
@@ -69,7 +70,14 @@ class Packing:
         return [batch.select(stack) for stack in _within(records, batch.input_ids.numel())]
 
     def context_for(self, piece: Batch) -> ForwardContext:
-        return ForwardContext(documents=piece if self._attends_by_document(piece) else None, spans=Spans.of(piece))
+        by_document = self._attends_by_document(piece)
+        if piece.media and piece.media.ahead and not by_document:
+            cause = self._why_no_bounds() or self._why_not_packed(piece, is_left_to_model=False)
+            raise ModelError(
+                f"An image's tokens see each other in {type(self.stock).__name__}, which takes attention by document. "
+                f"That is off, because {cause}. Use model.overrides.attn_implementation=sdpa, on a CPU or with CUDA."
+            )
+        return ForwardContext(documents=piece if by_document else None, spans=Spans.of(piece))
 
     def _each_alone(self, batch: Batch) -> list[Batch]:
         if batch.is_packed and self.behaviour.has_balance_loss:
@@ -84,7 +92,7 @@ class Packing:
         if not (self.behaviour.attends_by_document and batch.padding_is_harmless) or batch.extras:
             return False
         kernel = attention_kernel(self.stock)
-        is_replaceable = kernel == "sdpa" or (kernel == "eager" and batch.may_be_packed)
+        is_replaceable = kernel == "sdpa" or (kernel == "eager" and (batch.may_be_packed or bool(batch.media)))
         return is_replaceable and has_document_kernels(self.device)  # a pipeline's behaviour comes from the CPU
 
     def _why_no_bounds(self) -> str | None:
@@ -98,6 +106,8 @@ class Packing:
             return "a row has padding that is labelled, or comes before a token"
         if not is_left_to_model and not has_document_kernels(self.device):
             return NO_DOCUMENT_KERNEL
+        if is_left_to_model and batch.media:
+            return "its attention kernel finds documents by their positions, which images change"
         found = self.behaviour.why_not_separated if is_left_to_model else self.behaviour.why_not_by_document
         return found or "a pipeline cannot try out its attention"
 

@@ -39,9 +39,8 @@ def prepared(
         stored: The formats that its files have. By default they are told from its config.
         is_shrunk: It may lack what `model.freeze` names, and is too narrow to be cut along whole blocks.
     """
-    formats, unused = _formats(stock, settings, stored), unused_parts(stock)
-    frozen = _frozen(stock, settings, is_shrunk) | set(unused)
-    lora = lora_for(stock, settings)
+    formats, frozen = _formats(stock, settings, stored), _frozen(stock, settings, is_shrunk)
+    lora, never_run = lora_for(stock, settings), _never_run(stock, settings)
     try:
         model = add_adapters(stock, lora) if lora else stock
     except ConfigError as error:
@@ -57,22 +56,21 @@ def prepared(
     for name in _quantisable(model) & {name for name, _ in model.named_parameters() if stock_name(name) in formats}:
         format = formats[stock_name(name)]
         mark(model, name, format.fitted(*_FINEST_BLOCK) if is_shrunk else format)
-    is_text_only = (
-        settings.init == "pretrained" and settings.towers is not True
-    )  # else the model alone has their values
-    for name in unused if is_text_only else ():
+    for name in never_run if settings.init == "pretrained" else ():  # else the model alone has their values
         if not any(is_of_adapter(own) for own, _ in stock.get_submodule(name).named_parameters()):
             stock.set_submodule(name, LeftOut(name, stock.get_submodule(name)))
     return model
 
 
 def lora_for(stock: Any, settings: ModelConfig) -> LoraSettings | None:
-    """`model.lora`, kept out of the towers, and with the rows of the added tokens trained."""
+    """`model.lora`, kept out of the frozen towers, and with the rows of the added tokens trained."""
     if (lora := settings.lora) is None:
         return None
     lora = lora_within(stock, lora, settings.adapter) if settings.adapter else lora
     given, changes = lora.model_extra or {}, dict[str, Any]()
-    if unused := parts_without_adapters(settings.adapter, unused_parts(stock)):
+    frozen = _frozen(stock, settings, may_match_nothing=True)
+    towers = [name for name in unused_parts(stock) if _is_within(name, frozen)]
+    if unused := parts_without_adapters(settings.adapter, towers):
         spared = not_adaptable(stock) if lora.target_modules == "all-linear" else None
         changes["exclude_modules"] = also_excluding(given.get("exclude_modules", spared), unused)
     if not settings.adapter and (rows := _trained_rows(stock, given, new_token_ids(settings))):
@@ -103,12 +101,17 @@ def _quantisable(model: nn.Module) -> set[str]:
     }
 
 
+def _never_run(stock: Any, settings: ModelConfig) -> list[str]:
+    """The towers and their projectors, or in a run with images those for sound."""
+    return [name for name in unused_parts(stock) if settings.towers is not True or "audio" in name]
+
+
 def _frozen(stock: nn.Module, settings: ModelConfig, may_match_nothing: bool) -> set[str]:
-    """The modules and parameters that `model.freeze` names, by their whole paths or by the ends of those."""
+    """What is never run, and what `model.freeze` names by its whole path or by the end of that."""
     if settings.freeze == "auto":
-        return set()
+        return set(unused_parts(stock))
     parts = (*stock.named_modules(remove_duplicate=False), *stock.named_parameters(remove_duplicate=False))
-    names, found = [name for name, _ in parts if name], set()
+    names, found = [name for name, _ in parts if name], set(_never_run(stock, settings))
     for glob in settings.freeze:
         matching = {name for name in names if fnmatchcase(name, glob) or fnmatchcase(name, f"*.{glob}")}
         if not (matching or may_match_nothing):

@@ -13,6 +13,8 @@ from hyper_parallel.core.modules import enclosing
 from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.models.transformers_private import block_class_names, must_stay_fp32
 
+_TOWERS = "_hyper_parallel_in_towers"
+
 
 def stock_model(model: nn.Module) -> Any:
     """The transformers model inside any wrappers, such as peft's."""
@@ -57,6 +59,21 @@ def find_towers(model: nn.Module) -> dict[str, nn.Module]:
     return towers
 
 
+def outside_towers(model: nn.Module) -> list[nn.Module]:
+    """Its modules, but for those of the towers, which keep their own attention and positions in every forward."""
+    if _TOWERS not in vars(model):
+        config, towers = stock_model(model).config, find_towers(model)
+        blocks = set(find_blocks(model).values())
+        is_wrapper = config.get_text_config(decoder=True) is not config
+        vars(model)[_TOWERS] = {
+            each
+            for tower in towers.values()
+            if is_wrapper and blocks.isdisjoint(tower.modules())
+            for each in tower.modules()
+        }
+    return [each for each in model.modules() if each not in vars(model)[_TOWERS]]
+
+
 class LeftOut(nn.Module):
     """In place of a part that takes no memory. The export copies its weights from the model's files."""
 
@@ -65,7 +82,7 @@ class LeftOut(nn.Module):
         vars(self).update(left_out=name, part=part.to("meta"))
 
     def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise DataError(f"This model is trained on text, so its {self.left_out} is not loaded. Give it only tokens.")
+        raise DataError(f"This model is trained on text, so its {self.left_out} is not loaded. Set model.towers=true.")
 
     def __getattr__(self, name: str) -> Any:
         if "part" not in vars(self) or name.startswith("_"):
@@ -102,8 +119,8 @@ def vocabulary_tables(stock: Any) -> dict[str, nn.Module]:
     }
 
 
-def configs_of(model: nn.Module) -> list[Any]:
-    found = (vars(module).get("config") for module in model.modules())
+def configs_of(model: nn.Module, with_towers: bool = True) -> list[Any]:
+    found = (vars(module).get("config") for module in (model.modules() if with_towers else outside_towers(model)))
     return list({id(config): config for config in found if hasattr(config, "sub_configs")}.values())
 
 

@@ -17,7 +17,7 @@ from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.models.building.initial_values import seed_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers, learning_rate
-from hyper_parallel.trainer.prefetch import Ahead, MicroBatches
+from hyper_parallel.trainer.prefetch import Ahead, MicroBatches, decoded
 from hyper_parallel.trainer.preparation import Preparation
 from hyper_parallel.trainer.router_biases import Balancer
 from hyper_parallel.trainer.state.records import BestSoFar, RunState
@@ -45,7 +45,7 @@ class TrainingLoop:
         self._degrees = {axis: getattr(plan.strategy, axis) for axis in AXES}
         data_rank = plan.data_rank(get_platform().get_rank())
         steps = prepared.data.steps(start.global_batch, data_rank, plan.data_ranks, start.state.position)
-        self.batches = Ahead(steps, prepared.micro_batches)
+        self.batches = Ahead(steps, lambda rows: decoded(model, prepared.objective, prepared.micro_batches(rows)))
         self.step = start.step
         """The steps that are done."""
         self.total_steps = config.train.steps or self.step + (steps.steps_left(config.train.epochs) or 0)

@@ -29,10 +29,13 @@ def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimi
     offload = isinstance(model, HSDPModule) and plan_of(model).memory.offload == "optimizer"
     undecayed = norms_and_biases(model)
     orthogonalised = hidden_matrices(model) if settings.name == "muon" else set()
-    groups: defaultdict[tuple[bool, float], dict[str, nn.Parameter]] = defaultdict(dict)
+    groups: defaultdict[tuple[bool, float, float], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, param in model.named_parameters():
         if param.requires_grad:
-            groups[name in orthogonalised, 0.0 if name in undecayed else settings.weight_decay][name] = param
+            decay, factor = 0.0 if name in undecayed else settings.weight_decay, 1.0
+            if settings.tower_lr is not None and plan_of(model).anatomy.is_for_media(name):
+                factor = settings.tower_lr / settings.lr
+            groups[name in orthogonalised, decay, factor][name] = param
 
     def build(params: dict[str, nn.Parameter], is_muon: bool, decay: float) -> Optimizer:
         if is_muon:
@@ -43,7 +46,11 @@ def build_optimizers(model: nn.Module, settings: OptimizerConfig) -> list[Optimi
             return AdamW8bit(params, decay, settings.betas, settings.eps, offload, embedding_tables(model))
         return AdamW(params, decay, settings.betas, settings.eps, offload)
 
-    return [build(params, *kind) for kind, params in groups.items()]
+    optimizers = []
+    for (is_muon, decay, factor), params in groups.items():
+        optimizers.append(build(params, is_muon, decay))
+        optimizers[-1].lr_factor = factor
+    return optimizers
 
 
 def learning_rate(settings: OptimizerConfig, steps_done: int, total_steps: int) -> float:

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _MICRO_BATCHES_AT_ONCE = 16  # on each rank
 _SECONDS_BETWEEN_LINES = 10
-_INPUTS = ("input_ids", "shift_labels", "attention_mask", "position_ids")
+_INPUTS = ("input_ids", "shift_labels", "attention_mask", "position_ids", "media")
 
 
 class ReferenceCache:

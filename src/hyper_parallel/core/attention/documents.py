@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from hyper_parallel.core.attention.masks import MaskFunction, first_keys
 from hyper_parallel.core.attention.merging import Merged, add_gradients, gradient_of_sinks
-from hyper_parallel.core.attention.tiles import Kernel, Tile, find_tiles, suits_flash
+from hyper_parallel.core.attention.tiles import Kernel, Tile, find_tiles, suits_flash, tiles_ahead
 from hyper_parallel.core.attention.varlen import Launch
-from hyper_parallel.core.kernels.attention import AttentionCase, VarlenKernel, fastest_varlen
+from hyper_parallel.core.kernels.attention import AttentionCase, fastest_varlen
 from hyper_parallel.errors import ModelError
 from hyper_parallel.platform import get_platform
 
@@ -30,10 +30,12 @@ class Documents(NamedTuple):
     prefixes: Tensor | None = None
     """`[rows, length, 2]`: the start and the end of the earlier tokens that each one's document goes on from. It sees
     them as if they lay right before it. Where there are none, both are its own start."""
+    ahead: Tensor | None = None
+    """`[rows, length]`: how many later tokens each one sees too."""
 
     def __getitem__(self, index: Any) -> Any:
         """It stands in for a mask, which layers that share keys cut to the tokens whose logits are kept: here all."""
-        return self if takes_whole_mask(index) else (self.starts, self.window, self.prefixes)[index]
+        return self if takes_whole_mask(index) else (self.starts, self.window, self.prefixes, self.ahead)[index]
 
     @classmethod
     def sharing(cls, starts: Tensor, lengths: Tensor | None) -> "Documents":
@@ -66,7 +68,7 @@ class Documents(NamedTuple):
         if self.prefixes is not None:
             ends = torch.where(firsts[starts] < starts, self.prefixes[..., 1], starts)
             prefixes = torch.stack([firsts[starts], ends], -1)
-        documents = Documents(starts, window, prefixes)
+        documents = Documents(starts, window, prefixes, self.ahead)
         return documents if documents.first_keys().equal(firsts) else None
 
     @property
@@ -102,14 +104,21 @@ def _attend(
     starts: Tensor,
     window: int | None,
     prefixes: Tensor | None,
+    ahead: Tensor | None,
     scale: float,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp as `[heads, tokens]`, and what lets backward draw the same dropout."""
-    documents, kernel = Documents(starts, window, prefixes), Kernel(scale, softcap, dropout)
-    if varlen := _varlen_kernel(query, value, kernel):
-        output, log_sum, drawn = Launch(varlen, *documents, query.device).forward(query, key, value, scale, dropout)
+    documents, kernel = Documents(starts, window, prefixes, ahead), Kernel(scale, softcap, dropout)
+    if launch := _launch(documents, kernel, query, value):
+        output, log_sum, drawn = launch.forward(query, key, value, scale, dropout)
+        if ahead is not None:
+            with _without_autocast(query):
+                merged = Merged(_by_head(query), value.size(-1), None)
+                merged.output[:], merged.log_sum[:] = _by_head(output), log_sum
+                merged.add(kernel, _tiles_ahead(documents), _by_head(key), _by_head(value), count())
+            output, log_sum = merged.output[0].transpose(0, 1).to(query.dtype), merged.log_sum[0]
         if sinks is not None:
             among_keys, log_sum = log_sum, torch.logaddexp(log_sum, sinks[:, None].float())
             output *= (among_keys - log_sum).exp().T[..., None]
@@ -127,7 +136,7 @@ def _attend(
 
 @_attend.register_fake
 def _(query: Tensor, _key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, _), softcap = query.shape, others[5]
+    (tokens, heads, _), softcap = query.shape, others[6]
     return (
         query.new_empty(tokens, heads, value.size(-1)),
         query.new_empty(heads, tokens, dtype=torch.float32),
@@ -142,19 +151,21 @@ def _attend_backward(
     starts: Tensor,
     window: int | None,
     prefixes: Tensor | None,
+    ahead: Tensor | None,
     scale: float,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`operands` are the output's gradient, the query, key, value, output and log-sum-exp."""
     _, query, key, value, _, log_sum = operands
-    documents, kernel = Documents(starts, window, prefixes), Kernel(scale, softcap, dropout)
-    if varlen := _varlen_kernel(query, value, kernel):
-        launch = Launch(varlen, *documents, query.device)
+    documents, kernel = Documents(starts, window, prefixes, ahead), Kernel(scale, softcap, dropout)
+    if launch := _launch(documents, kernel, query, value):
+        tiles = _tiles_ahead(documents)
         gradients = launch.backward(operands, scale, dropout, drawn.view(torch.uint64))
     else:
         tiles = _tiles(documents, kernel, query, value)
         gradients = [each.new_zeros(each.shape, dtype=torch.float32) for each in (query, key, value)]
+    if tiles:
         by_head, seeds = [*map(_by_head, operands[:-1]), log_sum[None]], zip(count(int(drawn[0]) if dropout else 0))
         with _without_autocast(query):
             add_gradients(list(map(_by_head, gradients)), kernel, tiles, by_head, seeds)
@@ -168,27 +179,29 @@ def _(operands: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.window, prefixes = inputs[:7]
-    ctx.save_for_backward(*tensors, prefixes, *output)
+    *tensors, ctx.window, prefixes, ahead = inputs[:8]
+    ctx.save_for_backward(*tensors, prefixes, ahead, *output)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.options = inputs[7:]
+    ctx.options = inputs[8:]
 
 
 def _backward(ctx: Any, d_output: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    query, key, value, sinks, starts, prefixes, output, log_sum, drawn = ctx.saved_tensors
+    query, key, value, sinks, starts, prefixes, ahead, output, log_sum, drawn = ctx.saved_tensors
     operands = [d_output.contiguous(), query, key, value, output, log_sum]
     d_sinks = None if sinks is None else gradient_of_sinks(sinks, _by_head(d_output), _by_head(output), log_sum[None])
-    return *_attend_backward(operands, drawn, starts, ctx.window, prefixes, *ctx.options), d_sinks, *[None] * 6
+    return *_attend_backward(operands, drawn, starts, ctx.window, prefixes, ahead, *ctx.options), d_sinks, *[None] * 7
 
 
 _attend.register_autograd(_backward, setup_context=_save)
 
 
-def _varlen_kernel(query: Tensor, value: Tensor, kernel: Kernel) -> VarlenKernel | None:
-    if not _suits_varlen(query, value, kernel.softcap):
+def _launch(documents: Documents, kernel: Kernel, query: Tensor, value: Tensor) -> Launch | None:
+    """Of the causal part. Tiles beside it could not share its dropout's seed, which stays on the device."""
+    if not _suits_varlen(query, value, kernel.softcap) or (kernel.dropout and documents.ahead is not None):
         return None
     heads = AttentionCase(value.dtype, value.size(-1), query.size(1) // value.size(1), bool(kernel.dropout))
-    return fastest_varlen(value.device, heads)
+    varlen = fastest_varlen(value.device, heads)
+    return Launch(varlen, documents.starts, documents.window, documents.prefixes, query.device) if varlen else None
 
 
 def _suits_varlen(query: Tensor, value: Tensor, softcap: float | None) -> bool:
@@ -197,7 +210,13 @@ def _suits_varlen(query: Tensor, value: Tensor, softcap: float | None) -> bool:
 
 def _tiles(documents: Documents, kernel: Kernel, query: Tensor, value: Tensor) -> list[Tile]:
     whole, can_fuse = [range(len(query))], kernel.can_fuse(query.size(-1), value)
-    return find_tiles(whole, whole, documents.starts.flatten(), documents.first_keys(), can_fuse, documents.prefixes)
+    causal = find_tiles(whole, whole, documents.starts.flatten(), documents.first_keys(), can_fuse, documents.prefixes)
+    return causal + _tiles_ahead(documents)
+
+
+def _tiles_ahead(documents: Documents) -> list[Tile]:
+    whole = [range(documents.starts.numel())]
+    return tiles_ahead(whole, whole, documents.ahead)
 
 
 def _by_head(tensor: Tensor) -> Tensor:

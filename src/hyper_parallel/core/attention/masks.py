@@ -19,6 +19,13 @@ def first_keys(mask: MaskFunction, document_starts: Tensor) -> Tensor:
     return document_starts + _first_seen(mask, int(offsets.max()) + 1)[offsets]
 
 
+def keys_ahead(mask: MaskFunction, length: int) -> Tensor:
+    """For each query of a document, how many later keys it sees."""
+    last = length - 1
+    backwards = _first_seen(lambda row, head, query, key: mask(row, head, last - query, last - key), length)
+    return (torch.arange(length, device="cpu") - backwards).flip(0)
+
+
 def _first_seen(mask: MaskFunction, length: int) -> Tensor:
     """For each query of a document, by bisection."""
     queries, zero = torch.arange(length, device="cpu"), torch.zeros((), dtype=torch.int64, device="cpu")

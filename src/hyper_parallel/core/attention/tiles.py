@@ -52,6 +52,25 @@ def find_tiles(
     return tiles
 
 
+def tiles_ahead(query_chunks: Sequence[range], key_chunks: Sequence[range], ahead: Tensor | None) -> list[Tile]:
+    """What `find_tiles` leaves out, where each token also sees so many later ones, as those of an image may."""
+    if ahead is None:
+        return []
+    looking, tiles = ahead.flatten().nonzero()[:, 0], []
+    lasts, counts = (looking + ahead.flatten()[looking]).unique_consecutive(return_counts=True)
+    for (queries, query_shift), (keys, key_shift) in product(_placed(query_chunks), _placed(key_chunks)):
+        for first, last in zip(looking[counts.cumsum(0) - counts].tolist(), lasts.tolist(), strict=True):
+            asking = range(max(first, queries.start), min(last, queries.stop))
+            asked = range(max(first + 1, keys.start), min(last + 1, keys.stop))
+            for top, left in product(asking[::_MAX_QUERIES], asked[::_MAX_KEYS]):
+                columns = range(left, min(left + _MAX_KEYS, asked.stop))
+                if rows := range(top, min(top + _MAX_QUERIES, asking.stop, columns.stop - 1)):
+                    after = torch.arange(rows.start, rows.stop, device="cpu") + 1 - left
+                    seen = (after, torch.full_like(after, len(columns)))
+                    tiles.append(Tile(_shifted(rows, query_shift), _shifted(columns, key_shift), seen=seen))
+    return tiles
+
+
 def _runs(queries: range, documents: Tensor, prefixes: Tensor | None) -> Iterator[tuple[range, range]]:
     """The queries of each document, with its own keys, and again with those of its prefix."""
     starts = documents[queries.start : queries.stop].unique().tolist()

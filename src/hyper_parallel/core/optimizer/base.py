@@ -35,6 +35,8 @@ class Optimizer(ABC):
         self.params, self.weight_decay, self.offload = dict(params), weight_decay, offload
         self.state: States = {}
         """By parameter name. All but scalars and the scales of `Blocks` have their parameter's layout."""
+        self.lr_factor = 1.0
+        """Multiplies the learning rate of each `step`."""
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """A parameter's state, which is made at first use. Write to its tensors to restore it."""
@@ -53,6 +55,7 @@ class Optimizer(ABC):
         gradients = {name: local_of(param.grad) for name, param in self.params.items() if param.grad is not None}
         if not gradients:
             return
+        lr *= self.lr_factor
 
         def update(states: States) -> None:
             weights = {name: local_of(self.params[name]) for name in states}

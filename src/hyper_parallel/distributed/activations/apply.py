@@ -56,7 +56,10 @@ class Activations:
         self._is_first_step = False
 
 
-def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compiling: Compiling) -> Activations:
+def manage_activations(
+    model: nn.Module, plan: Plan, meshes: Meshes, compiling: Compiling, tower_blocks: Sequence[nn.Module] = ()
+) -> Activations:
+    """The `tower_blocks` are recomputed if any of the language model's is."""
     if compiling is True and not plan.blocks:
         raise ConfigError(f"train.compile=true acts on blocks, and {plan.architecture} has none. Use false.")
     manager, recomputed = SwapManager(), []
@@ -73,6 +76,8 @@ def manage_activations(model: nn.Module, plan: Plan, meshes: Meshes, compiling: 
                 recomputed.append(block)
         for current, following in pairwise(swapping):
             manager.set_forward_prefetch_layer(current, following)
+    if any(planned.recompute != "none" for planned in plan.activations.blocks.values()):
+        recomputed += map(checkpoint_wrapper, tower_blocks)
     if recomputed:
         model.register_forward_pre_hook(partial(_turn_off_own_checkpointing, recomputed))
     if plan.memory.swap == "blocks" and checkpoints_outside_forward():

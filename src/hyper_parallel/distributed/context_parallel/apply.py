@@ -119,14 +119,15 @@ class SplitAttention:
         """If this rank has all tokens, and one launch can take them all."""
         if self._ring is not None or not (suits_flash(call.value) and has_document_kernels(call.value.device)):
             return None
-        return self._sequence.documents(call.mask)
+        documents = self._sequence.documents(call.mask)
+        return documents and documents._replace(ahead=self._sequence.ahead(call.looks_ahead))
 
     def _tiles_for(self, call: Attention) -> list[list[Tile]]:
         sequence, ring = self._sequence, self._ring
         can_fuse = call.kernel.can_fuse(call.query.size(-1), call.value)
-        if (call.mask, can_fuse) not in self._tiles:
+        if (kind := (call.mask, call.looks_ahead, can_fuse)) not in self._tiles:
             owners = [[range(len(sequence))]]
             if ring is not None:
                 owners = [self.chunks_of((ring.rank() - step) % ring.size()) for step in range(ring.size())]
-            self._tiles[call.mask, can_fuse] = [sequence.tiles(owners[0], keys, call.mask, can_fuse) for keys in owners]
-        return self._tiles[call.mask, can_fuse]
+            self._tiles[kind] = [sequence.tiles(owners[0], keys, call, can_fuse) for keys in owners]
+        return self._tiles[kind]

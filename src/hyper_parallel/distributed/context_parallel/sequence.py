@@ -9,8 +9,9 @@ from torch.nn import functional
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.attention.documents import Documents
 from hyper_parallel.core.attention.masks import MaskFunction
-from hyper_parallel.core.attention.tiles import Tile, find_tiles
+from hyper_parallel.core.attention.tiles import Tile, find_tiles, tiles_ahead
 from hyper_parallel.errors import DataError
+from hyper_parallel.models.mixers.split_rows import Attention
 
 
 class Sequence:
@@ -46,8 +47,16 @@ class Sequence:
             self._first_keys[mask] = self._whole.first_keys(mask)
         return self._first_keys[mask]
 
-    def tiles(self, queries: list[range], keys: list[range], mask: MaskFunction | None, can_fuse: bool) -> list[Tile]:
-        return find_tiles(queries, keys, self.document_starts, self.first_keys(mask), can_fuse, self._whole.prefixes)
+    def ahead(self, kind: str | None) -> Tensor | None:
+        """For each token, how many later ones it sees in such a layer."""
+        if kind is None or self._batch.media is None:
+            return None
+        return self._batch.media.ahead[kind].flatten()[self._places][None] * (self._places >= 0)
+
+    def tiles(self, queries: list[range], keys: list[range], call: Attention, can_fuse: bool) -> list[Tile]:
+        firsts, prefixes = self.first_keys(call.mask), self._whole.prefixes
+        causal = find_tiles(queries, keys, self.document_starts, firsts, can_fuse, prefixes)
+        return causal + tiles_ahead(queries, keys, self.ahead(call.looks_ahead))
 
     def documents(self, mask: MaskFunction | None) -> Documents | None:
         """If the mask is causal, a window or chunks."""

@@ -84,12 +84,17 @@ class Executor:
             self._reductions.reduce_if_due(action)
 
     def _forward(self, action: Action, message: StageMessage) -> None:
-        """The router sums, if any, travel behind the blocks' result."""
+        """The features of images and the router sums, if any, travel behind the blocks' result."""
         asked, state = self._asked, _Pass(input_gradients=[None] * len(message.tensors))
-        *received, router_sums = _arrive(message, state.input_gradients) or [None]
+        *received, features, router_sums = _arrive(message, state.input_gradients) or [None, None]
         batch, context = asked.batches[action.micro_batch]
+        stage = self._cuts.stages[action.stage]
         context = replace(
-            context, stage=partial(only_stage, self._cuts, action.stage, self._model, self._blocks, received)
+            context,
+            stage=partial(only_stage, self._cuts, action.stage, self._model, self._blocks, received),
+            own_blocks=range(stage.start, stage.end),
+            has_towers=not action.stage,
+            features=features,
         )
         if action.stage == self._last_stage:
             roots = asked.through_head(action.micro_batch, context, router_sums)

@@ -1,7 +1,7 @@
 """Running stages through the model's own forward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.core.modules import standing_in
 from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.plan import Cuts
@@ -65,12 +66,7 @@ def through_stages(
             calls[end - 1] = partial(_handing_on_result, cuts, call_of(end - 1), partial(hand_on, number))
         else:
             calls[0] = partial(_handing_on_input, call_of(0), partial(hand_on, number))
-    with ExitStack() as undo:
-        for index, call in calls.items():
-            holder, _, slot = blocks[index].rpartition(".")
-            siblings, block = model.get_submodule(holder), model.get_submodule(blocks[index])
-            siblings.register_module(slot, _StandIn(block, call))
-            undo.callback(siblings.register_module, slot, block)
+    with standing_in(model, {blocks[index]: call for index, call in calls.items()}):
         yield
 
 
@@ -87,21 +83,6 @@ def blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 
 class _StageEnd(BaseException):
     """Not an `Exception`, so that no model takes it for a failure."""
-
-
-class _StandIn(nn.Module):
-    """Takes a block's place in its list. The block's hooks do not run, unless `call` calls it."""
-
-    def __init__(self, block: nn.Module, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self.block, self._call = block, call
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        block = super().__getattr__("block")
-        return block if name == "block" else getattr(block, name)
 
 
 def _skip(cuts: Cuts, index: int, *args: Any, **kwargs: Any) -> Any:

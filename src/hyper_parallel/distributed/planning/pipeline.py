@@ -27,6 +27,7 @@ from hyper_parallel.models.analysis import (
     Dataflow,
     ProxyModel,
     configs_of,
+    find_language_model,
     is_same,
     keeping_no_tensors,
     recorded,
@@ -154,11 +155,15 @@ def _blanks_but_for(proxy: ProxyModel, kept: set[Tensor]) -> Iterator[None]:
 
 
 def _stages_by_name(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
-    """What no stage needs, such as a vision tower, goes to the nearer end."""
+    """What no stage needs goes to the nearer end. Towers and all else for images are on the first."""
     stages_of, nearer_end = {}, 0
+    config = proxy.stock.config
+    is_wrapper = config.get_text_config(decoder=True) is not config
+    of_text = set((find_language_model(proxy.model) if is_wrapper else proxy.model).parameters())
     for name, param in proxy.model.named_parameters():
         nearer_end = len(needs) - 1 if enclosing(name, proxy.blocks) else nearer_end
-        stages_of[name] = tuple(number for number, needed in enumerate(needs) if param in needed) or (nearer_end,)
+        needing = tuple(number for number, needed in enumerate(needs) if param in needed)
+        stages_of[name] = needing or (nearer_end if param in of_text else 0,)
     return stages_of
 
 

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from hyper_parallel.batch import Batch, Records
-from hyper_parallel.batch.folding import traced_back
+from hyper_parallel.batch import Batch, Media, Records
+from hyper_parallel.batch.folding import fold, traced_back, why_not_foldable
 from hyper_parallel.core.communication.collectives import groups_of
 from hyper_parallel.distributed.apply import parallelism_of
 from hyper_parallel.distributed.context_parallel.apply import own_tokens
 from hyper_parallel.distributed.step.group import DocumentGroup
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.packing import why_prompts_repeat
 
 
 class OwnPart(NamedTuple):
@@ -75,6 +76,19 @@ class Cutter:
         group = parallelism.meshes.named["cp"].get_group()
         part, context = own_tokens(self.model, piece, group, parallelism.plan.strategy.cp_mode, each_alone=True)
         return part if piece.twins is None else traced_back(part, piece), context
+
+
+def own_media(model: nn.Module, batch: Batch, records: Records) -> list[Media]:
+    """What this rank will encode of it, once the model is probed. Another thread may ask during a step."""
+    parallelism = parallelism_of(model)
+    strategy, behaviour = parallelism.plan.strategy, parallelism.language_model.behaviour
+    if parallelism.meshes.named["pp"].get_local_rank():
+        return []
+    if strategy.cp > 1:
+        if records == "pairs" and not (why_prompts_repeat(behaviour) or why_not_foldable(batch)):
+            batch = fold(batch, behaviour.longest_shared)
+        batch, _ = own_tokens(model, batch, parallelism.meshes.named["cp"].get_group(), strategy.cp_mode)
+    return [batch.media.items[number] for number in batch.media.present] if batch.media else []
 
 
 def _keep_pairs(pieces: list[Batch], batch: Batch) -> bool:

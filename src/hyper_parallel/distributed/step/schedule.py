@@ -53,11 +53,12 @@ class MicroBatches:
 
         def prepare() -> dict[str, Any]:
             language_model.check_needs(needs)
-            self.given += map(language_model.pooled, batches)
+            pooled = list(map(language_model.pooled, batches))
+            self.given += map(language_model.with_layout, pooled)
             self._parts += [each for batch in self.given for each in cutter.parts_of(batch)]
             return {
                 "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),
-                "counts": _summed([count(batch) for batch in self.given]),
+                "counts": _summed([count(batch) for batch in pooled]),
                 "tokens": sum(batch.tokens for batch in self.given),
                 "labelled": sum(batch.labelled_tokens for batch in self.given),
                 "computed": sum(each.tokens for each in self._parts),
@@ -94,12 +95,15 @@ class MicroBatches:
                 parts_of.setdefault(part.group, {})[number] = part
         parts = {replace(group.batch, places=None): own for group, own in parts_of.items()}
 
+        step = MicroBatches(teacher.model, map(teacher.checked, parts), (HEAD_INPUT,))
+        parts = dict(zip(step.given, parts.values(), strict=True))
+
         def keep(batch: Batch, outputs: Mapping[str, Tensor]) -> None:
             for number, part in parts[batch].items():
                 teacher.keep(number, part, outputs)
 
         with torch.no_grad():
-            MicroBatches(teacher.model, map(teacher.checked, parts), (HEAD_INPUT,)).run(keep)
+            step.run(keep)
 
     def _run(self, score: Score) -> dict[str, Any]:
         platform, balances = get_platform(), list[Tensor]()

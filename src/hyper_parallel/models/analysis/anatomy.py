@@ -41,6 +41,11 @@ class Anatomy:
     def head_in(self, model: nn.Module) -> Any:
         return None if self.head is None else model.get_submodule(self.head)
 
+    def is_for_media(self, name: str) -> bool:
+        """Whether that module or parameter is beside the language model and its heads, as a tower or a projector is."""
+        of_text = filter(None, (self.language_model, self.head, *self.extra_heads))
+        return self.language_model != self.stock and not any(f"{name}.".startswith(f"{each}.") for each in of_text)
+
     def fp32_parameters_in(self, model: nn.Module) -> set[nn.Parameter]:
         """Those that it still has: a rank of a pipeline keeps only its own."""
         names = set(self.fp32_parameters)

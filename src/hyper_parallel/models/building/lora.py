@@ -22,7 +22,7 @@ from hyper_parallel.core.hub_kernels import import_bitsandbytes_without_its_kern
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.initial_values import given_memory, seed_for
 from hyper_parallel.models.projections import as_projection
-from hyper_parallel.models.structure import left_out, stock_model, value_head, vocabulary_tables
+from hyper_parallel.models.structure import find_towers, left_out, stock_model, value_head, vocabulary_tables
 from hyper_parallel.platform import Platform
 
 ADAPTER = "default"
@@ -106,6 +106,7 @@ def unmatched_names(model: PeftModel, settings: LoraSettings) -> list[str]:
     everything = [name for name, _ in modules if ".lora_" not in name] + in_towers
     adapted += in_towers  # so that a list which was written for images too can stay
 
+    in_loaded_towers = [name for tower in find_towers(stock).values() for name, _ in tower.named_modules()]
     found = []
 
     def check(
@@ -117,6 +118,8 @@ def unmatched_names(model: PeftModel, settings: LoraSettings) -> list[str]:
                 hint = (
                     f"Did you mean {nearest[0]}?" if nearest and nearest != [each] else "Correct it, or leave it out."
                 )
+                if key == "target_modules" and any(each in name.split(".") for name in in_loaded_towers):
+                    hint = "It is in a frozen tower. Set model.freeze=[] to adapt that, or leave it out."
                 if key == "exclude_modules" and is_regex and nearest:
                     hint = f"Text is a pattern for whole paths. Write names as a list, such as [{nearest[0]}]."
                 found.append(

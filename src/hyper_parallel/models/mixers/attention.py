@@ -35,7 +35,7 @@ def attention_functions(
     for each in (name, name + _UNCAPPED):
         AttentionInterface.register(each, attend)
         AttentionMaskInterface.register(each, make_mask)
-    before = [(config, attention_implementation(config)) for config in configs_of(model)]
+    before = [(config, attention_implementation(config)) for config in configs_of(model, with_towers=False)]
     for config, own in before:
         set_attention_implementation(config, name + _UNCAPPED if own == "sdpa" else name)
     try:

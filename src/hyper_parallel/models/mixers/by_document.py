@@ -31,6 +31,13 @@ def make_mask(
     return documents.seeing(documents.first_keys(mask_function), local_size) or mask_function
 
 
+def looking_ahead(batch: Batch, mask: Documents | MaskFunction | None, kind: str) -> Documents | MaskFunction:
+    """`mask` is from `make_mask`, and `kind` a key in `MediaTokens.ahead`."""
+    assert batch.media is not None
+    mask = Documents(batch.document_starts) if mask is None else mask
+    return mask._replace(ahead=batch.media.ahead[kind]) if isinstance(mask, Documents) else mask
+
+
 def attend(
     module: nn.Module,
     query: Tensor,

@@ -19,7 +19,7 @@ from torch.nn import functional
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.wrap import Order, wrap
-from hyper_parallel.models.structure import find_blocks
+from hyper_parallel.models.structure import find_blocks, outside_towers
 from hyper_parallel.platform import get_platform
 
 _ATTRIBUTE = "_hyper_parallel_position_tables"
@@ -76,7 +76,7 @@ def tables_by_document(model: nn.Module, spans: Spans) -> Iterator[None]:
     """For the tables outside the blocks, which are neither compiled nor recomputed."""
     if _ATTRIBUTE not in vars(model):
         in_blocks = {module for block in find_blocks(model).values() for module in block.modules()}
-        outside = (module for module in model.modules() if module not in in_blocks)
+        outside = (module for module in outside_towers(model) if module not in in_blocks)
         vars(model)[_ATTRIBUTE] = [_Table(module) for module in outside if is_position_table(module)]
     with ExitStack() as undo:
         for table in vars(model)[_ATTRIBUTE]:

@@ -26,11 +26,14 @@ class Attention:
     mask: MaskFunction | None
     """Within one document. `None` is plain causal."""
     kernel: Kernel
+    looks_ahead: str | None = None
+    """Its key in `MediaTokens.ahead`, if it has one."""
 
 
 @dataclass(frozen=True)
 class _Mask:
-    function: MaskFunction
+    function: MaskFunction | None
+    looks_ahead: str | None = None
 
     def __getitem__(self, index: Any) -> "_Mask":
         """Layers that share keys cut the mask to the tokens whose logits are kept, which in training is all."""
@@ -41,6 +44,10 @@ class _Mask:
 
 def make_mask(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask | None:
     return None if mask_function is causal_mask_function else _Mask(mask_function)
+
+
+def looking_ahead(mask: _Mask | None, kind: str) -> _Mask:
+    return _Mask(mask.function if mask else None, kind)
 
 
 def attend_with(
@@ -62,5 +69,6 @@ def attend_with(
         name, what = type(module).__name__, unknown_operand(others) or "mask"
         raise ConfigError(f"parallel.cp cannot honour the {what} that {name} gives its attention. Use parallel.cp=1.")
     kernel = kernel_for(module, query, scaling, softcap, dropout)
-    call = Attention(module, query, key, value, s_aux, attention_mask.function if attention_mask else None, kernel)
+    mask = attention_mask or _Mask(None)
+    call = Attention(module, query, key, value, s_aux, mask.function, kernel, mask.looks_ahead)
     return attend(call).transpose(1, 2).contiguous(), None

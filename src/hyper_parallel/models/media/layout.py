@@ -1,0 +1,111 @@
+"""The positions and the attention that a model gives a document with images. Finding them takes no pixels or device."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import causal_mask_function
+
+from hyper_parallel.batch import Batch, PlacedMedia
+from hyper_parallel.core.attention.masks import MaskFunction, first_keys, keys_ahead
+from hyper_parallel.errors import DataError
+from hyper_parallel.models.media.wrapper import DecoderInputs, Wrapper
+
+_OF_ALL_TEXT = ("input_ids", "attention_mask", "position_ids")
+
+
+@dataclass(frozen=True)
+class _Mask:
+    function: MaskFunction
+
+
+def with_layout(wrapper: Wrapper, batch: Batch) -> Batch:
+    """`batch` has whole documents. The model is asked about each alone."""
+    if (media := batch.media) is None:
+        return batch
+    shifts: dict[str, Tensor] = {}
+    ahead: dict[str, Tensor] = {}
+    others: dict[str, Tensor] = {}
+
+    def write(found: dict[str, Tensor], places: Tensor, values: Mapping[str, Tensor]) -> None:
+        for name, own in values.items():
+            if name not in found:
+                found[name] = own.new_zeros(*batch.input_ids.shape, *own.shape[1:])
+            found[name].flatten(0, 1)[places] = own
+
+    lookups = {name: partial(_zeros, table) for name, table in wrapper.tables.items()}
+    with torch.no_grad(), wrapper.until_decoder(lookups, _keep_function) as decoder_inputs:
+        for places in batch.places_by_document():
+            placed = media.placed(places)
+            if sum(len(each.media) for each in placed) != int((media.places.flatten()[places] >= 0).sum()):
+                raise DataError("A document ends inside an image. Keep each image's tokens in one document.")
+            if not placed:
+                continue
+            input_ids = batch.input_ids.flatten()[places][None]
+            text = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+            given = decoder_inputs(text | _without_pixels(placed, len(places)))
+            write(shifts, places, _position_shifts(given, len(places)))
+            write(ahead, places, _ahead(wrapper, given, partial(decoder_inputs, text), len(places)))
+            write(others, places, _by_token(given, len(places)))
+    laid_out = replace(media, position_shifts=shifts.get("position_ids"), ahead=ahead, decoder_inputs=others)
+    return replace(batch, media=laid_out)
+
+
+def _zeros(table: nn.Module, input_ids: Tensor) -> Tensor:
+    width = next(each.embedding_dim for each in table.modules() if isinstance(each, nn.Embedding))
+    return torch.zeros((), device="cpu").expand(*input_ids.shape, width)
+
+
+def _keep_function(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask:
+    return _Mask(mask_function)
+
+
+def _without_pixels(placed: Sequence[PlacedMedia], length: int) -> dict[str, Tensor]:
+    inputs, sizes = dict[str, Tensor](), defaultdict[str, list[Tensor]](list)
+    for start, media in placed:
+        for name, values in media.token_inputs.items():
+            inputs.setdefault(name, values.new_zeros(1, length))[0, start : start + len(media)] = values
+        for name, values in media.sizes.items():
+            sizes[name].append(values)
+    # Those of unlike shapes, such as lists of tiles, are for the tower.
+    return inputs | {name: torch.cat(of) for name, of in sizes.items() if len({each.shape[1:] for each in of}) == 1}
+
+
+def _position_shifts(given: DecoderInputs, length: int) -> dict[str, Tensor]:
+    if "position_ids" not in given:
+        return {}
+    shifts = given["position_ids"].cpu()[..., 0, :] - torch.arange(length, device="cpu")
+    return {"position_ids": shifts.movedim(-1, 0)} if shifts.any() else {}
+
+
+def _ahead(
+    wrapper: Wrapper, given: DecoderInputs, as_text: Callable[[], DecoderInputs], length: int
+) -> dict[str, Tensor]:
+    masks = given.get("attention_mask")
+    if not isinstance(masks, dict):
+        is_dense = isinstance(masks, Tensor) and masks.ndim > 2
+        if is_dense or (isinstance(masks, _Mask) and keys_ahead(masks.function, length).any()):
+            raise wrapper.refusal("it makes an attention mask of its own for them")
+        return {}
+    functions = {kind: each.function for kind, each in masks.items() if isinstance(each, _Mask)}
+    found = {kind: keys_ahead(each, length) for kind, each in functions.items() if each is not causal_mask_function}
+    found = {kind: counts for kind, counts in found.items() if counts.any()}
+    plain, starts = as_text()["attention_mask"] if found else {}, torch.zeros(length, dtype=torch.int64, device="cpu")
+    for kind in found:
+        mask = plain.get(kind) if isinstance(plain, dict) else plain
+        if mask and not first_keys(functions[kind], starts).equal(first_keys(mask.function, starts)):
+            raise wrapper.refusal("an image is longer than its sliding window, and its tokens see beyond that")
+    return found
+
+
+def _by_token(given: DecoderInputs, length: int) -> dict[str, Tensor]:
+    return {
+        name: each[0].cpu()
+        for name, each in given.items()
+        if isinstance(each, Tensor) and name not in _OF_ALL_TEXT
+        if each.shape[:2] == (1, length) and not each.is_floating_point()
+    }
