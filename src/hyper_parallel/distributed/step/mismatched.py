@@ -30,7 +30,8 @@ def mismatched(
     """Each prompt with the answer of the document before it, in an order that only their content decides.
 
     It is the order of a hash, since sorting would bring the answers to one prompt together. An answer is cut where
-    it passes both the model's `positions` and the longest of the `documents`. `images` has the keys of each one's, joined.
+    it passes both the model's `positions` and the longest of the `documents`. `images` has
+    the keys of each one's, joined.
     """
     contents = [json.dumps(each) + keys for each, keys in zip_longest(documents, images, fillvalue="")]
     order = sorted(range(len(documents)), key=lambda at: hashlib.sha256(contents[at].encode()).digest())
