@@ -150,7 +150,7 @@ def test_input_ids_need_no_tokenizer_and_gain_no_tokens(prepare):
         ({"messages": [{"role": "user", "tool_calls": [{"name": "f"}]}]}, "only the assistant"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "the role 'narrator' is unknown"),
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "`weight`.*0.5"),
-        ({"messages": chat([{"type": "image"}], "b")}, "`content` should be text"),
+        ({"messages": chat([{"type": "file"}], "b")}, "`content` should be text"),
         ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, "no place for `tools`"),
         ({"messages": [{"content": "a"}]}, "should have a `role`"),
         ({"messages": [{"role": "tool", "content": {"a": float("nan")}}]}, "NaN"),

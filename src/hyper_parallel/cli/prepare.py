@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("data.streaming=true has no cache to prepare. Turn it off, or look at rows with --show N.")
     with stdout_kept_for_json(arguments.json):
         with without_collector():
-            from hyper_parallel.data import load_tokenizer, prepare_data
+            from hyper_parallel.data import load_processor, load_tokenizer, prepare_data
             from hyper_parallel.data.cache.folders import cache_root
             from hyper_parallel.data.prepare import COUNTED_AS
             from hyper_parallel.data.show import CLOSE, OPEN, first_rows, marked_text
@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
             vocab_size=vocab_size,
             seed=config.train.seed,
             workers=arguments.workers,
+            processor=load_processor(config.model, config.data, tokenizer),
+            towers=config.model.towers,
             **data_needs(objective),
         )
         shown = [marked_text(row, tokenizer, objective.records) for row in first_rows(data, arguments.show or 0)]

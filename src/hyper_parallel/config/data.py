@@ -12,7 +12,7 @@ from hyper_parallel.errors import ConfigError
 
 RecordField = Literal[
     "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "system",
-    "tools", "input_ids", "labels",
+    "tools", "input_ids", "labels", "images", "image", "videos", "video",
 ]  # fmt: skip
 PreferenceField = Literal["chosen", "rejected", "prompt_ids", "chosen_ids", "rejected_ids", "completion_ids"]
 _MOST_WEIGHT_RATIO = 1e7

@@ -6,6 +6,7 @@ from hyper_parallel.data.batching.steps import Position, Step, Steps
 from hyper_parallel.data.end_tokens import frozen_end_token_warning
 from hyper_parallel.data.media.processor import MediaProcessor, load_processor
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
+from hyper_parallel.data.sample import sample_rows
 from hyper_parallel.data.stored import store_field, stored_field
 from hyper_parallel.data.together import prepare_on_ranks
 from hyper_parallel.data.tokenizer import load_tokenizer
@@ -27,6 +28,7 @@ __all__ = [
     "outside_timeout",
     "prepare_data",
     "prepare_on_ranks",
+    "sample_rows",
     "store_field",
     "stored_field",
 ]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Self, get_args
 from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
 from hyper_parallel.config.data import PreferenceField, RecordField
+from hyper_parallel.config.values import Auto
 from hyper_parallel.data.batching.order import Concatenation, Mix
 from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.batching.steps import CachedSteps, Position, Steps
@@ -18,14 +20,16 @@ from hyper_parallel.data.cache.folders import cache_root, digest
 from hyper_parallel.data.cache.row_index import cached_rows
 from hyper_parallel.data.cache.tokens import CachedTokens, cached_tokens
 from hyper_parallel.data.given import open_given, without_splits
-from hyper_parallel.data.labelling.encoder import Encoder
+from hyper_parallel.data.labelling.encoder import NO_TOWERS, Encoder, ProcessorNeededError
 from hyper_parallel.data.labelling.labeller import (
     Labeller,
     check_ignored_fields_exist,
     check_something_is_labelled,
     notes_on,
 )
-from hyper_parallel.data.preferences.labeller import PreferenceLabeller
+from hyper_parallel.data.labelling.visuals import MEDIA_COLUMNS
+from hyper_parallel.data.media.processor import MediaProcessor
+from hyper_parallel.data.preferences.labeller import labeller_for
 from hyper_parallel.data.reading.chunks import Cursor
 from hyper_parallel.data.reading.sources import (
     LocalFiles,
@@ -35,6 +39,7 @@ from hyper_parallel.data.reading.sources import (
     resolve_hub_sources,
     sources_of,
 )
+from hyper_parallel.data.sample import first_records, has_visuals
 from hyper_parallel.data.schema import FieldSchema
 from hyper_parallel.data.streaming import STREAM_FORMAT, StreamedSource, StreamedSteps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
@@ -64,6 +69,8 @@ class PreparedData:
     """What the chat template ends answers and calls with, if the data has chats."""
     start_steps: StartSteps = field(repr=False)
     has_chats: bool = False
+    has_media: bool = False
+    """Whether any rows have images or videos. Of a stream, whether they may."""
     evaluation_checksums: dict[str, str] = field(default_factory=dict)
     """Of the sources that are only evaluated on. They may change on a resume, but not between ranks."""
     order: Concatenation | Mix | None = field(default=None, repr=False)
@@ -97,6 +104,8 @@ def prepare_data(
     records: Records = "text",
     needs_endings: bool = False,
     dataset: Any = None,
+    processor: MediaProcessor | None = None,
+    towers: Auto | bool = "auto",
 ) -> PreparedData:
     """Open the rows that `data` describes, building them first if no other process has. It needs no process group.
 
@@ -106,6 +115,8 @@ def prepare_data(
         records: The kind that the objective takes.
         needs_endings: Whether it scores a document's last token, so that one must not be cut short.
         dataset: A `datasets` Dataset or DatasetDict, in place of `data.train`.
+        processor: The model's. If any record has an image, its template and tokens are those of all records.
+        towers: `model.towers`. If it is true, that holds from the start, which a stream with late images needs.
     """
     if not data.train and dataset is None:
         raise ConfigError("data.train is required. Set it to a file, a folder, a glob or a Hub data set.")
@@ -120,10 +131,26 @@ def prepare_data(
     sources = [opened.get(place) or open_source(*each, data.streaming) for place, each in enumerate(sources_of(rest))]
     train = _named(given_train + sources[: len(data.train)])
     evaluation = _named(given_evaluation + sources[len(data.train) :])
-    work = _Preparation(data, tokenizer, vocab_size, seed, workers or usable_cores(), schema)
-    # First, since they are small and may have a mistake.
-    evaluated = {name: work.tokens(f"data.eval ({name})", source) for name, source in evaluation.items()}
-    summary, start_steps = work.stream(train) if data.streaming else work.cache(train)
+    if processor:
+        processor.read_from([*train.values(), *evaluation.values()])
+    # Data of text alone never loads the processor. A look ahead nearly always spares the others a false start.
+    cached = [*(() if data.streaming else train.values()), *evaluation.values()]
+    with_media = processor is not None and (towers is True or any(_starts_with_media(s, data, schema) for s in cached))
+    while True:
+        encoder = Encoder(data, tokenizer, vocab_size, processor, with_media, has_towers=towers is not False)
+        own = replace(schema, has_media=with_media)
+        work = _Preparation(data, tokenizer, encoder, vocab_size, seed, workers or usable_cores(), own)
+        try:
+            # First, since they are small and may have a mistake.
+            evaluated = {name: work.tokens(f"data.eval ({name})", source) for name, source in evaluation.items()}
+            summary, start_steps = work.stream(train) if data.streaming else work.cache(train)
+            break
+        except ProcessorNeededError:
+            with_media = True
+    encoder.is_settled = True
+    has_media = bool(work.counts["image"] or work.counts["video"])
+    if has_media and towers is False:
+        raise DataError(f"The data has images or videos, but {NO_TOWERS}")
     work.evaluation |= {name: work.rows(tokens)[0] for name, tokens in evaluated.items()}
     work.notes += given_notes
     work.notes += check_ignored_fields_exist(data, work.counts, work.has_seen_all)
@@ -140,6 +167,7 @@ def prepare_data(
         end_token_ids=end_token_ids,
         start_steps=start_steps,
         has_chats=work.has_chats,
+        has_media=has_media or (data.streaming and with_media and towers is not False),
         order=work.order,
         evaluation_checksums={f"data.eval[{number}]": each.checksum for number, each in enumerate(evaluated.values())},
     )
@@ -159,13 +187,14 @@ class _Preparation:
         self,
         data: DataConfig,
         tokenizer: Tokenizer | None,
+        encoder: Encoder,
         vocab_size: int,
         seed: int,
         workers: int,
         schema: FieldSchema,
     ) -> None:
         self._data, self._tokenizer, self._seed, self._workers = data, tokenizer, seed, workers
-        self._encoder = Encoder(data, tokenizer, vocab_size)
+        self._encoder = encoder
         identity = None if tokenizer is None else tokenizer_identity(tokenizer)
         self._recipe: list[Any] = [
             data.model_dump(include={*_DECIDES_DOCUMENTS, "ignore_fields"}),
@@ -173,6 +202,7 @@ class _Preparation:
             vocab_size,
         ]
         self._recipe += schema.description.items()
+        self._recipe += [encoder.expander.processor.identity] if encoder.expander else []
         self._schema = schema
         self.training: dict[str, Rows] = {}
         self.evaluation: dict[str, Rows] = {}
@@ -187,6 +217,7 @@ class _Preparation:
             **({"data.eval": self._share, "train.seed": seed} if self._share else {}),
             **{f"data.train[{n}].weight": each.weight for n, each in enumerate(data.train) if each.weight},
             **schema.description,
+            **({"the processor's checksum": encoder.expander.processor.identity[:8]} if encoder.expander else {}),
         }
 
     def tokens(self, title: str, source: OpenSource) -> CachedTokens:
@@ -195,11 +226,14 @@ class _Preparation:
         self.counts += tokens.counts
         check_something_is_labelled(title, tokens.counts, self._data.seq_len)
         self.notes += notes_on(title, tokens.counts, self._data.seq_len)
+        named = [column for name, column in source.source.columns.items() if name in MEDIA_COLUMNS]
+        if named and not (tokens.counts["image"] or tokens.counts["video"]):
+            self.notes.append(f"{title}: `columns` names {named[0]!r}, but no image or video came from it.")
         return tokens
 
     def rows(self, tokens: CachedTokens, share: float = 0.0) -> tuple[Rows, Rows]:
         """Call it when all sources have been read, since together they decide the fields' types."""
-        documents = replace(tokens.documents, schema=self._schema.typed(self.counts))
+        documents = replace(tokens.documents, schema=self._schema.typed(self.counts), media_of=self._encoder.media_of)
         return cached_rows(tokens._replace(documents=documents), self._data, share, self._seed, self._workers)
 
     def cache(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
@@ -224,12 +258,19 @@ class _Preparation:
         summary = f"{tokens_in_all:,} tokens in {rows:,} rows{fill}, {labelled:,} labelled."
         if noun := COUNTED_AS.get(self._schema.records):
             summary = f"{sum(each.records for each in all_rows):,} {noun}, {summary}"
-        self._note_verdicts("data.train", sum((tokens.counts for tokens in cached.values()), Counter[str]()))
+        counts = sum((tokens.counts for tokens in cached.values()), Counter[str]())
+        if media := [
+            f"{counts[kind]:,} {kind}{'s' * (counts[kind] > 1)}" for kind in ("image", "video") if counts[kind]
+        ]:
+            summary += f" The records{', with those held out,' * bool(self._share)} have {' and '.join(media)}."
+        self._note_verdicts("data.train", counts)
         self.order = self._order()
         return summary, partial(CachedSteps, self.training, self.order)
 
     def stream(self, sources: Mapping[str, OpenSource]) -> tuple[str, StartSteps]:
         data, streams, first_counts = self._data, [], Counter[str]()
+        if self._encoder.expander:  # what is evaluated on is in the cache by now
+            self._encoder.expander.is_streamed = True
         for number, (name, source) in enumerate(sources.items()):
             labeller = self._labeller(source)
             streams.append(StreamedSource(name, source, labeller, data, f"seed {self._seed} source {number}"))
@@ -273,8 +314,7 @@ class _Preparation:
         return template.end_token_ids
 
     def _labeller(self, source: OpenSource) -> Labeller:
-        kind = Labeller if self._schema.records == "text" else PreferenceLabeller
-        return kind(self._data, self._encoder, source.source.columns, self._schema)
+        return labeller_for(self._data, self._encoder, source.source.columns, self._schema)
 
     def _note_verdicts(self, title: str, counts: Counter[str]) -> None:
         if self._schema.records == "judged":
@@ -308,6 +348,12 @@ class _Preparation:
                 f"data.eval={self._share} leaves no labelled token {'to train' if self.evaluation else 'to evaluate'} "
                 "on. Choose another share, or set data.eval to a source of its own."
             )
+
+
+def _starts_with_media(source: OpenSource, data: DataConfig, schema: FieldSchema) -> bool:
+    with suppress(DataError):  # it comes again, in its turn
+        return has_visuals(first_records(source, data, schema.records), source.source, data, schema)
+    return False
 
 
 def _check_field_names(data: DataConfig, schema: FieldSchema) -> None:

@@ -31,6 +31,8 @@ class FieldSchema:
     types: Mapping[str, type] = field(default_factory=dict)
     records: Records = "text"
     needs_endings: bool = False
+    has_media: bool = False
+    """Whether the run has images."""
 
     @classmethod
     def of(

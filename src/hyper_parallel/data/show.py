@@ -1,5 +1,6 @@
 """Rows as a person can check them."""
 
+import bisect
 import itertools
 
 from hyper_parallel.batch import Records
@@ -23,10 +24,13 @@ def marked_text(row: Row, tokenizer: Tokenizer | None, records: Records = "text"
     is_labelled = [False, *(row.shift_labels[:-1] != IGNORE).tolist()]
     starts = [index for index, position in enumerate(row.position_ids.tolist()) if position == 0]
     ids = row.input_ids.tolist()
-    documents = [
-        _marked_document(ids[start:end], is_labelled[start:end], tokenizer) + _fields(row, number, slice(start, end))
-        for number, (start, end) in enumerate(itertools.pairwise([*starts, len(row)]))
-    ]
+    hidden = {place for start, media in row.media for place in range(start + 1, start + len(media))}
+    documents = []
+    for number, (start, end) in enumerate(itertools.pairwise([*starts, len(row)])):
+        shown = [place for place in range(start, end) if place not in hidden]
+        notes = {shown.index(at) + 1: f"\u00d7{len(media):,}" for at, media in row.media if start <= at < end}
+        text = _marked_document([ids[at] for at in shown], [is_labelled[at] for at in shown], notes, tokenizer)
+        documents.append(text + _fields(row, number, slice(start, end)))
     if records == "pairs":
         return "\n".join(f"--- {side} ---\n{text}" for side, text in zip(itertools.cycle(_SIDES), documents))
     return _NEXT_DOCUMENT.join(documents)
@@ -40,7 +44,11 @@ def _fields(row: Row, document: int, tokens: slice) -> str:
     return "".join(f"\n--- {line}" for line in lines)
 
 
-def _marked_document(ids: list[int], is_labelled: list[bool], tokenizer: Tokenizer | None) -> str:
+def _marked_document(
+    ids: list[int], is_labelled: list[bool], notes: dict[int, str], tokenizer: Tokenizer | None
+) -> str:
+    """Each of the `notes` follows so many tokens."""
+
     def decoded(tokens: list[int]) -> str:
         if tokenizer is None:
             return " ".join(map(str, tokens))
@@ -48,9 +56,12 @@ def _marked_document(ids: list[int], is_labelled: list[bool], tokenizer: Tokeniz
 
     # A run is not decoded alone, because that can lose the space before its first word.
     text, runs, start, tokens = decoded(ids), [], 0, 0
-    for labelled, run in itertools.groupby(is_labelled):
+    for (labelled, _), run in itertools.groupby(
+        (labelled, bisect.bisect_right(list(notes), place)) for place, labelled in enumerate(is_labelled)
+    ):
         tokens += len(list(run))
         end = len(text) if tokens == len(ids) else len(decoded(ids[:tokens]).rstrip("\ufffd"))
         runs.append(f"{OPEN}{text[start:end]}{CLOSE}" if labelled else text[start:end])
+        runs.append(notes.get(tokens, ""))
         start = end
     return "".join(runs)

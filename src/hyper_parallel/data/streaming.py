@@ -6,9 +6,10 @@ keeps its own rows, which makes the order the same on any layout, with no commun
 """
 
 import logging
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from hyper_parallel.data.batching.order import order_of
 from hyper_parallel.data.batching.packing import WINDOW_ROWS, rows_of
 from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.batching.steps import Position, Step
-from hyper_parallel.data.documents import DocumentArrays
-from hyper_parallel.data.labelling.labeller import Labelled, Labeller, check_something_is_labelled, notes_on
+from hyper_parallel.data.documents import DocumentArrays, Labelled, MediaArrays
+from hyper_parallel.data.labelling.labeller import Labeller, check_something_is_labelled, notes_on
 from hyper_parallel.data.reading.chunks import CHUNK_SIZE, Cursor, read_chunks
 from hyper_parallel.data.reading.sources import OpenSource
 from hyper_parallel.data.workers import read_ahead
@@ -66,7 +67,10 @@ class _Reader:
         self._counts = Counter[str](position.get("counts"))  # of the first pass, up to the window
         self._window: _Window | None = None
         self._window_size: int | None = position.get("window tokens")  # of the one that `row` counts in
-        self._window_tokens = max(_LEAST_WINDOW_TOKENS, WINDOW_ROWS * self._seq_len)
+        self._window_images: int | None = position.get("window images")  # their checksum
+        # Every rank opens all the images of a window before it has a row.
+        least = 0 if source.labeller.schema.has_media else _LEAST_WINDOW_TOKENS
+        self._window_tokens = max(least, WINDOW_ROWS * self._seq_len)
         chunks_ahead = (self._window_tokens + global_batch * self._seq_len) * _CHARACTERS_PER_TOKEN // CHUNK_SIZE
         self._depth = 1 + chunks_ahead
         # The first release dropped no empty answers or marked records, so the row in its positions counts them.
@@ -94,6 +98,7 @@ class _Reader:
     @property
     def position(self) -> Position:
         place = {"passes": self.passes, "window": list(self._start), "row": self._row, "keeps all": self._keeps_all}
+        place |= {} if self._window_images is None else {"window images": self._window_images}
         return place | {"window tokens": self._window_size, "tokens": self.tokens, "counts": dict(self._counts)}
 
     def notes(self) -> list[str]:
@@ -128,9 +133,17 @@ class _Reader:
             )
         self._window_size = tokens
         documents = DocumentArrays.joined([chunk.documents for chunk in chunks])
+        if documents.media:
+            self._compare_images(documents.media)
+            documents = replace(documents, media_of=self._source.labeller.media_of)
         rows = rows_of(documents, np.arange(len(documents)), self._source.data)
         key = f"{self._source.shuffle_key} pass {self.passes} window {tuple(self._start)}"
         return _Window(rows, order_of(len(rows), self._source.data.shuffle, key), counts, chunks[-1].end)
+
+    def _compare_images(self, media: MediaArrays) -> None:
+        before, self._window_images = self._window_images, zlib.crc32(media.checksums.data)
+        if self._row and before != self._window_images:
+            logger.warning(f"{self._source.name}: images have changed since the run stopped. It goes on with the new.")
 
 
 class StreamedSteps(Iterator[Step]):

@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
+from hyper_parallel.config.values import Auto
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.cache.folders import digest
 from hyper_parallel.data.given import without_splits
+from hyper_parallel.data.media.processor import MediaProcessor
 from hyper_parallel.data.prepare import PreparedData, differences, prepare_data
 from hyper_parallel.data.reading.data_sets import Revision, datasets_cache
 from hyper_parallel.data.reading.sources import OpenSource, open_hub_sources, resolve_hub_sources
@@ -36,6 +38,8 @@ def prepare_on_ranks(
     records: Records = "text",
     needs_endings: bool = False,
     dataset: Any = None,
+    processor: MediaProcessor | None = None,
+    towers: Auto | bool = "auto",
 ) -> PreparedData:
     """`prepare_data` on every rank of a world. Hosts may share a cache, or each build their own."""
     opened = _open_hub_sources(without_splits(data, dataset))
@@ -51,6 +55,8 @@ def prepare_on_ranks(
             records=records,
             needs_endings=needs_endings,
             dataset=dataset,
+            processor=processor,
+            towers=towers,
         )
     )
     descriptions = gather_json(prepared.description | prepared.evaluation_checksums, dist.group.WORLD)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from hyper_parallel.batch import IGNORE, PlacedMedia
-from hyper_parallel.data.documents import LABELLED, TOKENS, DocumentArrays
+from hyper_parallel.data.documents import LABELLED, TOKENS, Document, DocumentArrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,18 @@ class Rows:
             position_ids=np.concatenate([np.arange(len(each.tokens), dtype=np.int64) for each in documents]),
             token_fields={name: np.concatenate([each.fields[name] for each in documents]) for name in by_token},
             document_fields={name: np.stack([each.fields[name] for each in documents]) for name in schema.document},
+            media=self._media_in(documents),
         )
+
+    def _media_in(self, documents: Sequence[Document]) -> Sequence[PlacedMedia]:
+        if (media_of := self.documents.media_of) is None:
+            return ()
+        starts = accumulate((len(each.tokens) for each in documents), initial=0)
+        return [
+            PlacedMedia(start + stretch.start, media_of(stretch.item))
+            for start, each in zip(starts, documents, strict=False)
+            for stretch in each.media
+        ]
 
     @property
     def records(self) -> int:

@@ -10,25 +10,38 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hyper_parallel.data.cache.folders import built_once, digest
+from hyper_parallel.data.cache.image_files import changed_images
 from hyper_parallel.data.cache.sealed import Mapped, damaged, read_summary, seal, write_summary
-from hyper_parallel.data.documents import LABELS, TOKENS, Document, DocumentArrays
-from hyper_parallel.data.labelling.labeller import Labelled, Labeller
-from hyper_parallel.data.reading.chunks import Cursor, read_chunks
+from hyper_parallel.data.documents import LABELS, TOKENS, Document, DocumentArrays, Labelled, MediaArrays
+from hyper_parallel.data.reading.chunks import Chunk, Cursor, read_chunks
+from hyper_parallel.data.reading.files import ReadingHints
 from hyper_parallel.data.reading.sources import OpenSource
 from hyper_parallel.data.schema import NO_FIELDS, FieldSchema
 from hyper_parallel.data.workers import map_in_processes
 from hyper_parallel.disk import flush
+from hyper_parallel.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _FORMAT = 5  # Raise it with any change that gives other files for the same input.
 _SECONDS_BETWEEN_SAVES = 10
 _SUMMARY, _JOURNAL = "summary.json", "journal.jsonl"
+_MEDIA_BYTES = "bytes of media"
+_MOST_BUILDS = 4
+
+
+class Labelling(Protocol):
+    schema: FieldSchema
+    hints: ReadingHints
+
+    def __call__(self, chunk: Chunk) -> Labelled: ...
+
+    def has_changed(self, item: Any) -> bool: ...
 
 
 class Progress(NamedTuple):
@@ -38,19 +51,25 @@ class Progress(NamedTuple):
     totals: list[int]
     counts: dict[str, int]
     checksums: list[int]
-    """Of each file. They depend only on the documents."""
+    """Of each file. They depend only on the documents, except that the last two of a run with images hold paths."""
     cursor: Cursor | None
 
     @classmethod
     def nothing(cls, schema: FieldSchema) -> "Progress":
-        return cls(0, [0, 0, 0, 0], {}, [0] * (4 if schema.names else 3), Cursor())
+        return cls(0, [0, 0, 0, 0], {}, [0] * (3 + bool(schema.names) + 3 * schema.has_media), Cursor())
 
     def file_sizes(self, schema: FieldSchema) -> dict[str, int]:
+        media = {
+            "media_checksums": 4 * self.documents,
+            "media_ends": 8 * (self.documents + 1),
+            "media": self.counts.get(_MEDIA_BYTES, 0),
+        }
         return {
             "tokens": 4 * self.totals[TOKENS],
             "labels": 4 * self.totals[LABELS],
             "totals": 32 * (self.documents + 1),
             **({"fields": 8 * schema.size(self.documents, self.totals[TOKENS])} if schema.names else {}),
+            **(media if schema.has_media else {}),
         }
 
 
@@ -69,6 +88,9 @@ class CachedDocuments(DocumentArrays):
         self.files["labels"].check(*self.totals[index : index + 2, LABELS].tolist())
         if "fields" in self.files:
             self.files["fields"].check(*self._field_range(index))
+        if self.media:
+            self.files["media_ends"].check(index, index + 2)
+            self.files["media"].check(*self.media.ends[index : index + 2].tolist())
         document = super().__getitem__(index)
         stored = {name: file.array[slice(*tokens)] for name, file in self.stored.items()}
         return document._replace(fields={**document.fields, **stored}) if stored else document
@@ -81,7 +103,7 @@ class CachedTokens(NamedTuple):
     checksum: str
 
 
-def cached_tokens(root: Path, recipe: Any, source: OpenSource, labeller: Labeller, workers: int) -> CachedTokens:
+def cached_tokens(root: Path, recipe: Any, source: OpenSource, labeller: Labelling, workers: int) -> CachedTokens:
     """`recipe` is everything besides the source that decides its documents."""
     recipe = [_FORMAT, recipe, source.source.columns]
     # One for each part, which covers those before it too: mending a late file does not undo the work on early ones.
@@ -90,8 +112,19 @@ def cached_tokens(root: Path, recipe: Any, source: OpenSource, labeller: Labelle
     )
     place = [source.source.model_dump(exclude={"weight"}), str(Path(source.source.path).absolute())]
     draft = root / f"{digest([recipe, place])}.partial"
-    folder = built_once(root / versions[-1], draft, lambda into: _build(into, source, versions[1:], labeller, workers))
-    return open_tokens(folder, labeller.schema)
+    name = versions[-1]
+    for _ in range(_MOST_BUILDS):
+        folder = built_once(root / name, draft, lambda into: _build(into, source, versions[1:], labeller, workers))
+        tokens = open_tokens(folder, labeller.schema)
+        # Only an entry knows its images' files. Another run may be reading it, so a newer one goes beside it.
+        files = tokens.documents.files
+        changed = changed_images(files["media"], files["media_ends"], labeller.has_changed) if "media" in files else {}
+        if not changed:
+            return tokens
+        name = digest([name, changed])
+    raise DataError(
+        f"Images of {source.source.path} keep changing, such as {min(changed)}. Wait until they are written."
+    )
 
 
 def open_tokens(folder: Path, schema: FieldSchema = NO_FIELDS) -> CachedTokens:
@@ -105,10 +138,17 @@ def open_tokens(folder: Path, schema: FieldSchema = NO_FIELDS) -> CachedTokens:
     if schema.names:
         files["fields"] = Mapped(folder / "fields", np.int64, schema.size(done.documents, done.totals[TOKENS]))
         documents = replace(documents, fields=files["fields"].array, schema=schema)
-    return CachedTokens(folder, documents, Counter(done.counts), f"{zlib.crc32(repr(done.checksums).encode()):08x}")
+    checksums = done.checksums
+    if schema.has_media:
+        files["media"] = Mapped(folder / "media", np.uint8, done.counts.get(_MEDIA_BYTES, 0))
+        files["media_ends"] = Mapped(folder / "media_ends", np.int64, done.documents + 1)
+        of_pixels = Mapped(folder / "media_checksums", np.uint32, done.documents).array
+        documents = replace(documents, media=MediaArrays(files["media"].array, files["media_ends"].array, of_pixels))
+        checksums = checksums[:-2]
+    return CachedTokens(folder, documents, Counter(done.counts), f"{zlib.crc32(repr(checksums).encode()):08x}")
 
 
-def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labeller, workers: int) -> None:
+def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labelling, workers: int) -> None:
     name, schema = source.source.path, labeller.schema
     journal, nothing = _Journal(folder, versions, schema), Progress.nothing(schema)
     done = journal.last_usable()
@@ -141,13 +181,18 @@ def _build(folder: Path, source: OpenSource, versions: list[str], labeller: Labe
 def _append(files: list[Any], labelled: Labelled, done: Progress) -> Progress:
     documents = labelled.documents
     totals = documents.totals + done.totals
-    arrays = (documents.tokens, documents.labels, totals[1:].reshape(-1), documents.fields)[: len(files)]
+    arrays: list[Any] = [documents.tokens, documents.labels, totals[1:].reshape(-1)]
+    arrays += [documents.fields] if documents.schema.names else []
+    counts = Counter(done.counts) + labelled.counts
+    if media := documents.media:
+        arrays += [media.checksums, media.ends[1:] + counts[_MEDIA_BYTES], media.text]
+        counts[_MEDIA_BYTES] += len(media.text)
     for file, array in zip(files, arrays, strict=True):
         file.write(array.data)
     return Progress(
         done.documents + len(documents),
         totals[-1].tolist(),
-        Counter(done.counts) + labelled.counts,
+        counts,
         [zlib.crc32(array.data, before) for array, before in zip(arrays, done.checksums, strict=True)],
         labelled.end,
     )

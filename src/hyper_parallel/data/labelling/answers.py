@@ -102,11 +102,19 @@ class RenderedChat:
         if message.role == "assistant":
             yield from self.answer(turn).spans
         elif turn not in self._lost:
-            words = Passage(message.content, ((0, len(message.content)),))
-            end = self._places.get(mark(END, turn), 0)
-            yield from self._located(
-                turn, words if message.is_trained is False else message.words, end, (0, len(self.text))
-            )
+            words = message.words
+            if message.is_trained is False:
+                words = words._replace(masked=((0, len(words.text)),))
+            start, end = (self._places.get(mark(each, turn), 0) for each in (START, END))
+            if not words.between:
+                yield from self._located(turn, words, end, (0, len(self.text)))
+            elif words.masked and not words.has_trained_text and start < end:
+                yield start, end
+            else:  # the template may have written something between the parts
+                for piece in filter(None, (words.text[slice(*each)].strip() for each in words.masked)):
+                    if self.text.count(piece, start, end) != 1:
+                        raise _unlabellable(turn, "the part that is not to be trained on cannot be found")
+                    yield (found := self.text.find(piece, start, end)), found + len(piece)
 
     def _located(self, turn: int, passage: Passage, place: int, within: Span) -> Iterator[Span]:
         """The masked ranges of a passage that ends at `place`, less its trailing space."""
@@ -131,7 +139,9 @@ class RenderedChat:
         for with_answers in (True, False):
             pairs = [marked(message, turn, with_answers) for turn, message in enumerate(self._messages)]
             self._marked, self._marks = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            is_plain = not self._chat.tools and not any(each.calls or each.others for each in self._messages)
+            is_plain = not self._chat.tools and not any(
+                each.calls or each.others or each.words.between for each in self._messages
+            )
             places = locate(self._template.guess(self._marked), self.as_written) if is_plain else None
             with suppress(DataError):
                 if places is None:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hyper_parallel.data.labelling.fields import Fields, list_of, mapping_of, truth_of
 from hyper_parallel.errors import DataError
@@ -16,12 +16,26 @@ _FIRST_TAG = re.compile(r"\s*<(\w+)>")
 _WORDS, _REASONING = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _CALLS = ("tool_call", "tool_use")
 _MEDIA = re.compile("(input_)?(image|video|audio)(_url)?")
+AUDIO_REFUSED = "Audio cannot be trained on, only text, images and videos."
+
+Kind = Literal["image", "video"]
+
+
+class Visual(NamedTuple):
+    """An image or a video."""
+
+    kind: Kind
+    value: Any = None
+    """As the record has it, such as a path or a list of frames. None until a column has filled this place."""
+    fps: Any = None
 
 
 class Passage(NamedTuple):
     text: str = ""
     masked: tuple[tuple[int, int], ...] = ()
     """Ranges of characters that are only context."""
+    between: tuple[tuple[int, Visual | None], ...] = ()
+    """What stands before some of the characters, in order. None only ends a part, which templates may trim."""
 
     @classmethod
     def of(cls, parts: Sequence[tuple[str, bool]]) -> "Passage":
@@ -29,6 +43,19 @@ class Passage(NamedTuple):
         ranges = itertools.pairwise(itertools.accumulate((len(text) for text, _ in parts), initial=0))
         masked = (each for each, (text, is_trained) in zip(ranges, parts, strict=True) if text and not is_trained)
         return cls("".join(text for text, _ in parts), tuple(masked))
+
+    @property
+    def visuals(self) -> list[Visual]:
+        return [visual for _, visual in self.between if visual]
+
+    @property
+    def parts(self) -> list[str | Visual]:
+        parts: list[str | Visual | None] = []
+        done = 0
+        for place, visual in self.between:
+            parts += [self.text[done:place], visual]
+            done = place
+        return list(filter(None, [*parts, self.text[done:]])) or [""]
 
     @property
     def has_trained_text(self) -> bool:
@@ -47,6 +74,7 @@ def content_of(value: Any, message: Fields, field: str) -> Content:
         return Content(Passage(message.as_text(value, field)))
     words: list[tuple[str, bool]] = []
     reasoning: list[tuple[str, bool]] = []
+    between: list[tuple[int, Visual | None]] = []
     calls, has_words = [], False
     for raw in value:
         part = Fields(raw if isinstance(raw, dict) else {"text": raw}, message.reading, "a content part's ")
@@ -54,11 +82,16 @@ def content_of(value: Any, message: Fields, field: str) -> Content:
         if kind in _CALLS:
             calls.append(_call_in(part, raw))
             continue
+        if media := _MEDIA.fullmatch(str(kind)):
+            between.append((sum(len(text) for text, _ in words), _visual_in(part, media[2])))
+            continue
         if kind == "tool_result":
             raise DataError("`tool_result` parts are not supported. Give each result a message with the role tool.")
         if kind not in _WORDS + _REASONING or (text := part.take("text", "value", "content", *_REASONING)) is None:
-            raise DataError(f"`{field}` should be text, but has the part {raw!r:.60}. Only text can be trained on.")
+            raise DataError(f"`{field}` should be text, images or videos, but has the part {raw!r:.60}.")
         text = part.as_text(text, field)
+        if words and kind in _WORDS and message.reading.marks == "always":
+            between.append((sum(len(text) for text, _ in words), None))
         (words if kind in _WORDS else reasoning).append((text, part.take_training_mark() is not False))
         has_words |= kind in _WORDS and bool(text.strip())
         if text and (calls or (kind in _REASONING and has_words)):
@@ -67,7 +100,18 @@ def content_of(value: Any, message: Fields, field: str) -> Content:
                 "Split the message."
             )
         part.leave_rest()
-    return Content(Passage.of(words), Passage.of(reasoning), tuple(calls))
+    return Content(Passage.of(words)._replace(between=tuple(between)), Passage.of(reasoning), tuple(calls))
+
+
+def _visual_in(part: Fields, kind: str) -> Visual:
+    if kind == "audio":
+        raise DataError(f"this record has a part of the type {part.peek('type')}. {AUDIO_REFUSED} Remove it.")
+    value = part.take(kind, f"{kind}_url", "url", "path", "base64", "value", "source")
+    if isinstance(value, dict) and not value.keys().isdisjoint(("url", "data")):  # OpenAI's and Anthropic's
+        value = value.get("url") or value.get("data")
+    visual = Visual("image", value or None) if kind == "image" else Visual("video", value or None, part.take("fps"))
+    part.leave_rest()
+    return visual
 
 
 def is_typed_parts(value: Any) -> bool:
@@ -93,7 +137,7 @@ def with_details(passage: Passage, message: Fields, *names: str) -> Passage:
         masked.append((done, min(first, len(passage.text))))
         done = max(done, last + 1)
     masked.append((done, len(passage.text)))
-    return Passage(passage.text, passage.masked + tuple((start, end) for start, end in masked if start < end))
+    return passage._replace(masked=passage.masked + tuple((start, end) for start, end in masked if start < end))
 
 
 def split_thought(text: str) -> tuple[str, str, str]:

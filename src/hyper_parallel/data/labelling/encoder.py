@@ -1,22 +1,32 @@
 """Turning examples into labelled tokens."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hyper_parallel.batch import IGNORE
+from hyper_parallel.batch import IGNORE, Media
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document
 from hyper_parallel.data.labelling.answers import RenderedChat
-from hyper_parallel.data.labelling.examples import Chat, Completion, Example, Text, Tokens
-from hyper_parallel.data.labelling.fields import UNREAD, text_of
+from hyper_parallel.data.labelling.content import Passage, Visual
+from hyper_parallel.data.labelling.examples import Chat, Completion, Example, Text, Tokens, visuals_of
+from hyper_parallel.data.labelling.expansion import Expanded, Expander
+from hyper_parallel.data.labelling.fields import UNREAD, Marks, text_of
 from hyper_parallel.data.labelling.template import ChatTemplate
 from hyper_parallel.data.long_text import LONG_TEXT_CHARACTERS, encode_long
+from hyper_parallel.data.media.processor import MediaProcessor
+from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import ConfigError, DataError
+
+NO_TOWERS = "model.towers=false leaves out what reads them. Remove that key."
+
+
+class ProcessorNeededError(DataError):
+    """The data has to be prepared again from its start, with the processor."""
 
 
 class Draft(NamedTuple):
@@ -29,18 +39,34 @@ class Draft(NamedTuple):
     add_eos: bool = False
     masked: Sequence[tuple[int, int]] = ()
     """The ranges within `labelled` that are only context."""
+    expanded: Expanded | None = None
 
 
 class Encoder:
     """`draft` each example, `tokenize` the drafts together for speed, then make a `document` of each."""
 
-    def __init__(self, data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        processor: MediaProcessor | None = None,
+        with_media: bool = False,
+        has_towers: bool = True,
+    ) -> None:
         self._tokenizer: Tokenizer = tokenizer
         self._train_on, self._vocab_size = data.train_on, vocab_size
         self.template: ChatTemplate | None = None
-        if tokenizer is not None and tokenizer.chat_template:
-            self.template = ChatTemplate(tokenizer, data.chat_template_kwargs)
-        elif data.chat_template_kwargs:
+        self._has_processor, self._has_towers = processor is not None, has_towers
+        self.is_settled = False
+        """Whether it is too late to start again with the processor."""
+        self.expander = Expander(processor, tokenizer, data) if processor and with_media else None
+        self.media_of: Callable[[Any], Media] | None = self.expander.processor.media if self.expander else None
+        self.marks: Marks = "always" if self.expander else "beside a column" if processor else "never"
+        owner = self.expander and self.expander.template_owner
+        if owner or (tokenizer is not None and tokenizer.chat_template):
+            self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, owner)
+        elif data.chat_template_kwargs and (self.expander or not processor):
             raise ConfigError("data.chat_template_kwargs is set, but there is no template. Set data.chat_template.")
         self._bos = None if tokenizer is None else _added_bos(tokenizer)
         self._eos: Any = getattr(tokenizer, "eos_token_id", None)
@@ -51,13 +77,19 @@ class Encoder:
             self._backend.no_padding()
             self._backend.encode_special_tokens = getattr(tokenizer, "split_special_tokens", False)
 
-    def draft(self, example: Example, events: set[str]) -> Draft | Tokens:
+    def draft(self, example: Example, record: Record, events: set[str]) -> Draft | Tokens:
         """It adds to `events` what to count about the example."""
+        if visuals := visuals_of(example):
+            self._check_can_read(visuals[0])
         if isinstance(example, Tokens):
+            if self.expander:
+                self.expander.refuse_placeholders(example.input_ids)
             return example
         if self._tokenizer is None:
             raise DataError("this record needs a tokenizer, but the model has none. Add one to it, or give input_ids.")
         draft = self._draft_chat(example, events) if isinstance(example, Chat) else self._draft_plain(example)
+        if self.expander:
+            draft = self._expanded(self.expander, draft, example, record)
         if draft.add_eos and self._eos is None:
             raise DataError("the tokenizer has no EOS token to end this text with. Set its eos_token.")
         if draft.labelled is not None and self._backend is None:
@@ -95,7 +127,7 @@ class Encoder:
             return Document(_array(draft.input_ids), None if draft.labels is None else _array(draft.labels))
         ids = encoding if self._backend is None else encoding.ids
         ranges = [_tokens_in(encoding, draft.text, *characters) for characters in draft.labelled or ()]
-        if draft.add_bos and self._bos is not None and list(ids[:1]) != [self._bos]:
+        if gains_bos := draft.add_bos and self._bos is not None and list(ids[:1]) != [self._bos]:
             ids.insert(0, self._bos)
             ranges = [(first + 1, end + 1) for first, end in ranges]
         ends_with_labelled_eos = list(ids[-1:]) == [self._eos] and all(first < end for first, end in ranges)
@@ -105,15 +137,39 @@ class Encoder:
         tokens = _array(ids)
         if len(tokens) and tokens.max() >= self._vocab_size:
             self._check("token", ids, is_from_text=True)
-        if draft.labelled is None:
+        media = self.expander.stretches(tokens, draft.expanded.items) if self.expander and draft.expanded else []
+        if draft.labelled is None and not media:
             return Document(tokens, None)
-        labels = np.full(len(tokens), IGNORE, dtype=np.int32)
+        labels = tokens.copy() if draft.labelled is None else np.full(len(tokens), IGNORE, dtype=np.int32)
         for first, end in ranges:
             labels[first:end] = tokens[first:end]
-        for characters in draft.masked:  # only chats have them, and those gain no BOS
+        for characters in draft.masked:
             first, end = _tokens_masked_by(encoding, draft.text, *characters)
-            labels[first:end] = IGNORE
-        return Document(tokens, labels)
+            labels[gains_bos + first : gains_bos + end] = IGNORE
+        for stretch in media:
+            labels[stretch.start : stretch.start + stretch.length] = IGNORE
+        return Document(tokens, labels, media=media)
+
+    def _check_can_read(self, visual: Visual) -> None:
+        has = f"this record has {'an image' if visual.kind == 'image' else 'a video'}, but"
+        if not self._has_processor:
+            raise DataError(
+                f"{has} the model has no processor for images. Choose a vision-language model. If a column such as "
+                f"`{visual.kind}s` or `{visual.kind}` has nothing to do with training, name it in data.ignore_fields."
+            )
+        if not self._has_towers:
+            raise DataError(f"{has} {NO_TOWERS}")
+        if not self.expander and self.is_settled:
+            raise DataError(f"{has} the stream began with none, so the run has no towers. Set model.towers=true.")
+        if not self.expander:
+            raise ProcessorNeededError
+
+    @staticmethod
+    def _expanded(expander: Expander, draft: Draft, example: Text | Completion | Chat, record: Record) -> Draft:
+        expanded = expander.expanded(draft.text, example, record)
+        labelled = None if draft.labelled is None else expanded.moved(draft.labelled)
+        add_bos = draft.add_bos or (isinstance(example, Chat) and bool(draft.text) and expander.adds_bos)
+        return Draft(expanded.text, labelled, add_bos, draft.add_eos, expanded.moved(draft.masked), expanded)
 
     def _check(self, kind: str, ids: list[int], is_from_text: bool = False) -> None:
         if ids and not 0 <= (wrong := min(ids) if min(ids) < 0 else max(ids)) < self._vocab_size:
@@ -124,14 +180,19 @@ class Encoder:
             )
 
     def _draft_plain(self, example: Text | Completion) -> Draft:
+        start = example.text if isinstance(example, Text) else example.prompt
+        if self.expander and example.between:
+            start = self.expander.with_marks(Passage(start, (), example.between))
         if isinstance(example, Text):
-            is_empty = not example.text or example.text.isspace()
-            return Draft("") if is_empty else Draft(example.text, add_bos=example.starts, add_eos=example.ends)
-        text = example.prompt + example.completion
-        labelled = None if self._train_on == "all" else [(len(example.prompt), len(text))]
+            is_empty = not start or start.isspace()
+            return Draft("") if is_empty else Draft(start, add_bos=example.starts, add_eos=example.ends)
+        text = start + example.completion
+        labelled = None if self._train_on == "all" else [(len(start), len(text))]
         return Draft(text, labelled, add_bos=True, add_eos=True)
 
     def _draft_chat(self, chat: Chat, events: set[str]) -> Draft:
+        if self.template is None and self._has_processor and not (self.expander or self.is_settled):
+            raise ProcessorNeededError  # which may have one
         if self.template is None:
             raise DataError(
                 "this is a chat, but the tokenizer has no chat template. "

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _BAD = (-1, "bad", "rejected", "undesirable", "incorrect", "wrong")
 _PYTHON_OBJECTS = re.compile(r"\s*\[\s*\{'")
 _EMPTY: tuple[Any, ...] = ("", [], {}, "[]")
 
+Marks = Literal["never", "beside a column", "always"]
+
 
 class Reading(NamedTuple):
     """Of one record."""
@@ -46,6 +48,8 @@ class Reading(NamedTuple):
     """Whether to give the rows of the first release, which kept marked records and empty answers."""
     for_objective: dict[str, Any] = {}  # noqa: RUF012
     """Its keys are the objective's fields, whose values reading fills in."""
+    marks: Marks = "never"
+    """When `<image>` asks for an image in a record that has none. It is `always` in a run with images."""
 
 
 class Fields:
@@ -60,6 +64,7 @@ class Fields:
                 f"this record has {len(raw):,} fields, and the limit is {MAX_RECORD_FIELDS:,}. Remove some."
             )
         self.reading, self._owner, self._path = reading, owner, INNER if owner else ""
+        self.renamed: Container[str] = ()
         self._values: dict[str, Any] = {}
         self._untaken: dict[str, str] = {}  # to their spellings
         for spelling, value in raw.items():
@@ -77,6 +82,7 @@ class Fields:
 
     def rename(self, columns: Mapping[str, tuple[str, Any]]) -> None:
         """`columns` has, for some fields, the column that holds them and its value."""
+        self.renamed = self.renamed or columns
         for column, _ in columns.values():
             self._untaken.pop(name := column.strip().lower(), None)
             if name not in _RECORD_FIELDS:  # so an answer may come from a column such as `label`

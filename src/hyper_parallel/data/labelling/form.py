@@ -18,8 +18,11 @@ class Form(NamedTuple):
     def written(self, message: Message) -> dict[str, Any]:
         role, content, reasoning = message.role, message.content, message.reasoning.text
         written: dict[str, Any] = {"role": self.result_role if role == "tool" else role, "content": content}
-        if self.words_as_part:
-            written["content"] = [{"type": "text", "text": content}]
+        if self.words_as_part or message.words.between:
+            written["content"] = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+                for part in message.words.parts
+            ]
         if message.calls:
             written["tool_calls"] = list(map(self._call, message.calls))
             if not content and self.no_words_as_none in ("always", *["if absent"] * (not message.has_content)):

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
-from hyper_parallel.data.documents import Document, DocumentArrays
+from hyper_parallel.data.documents import Document, DocumentArrays, Labelled
 from hyper_parallel.data.labelling.encoder import Draft, Encoder
 from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record, wanted_fields
 from hyper_parallel.data.labelling.fields import IGNORED, INNER, NUMBER, UNREAD, Reading
 from hyper_parallel.data.labelling.numbers import field_values, lined_up
-from hyper_parallel.data.reading.chunks import Chunk, Cursor
+from hyper_parallel.data.reading.chunks import Chunk
 from hyper_parallel.data.reading.files import ReadingHints
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.schema import NO_FIELDS, FieldSchema, FieldValues
@@ -44,6 +46,7 @@ _NOTES = {
     "marked": "dropped, being marked as not to be trained on",
     NUMBER: "read with a number as text, such as 4 as '4' and 4.0 as '4.0'",
     "unlabelled": "left with no labelled token",
+    "no marks": "given their images at the start of the prompt, having no mark or content part for them",
     "blank answer": "trained on with an empty answer",
     "endless": "rendered with no end token after an answer, so the model does not learn to stop there",
     "unseen tools": "rendered without the `tools`, which this chat template does not write",
@@ -51,12 +54,6 @@ _NOTES = {
     "unseen context": "rendered without some of the context, such as a system message, which the template leaves out",
     "trained context": "marked for training on a message that is not the assistant's, which takes data.train_on=all",
 }
-
-
-class Labelled(NamedTuple):
-    documents: DocumentArrays
-    counts: Counter[str]
-    end: Cursor | None
 
 
 class Drafted(NamedTuple):
@@ -76,11 +73,8 @@ class Labeller:
     ) -> None:
         self._data, self._encoder, self._columns, self.schema = data, encoder, columns, schema
         self._ignored = {name.strip().lower() for name in data.ignore_fields}
-        self.hints = ReadingHints(
-            lambda names: names_a_record(names, columns),
-            wanted_fields(columns, schema.records),
-            _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len,
-        )
+        self.hints = reading_hints(data, columns, schema.records)
+        self.media_of = encoder.media_of
 
     def __call__(self, chunk: Chunk, keeps_all: bool = False) -> Labelled:
         records = [record for piece in chunk.pieces for record in piece.records]
@@ -90,7 +84,9 @@ class Labeller:
         unread: Counter[str] = Counter()
         try:
             for record in records:
-                reading = Reading(self._ignored, set(), keeps_all, dict.fromkeys(self.schema.names))
+                reading = Reading(
+                    self._ignored, set(), keeps_all, dict.fromkeys(self.schema.names), self._encoder.marks
+                )
                 if drafted := self._draft(record, reading):
                     kept.append((record, drafted))
                 for event in reading.events:
@@ -100,16 +96,24 @@ class Labeller:
                 whole = [self._encoder.document(draft, next(encodings)) for draft in drafted.drafts]
                 fitted.append(self._finish(drafted, whole, counts))
         except DataError as error:
-            raise DataError(f"{record.where}: {error}") from error.__cause__
+            raise type(error)(f"{record.where}: {error}") from error.__cause__
         counts.update(dict(_commonest(unread)))
         documents = DocumentArrays.of(fitted, self.schema)
         counts["labelled"] = documents.labelled_tokens
+        if self.schema.has_media:  # the answers of a pair count theirs once
+            for pieces in fitted:
+                own = pieces[:1] if self.schema.records == "pairs" else pieces
+                counts.update(each["kind"] for piece in own for at in piece.media for each in at.item["references"])
         return Labelled(documents, counts, chunk.end)
+
+    def has_changed(self, item: Any) -> bool:
+        """Whether the images of a stretch that it gave are now others."""
+        return self._encoder.expander is not None and self._encoder.expander.processor.has_changed(item)
 
     def _draft(self, record: Record, reading: Reading) -> Drafted | None:
         if (example := example_of(record, self._columns, reading, self._encoder.template is not None)) is None:
             return None
-        draft = self._encoder.draft(example, reading.events)
+        draft = self._encoder.draft(example, record, reading.events)
         values = field_values(reading.for_objective, self.schema, reading.events)
         return Drafted([draft], [values], isinstance(example, Text))
 
@@ -140,10 +144,32 @@ class Labeller:
                 action = "split" if is_plain_text else "truncate"
             counts[action] += 1
             counts["overlong with labels"] += document.labelled_tokens > 0
-            starts = {"split": range(0, length, seq_len), "truncate": range(1), "drop": range(0)}[action]
-            pieces = [document.part(start, start + seq_len) for start in starts]
+            if action == "split":
+                pieces = [document.part(start, end) for start, end in pairwise(_cuts(document, seq_len))]
+            else:
+                end = document.cut_before(seq_len) if action == "truncate" else 0
+                pieces = [document.part(0, end)] if end else []
         counts["unlabelled"] += bool(pieces) and not any(piece.labelled_tokens for piece in pieces)
         return pieces
+
+
+def reading_hints(data: DataConfig, columns: Mapping[Any, str], records: Records) -> ReadingHints:
+    passage_characters = _PASSAGE_CHARACTERS_PER_TOKEN * data.seq_len
+    return ReadingHints(
+        lambda names: names_a_record(names, columns), wanted_fields(columns, records), passage_characters
+    )
+
+
+def _cuts(document: Document, seq_len: int) -> list[int]:
+    cuts = [0]
+    while cuts[-1] < len(document.tokens):
+        cuts.append(document.cut_before(cuts[-1] + seq_len))
+        if cuts[-1] <= cuts[-2]:
+            raise DataError(
+                f"an image or a video of this record has more tokens than data.seq_len={seq_len}, and cannot be split. "
+                "Raise data.seq_len, lower data.image_pixels, or set data.overlong=drop."
+            )
+    return cuts
 
 
 def notes_on(name: str, counts: Counter[str], seq_len: int) -> list[str]:

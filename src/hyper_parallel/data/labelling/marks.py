@@ -22,18 +22,19 @@ def marked(message: Message, turn: int, with_answers: bool = True) -> tuple[Mess
 
     They stay inside whitespace, which templates trim, and inside a tag that a template may look for.
     """
-    content, marks = message.content, []
+    content, between, marks = message.content, message.words.between, []
     end = len(content.rstrip())
     if message.role == "assistant":  # how an answer begins is the template's to change
         if with_answers and end:
             marks.append(mark(END, turn))
             content = content[:end] + marks[0] + content[end:]
-    elif end or not (message.results or message.role in ("system", "developer")):
+    elif end or not (between or message.results or message.role in ("system", "developer")):
         start = min(end, len(content) - len(content.lstrip()))
         if (tag := _OPENING_TAG.match(content, start)) and content.endswith(closing := f"</{tag[0][1:]}", 0, end):
             start, end = tag.end(), end - len(closing)
         marks += [mark(START, turn), mark(END, turn)]
         content = "".join((content[:start], marks[0], content[start:end], marks[1], content[end:]))
+        between = tuple((at + len(marks[0]) * (at > start) + len(marks[1]) * (at >= end), each) for at, each in between)
     calls, others = message.calls, message.others
     if calls and with_answers:
         marks += [mark(CALL, turn, item) for item in range(len(calls))]
@@ -42,7 +43,8 @@ def marked(message: Message, turn: int, with_answers: bool = True) -> tuple[Mess
         marks += [mark(RESULT, turn, item) for item in range(len(results))]
         results = [each | {"name": mark(RESULT, turn, item) + each["name"]} for item, each in enumerate(results)]
         others = {**others, "tool_responses": results}
-    return Message(message.role, Passage(content), message.reasoning, calls, others, None, message.has_content), marks
+    words = Passage(content, (), between)
+    return Message(message.role, words, message.reasoning, calls, others, None, message.has_content), marks
 
 
 def marks_in(marked_text: str) -> set[str]:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.labelling.content import Content, Passage, content_of, is_typed_parts, with_details
 from hyper_parallel.data.labelling.fields import Fields, Reading, decoded, list_of, mapping_of, text_of
+from hyper_parallel.data.labelling.visuals import AUDIO_COLUMNS, MEDIA_COLUMNS
 from hyper_parallel.errors import DataError
-
-MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 
 ROLES = {
     "system": "system", "developer": "developer",
@@ -98,14 +97,15 @@ def _message(raw: Any, reading: Reading) -> Message:
         raise DataError(f"a message should have a `role`, but is {raw!r:.60}.")
     if (role := ROLES.get(str(written_role).strip().lower())) is None:
         raise DataError(f"the role {written_role!r:.60} is unknown. Use system, user, assistant or tool.")
-    if name := fields.filled((*MEDIA, "mask")):
-        raise DataError(f"a message's `{name}` is not supported. {fields.way_out(name)}")
+    if name := fields.filled((*MEDIA_COLUMNS, *AUDIO_COLUMNS, "mask")):
+        form = "Give it as a content part, or in a column of the record. " * (name in MEDIA_COLUMNS)
+        raise DataError(f"a message's `{name}` is not supported. {form}{fields.way_out(name)}")
 
     given, content = fields.take("content", "value", "refusal"), Content()
     reasoning = Passage()
     if (thought := fields.take(*REASONING_KEYS)) not in (None, "", False):
         parts = content_of(thought, fields, "reasoning_content")
-        reasoning = parts.words if parts.words.text else parts.reasoning
+        reasoning = _as_one_part(parts.words) if parts.words.text else parts.reasoning
     raw_calls = _one_or_many(fields.take("tool_calls", "function_call"), "tool_calls")
     if role == "call" and not raw_calls:
         if isinstance(given, str) and (inline := _THOUGHT.fullmatch(given)):
@@ -125,11 +125,21 @@ def _message(raw: Any, reading: Reading) -> Message:
     if calls and role not in ("assistant", "call"):
         raise DataError(f"only the assistant can make `tool_calls`, but a {written_role!r} message has them.")
     words = with_details(content.words, fields, "train_detail", "training_detail")
+    if role in ("assistant", "call") and words.between:
+        words = _as_one_part(words)
     reasoning = with_details(reasoning if reasoning.text else content.reasoning, fields, "reasoning_training_detail")
     if (words.masked or reasoning.masked) and not (words.has_trained_text or reasoning.has_trained_text or calls):
         is_trained = False
     has_content = bool(words.text) or (isinstance(given, str) and role != "call")
     return Message(role, words, reasoning, calls, _others(fields), is_trained, has_content)
+
+
+def _as_one_part(written: Passage) -> Passage:
+    if written.visuals:
+        raise DataError(
+            "an assistant message has an image or a video, which no model here writes. Move it to a user's."
+        )
+    return written._replace(between=())
 
 
 def _others(fields: Fields) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -42,12 +42,17 @@ class Closing(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any], processor: Any = None) -> None:
+        """With a stock `processor`, its template is used in place of the tokenizer's."""
+        self._tokenizer, self._variables, self._processor = tokenizer, variables, processor
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters)
         self._added = {token: number for token, number in tokenizer.get_added_vocab().items() if token.strip()}
         self._frames: dict[tuple[str, ...], list[str]] = {}
-        sources = tokenizer.chat_template
+        sources = (processor or tokenizer).chat_template
+        self._apply = tokenizer.apply_chat_template
+        if processor:
+            sources = sources if isinstance(sources, str) else sources["default"]
+            self._apply = partial(self._apply, chat_template=sources)
         source = sources if isinstance(sources, str) else " ".join(sources.values())
         self._words = frozenset(re.findall(r"\w+", source))
         self._names = _names_in(source)
@@ -70,8 +75,10 @@ class ChatTemplate:
         if reserved := self._reserved.intersection(variables or ()):
             raise DataError(f"`chat_template_kwargs` cannot set {min(reserved)!r}.")
         written = list(map((form or self._form).written, messages))
+        # A processor may have another template for videos, as SmolVLM's does.
+        has_video = self._processor and any(each.kind == "video" for m in messages for each in m.words.visuals)
         try:
-            return self._tokenizer.apply_chat_template(
+            return (self._processor.apply_chat_template if has_video else self._apply)(
                 written,
                 tools=list(tools) or None,
                 tokenize=False,

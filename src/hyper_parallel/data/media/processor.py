@@ -104,6 +104,10 @@ class MediaProcessor:
         """The token that the processor replaces. Templates write it, often between others."""
         return self._marks_of(kind).spellings[-1]
 
+    def written(self, kind: Kind) -> str:
+        """The mark with the tokens that the template writes around it."""
+        return self._marks_of(kind).written
+
     def placeholder_ids(self, kind: Kind) -> frozenset[int]:
         return self._marks_of(kind).placeholder_ids
 

@@ -17,6 +17,7 @@ from hyper_parallel.data.labelling.examples import (
     check_plain_prompt,
     fields_of,
     ids_of,
+    illustrated,
     is_blank,
     names_a_record,
     names_in,
@@ -75,6 +76,9 @@ def answers_of(
         examples = _written(fields, prompts, answers, has_chat_template)
     if not examples:
         return []
+    if name := fields.filled(("rejected_images", "rejected_videos")):
+        raise DataError(f"`{name}` is not supported. Give whole chats, with content parts. {fields.way_out(name)}")
+    examples = [illustrated(example, fields, record) for example in examples]
     fields.leave_rest()
     return list(zip(examples, verdicts, strict=True))
 

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hyper_parallel.batch import IGNORE
+from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document
-from hyper_parallel.data.labelling.encoder import Draft
+from hyper_parallel.data.labelling.encoder import Draft, Encoder
 from hyper_parallel.data.labelling.examples import Chat, Tokens
 from hyper_parallel.data.labelling.fields import UNREAD, Reading, decoded
 from hyper_parallel.data.labelling.labeller import Drafted, Labeller
 from hyper_parallel.data.labelling.numbers import field_values
 from hyper_parallel.data.preferences.forms import Answered, answers_of
 from hyper_parallel.data.reading.records import Record
+from hyper_parallel.data.schema import FieldSchema
 from hyper_parallel.errors import DataError
 
 
@@ -34,7 +36,7 @@ class PreferenceLabeller(Labeller):
                 "`margin` asks for a least difference between the rewards, and this objective takes none. To train "
                 "without it, set data.ignore_fields=[margin]. An objective can take it as one of its document_fields."
             )
-        drafts = [self._draft_answer(example, reading.events) for example, _ in answers]
+        drafts = [self._draft_answer(example, record, reading.events) for example, _ in answers]
         given = _by_answer(reading.for_objective, len(answers))
         values = [
             field_values(own | ({"label": verdict} if is_judged else {}), schema, reading.events)
@@ -43,8 +45,8 @@ class PreferenceLabeller(Labeller):
         prompts = dict.fromkeys(filter(None, map(_prompt_of, drafts)))
         return Drafted([*drafts, *prompts], values)
 
-    def _draft_answer(self, example: Answered, events: set[str]) -> Draft | Tokens:
-        draft = self._encoder.draft(example, events)
+    def _draft_answer(self, example: Answered, record: Record, events: set[str]) -> Draft | Tokens:
+        draft = self._encoder.draft(example, record, events)
         if isinstance(example, Chat) and isinstance(draft, Draft) and draft.labelled:
             last, (*spans, (start, _)) = example.messages[-1], draft.labelled
             if last.role == "assistant" and last.is_trained is not False and not last.results:
@@ -75,7 +77,7 @@ class PreferenceLabeller(Labeller):
         ]
         if self.schema.records == "pairs" and len(prompts) == 1:
             starts = [min(starts)] * len(starts)
-        for draft, (tokens, labels, _), start in zip(drafts, answers, starts, strict=True):
+        for draft, (tokens, labels, *_), start in zip(drafts, answers, starts, strict=True):
             if labels is not None and _prompt_of(draft):
                 first = int(np.argmax(labels != IGNORE))
                 labels[start:first] = tokens[start:first]
@@ -95,15 +97,19 @@ class PreferenceLabeller(Labeller):
                 f"the prompt and {'the longer' if len(answers) > 1 else 'its'} answer have {length} tokens, but "
                 f"data.seq_len={seq_len}. Raise data.seq_len, or set data.overlong to truncate or drop."
             )
-        answers = [answer.part(0, seq_len) for answer in answers]
+        answers = [answer.part(0, answer.cut_before(seq_len)) for answer in answers]
         if self._data.overlong == "drop":
             fate = "drop"
-        elif not all(answer.labelled_tokens for answer in answers):
+        elif not all(answer.labelled_tokens > 0 for answer in answers):
             fate = "long prompt"
         else:
             fate = "equal when cut" if _are_equal(answers) else "truncate"
         counts[fate] += 1
         return answers if fate == "truncate" else []
+
+
+def labeller_for(data: DataConfig, encoder: Encoder, columns: Mapping[Any, str], schema: FieldSchema) -> Labeller:
+    return (Labeller if schema.records == "text" else PreferenceLabeller)(data, encoder, columns, schema)
 
 
 def _prompt_of(draft: Draft | Tokens) -> Draft | None:
@@ -135,4 +141,6 @@ def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 
 
 def _are_equal(answers: Sequence[Document]) -> bool:
-    return len(answers) == 2 and np.array_equal(answers[0].tokens, answers[1].tokens)
+    if len(answers) != 2 or not np.array_equal(answers[0].tokens, answers[1].tokens):
+        return False
+    return [each.key for each in answers[0].media] == [each.key for each in answers[1].media]
