@@ -37,19 +37,15 @@ from hyper_parallel.errors import RunError
 from hyper_parallel.models.building.build import kernel_choices
 from hyper_parallel.models.building.hub import read_json_object
 from hyper_parallel.models.building.lora import stock_name
+from hyper_parallel.models.building.processor import PROCESSOR_FILES, copy_processor, processor_source
 from hyper_parallel.models.building.stored_adapter import BASE_SETTINGS_NAME
 from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.structure import stock_model, value_head
 
 logger = logging.getLogger(__name__)
 
-_PROCESSOR_TEMPLATE = "chat_template.json"
-_PROCESSOR_FILES = (
-    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
-    *("audio_tokenizer_config.json", _PROCESSOR_TEMPLATE),
-)
 _LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
-COMPANION_FILES = (GENERATION_CONFIG_NAME, *_PROCESSOR_FILES, *_LICENCE_FILES)
+COMPANION_FILES = (GENERATION_CONFIG_NAME, *PROCESSOR_FILES, *_LICENCE_FILES)
 """What an export copies from its source, beside the config and the tokenizer."""
 
 _SAMPLED_TENSORS = 64
@@ -158,10 +154,8 @@ class Description:
         save_config(source, None, folder, keeps_codes=bool(source.encoded))
         if self.card:
             (folder / CARD_NAME).write_text(self.card, encoding="utf-8")
-        for name in _PROCESSOR_FILES if config.sub_configs else ():
-            is_replaced = name == _PROCESSOR_TEMPLATE and self.has_other_template  # a processor would prefer it
-            if not is_replaced and (original := find_model_file(config.name_or_path, name)):
-                (folder / name).write_text(json.dumps(read_json_object(Path(original)), indent=2) + "\n")
+        if config.sub_configs and (name := (self.settings and processor_source(self.settings)) or config.name_or_path):
+            copy_processor(name, folder, keeps_template=not self.has_other_template)
         for original in filter(None, (find_model_file(config.name_or_path, name) for name in _LICENCE_FILES)):
             shutil.copyfile(original, folder / Path(original).name)
         if (fields := self._generation_fields()) is not None:

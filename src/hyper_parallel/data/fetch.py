@@ -17,6 +17,7 @@ from hyper_parallel.core.communication.patience import outside_timeout
 from hyper_parallel.data.together import once_for_each_cache
 from hyper_parallel.data.tokenizer import fetch_tokenizers
 from hyper_parallel.models.building.hub import Snapshot, adopt, known_snapshots, model_folder, snapshot_of
+from hyper_parallel.models.building.processor import fetch_processor, processor_source
 from hyper_parallel.models.building.stored_adapter import adapter_file
 from hyper_parallel.models.building.stored_config import fetch_model_config
 
@@ -46,6 +47,8 @@ def fetch_on_ranks(config: RunConfig, weights: bool = True) -> None:
         fetch_model_config(config.model)
         fetch_tokenizers(config.model, config.data)
         model_folder(config.model.path, *COMPANION_FILES)
+        if source := processor_source(config.model):
+            fetch_processor(source, config.model.trust_remote_code)
         if config.model.adapter:
             adapter_file(config.model.adapter)
 

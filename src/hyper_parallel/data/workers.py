@@ -14,6 +14,8 @@ from contextlib import suppress
 from queue import Full, Queue
 from typing import Any, TypeVar
 
+import torch
+
 from hyper_parallel.errors import RunError
 from hyper_parallel.threads import in_background
 
@@ -100,6 +102,7 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     _work = work
     gc.freeze()  # or collections would walk, and so copy, all that the parent has imported
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    torch.set_num_threads(1)  # a processor may use torch, whose pool of threads does not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     in_background(_exit_with_parent)

@@ -139,13 +139,12 @@ def _matches(patterns: Iterable[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def processor_class(name: str | None, model_type: str | None) -> Any:
-    """By its name, or else by the model's type. None if transformers has no such class."""
+def processor_class(name: str) -> Any:
+    """Also where torchvision is missing. None if transformers has no such class."""
     from transformers.models.auto.configuration_auto import model_type_to_module_name
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
 
-    name = name or PROCESSOR_MAPPING_NAMES.get(model_type)
-    found = processor_class_from_name(name) if name else None
+    found = processor_class_from_name(name)
     if not getattr(found, "is_dummy", False):
         return found
     # Its module takes a helper from the torchvision back end, and the PIL back end has the same.

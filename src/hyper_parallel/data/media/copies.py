@@ -22,8 +22,10 @@ class Copies:
         name = digest(identity)
         return self.folder / name[:2] / name
 
-    def keep(self, identity: Any, content: bytes) -> None:
-        self._write(self.path(identity), lambda draft: draft.write_bytes(content))
+    def keep(self, identity: Any, content: bytes) -> Path:
+        if not (path := self.path(identity)).exists():
+            self._write(path, lambda draft: draft.write_bytes(content))
+        return path
 
     def made_once(self, identity: Any, write: Callable[[Path], object]) -> Path:
         """For large files: the first to ask writes it, and the others wait."""

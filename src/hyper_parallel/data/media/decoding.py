@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,12 +20,11 @@ Size = tuple[int, int]
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap the sides
 _WAY_OUT = "Repair it, or remove the record."
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
-
 
 def decode(content: bytes, name: str) -> Image.Image:
     """Upright and in RGB, as `transformers.image_utils.load_image` gives it."""
     with _opened(content, name) as image:
+        image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -34,7 +32,7 @@ def decode(content: bytes, name: str) -> Image.Image:
 def size_of(content: bytes, name: str, checks: bool) -> Size:
     """That of `decode`. A JPEG is not decoded, or if it `checks`, at an eighth of its size, which reads all of it."""
     with _opened(content, name) as image:
-        if image.format != "JPEG":
+        if image.format not in ("JPEG", "MPO"):
             return decode(content, name).size
         width, height = image.size
         if checks:
@@ -73,7 +71,7 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
         yield image
     except DataError:
         raise
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise DataError(f"{name} has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down.") from None
     except UnidentifiedImageError:
         if content.startswith(b"version https://git-lfs"):

@@ -1,7 +1,7 @@
 """What the cache keeps of a `Media`, and what it takes to find one among a document's tokens."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hyper_parallel.batch.media import Media
 from hyper_parallel.data.media.calls import Kind, Outputs
-from hyper_parallel.data.media.marks import sizes_of, token_inputs_of
+from hyper_parallel.data.media.marks import Roles
 from hyper_parallel.data.media.references import Frame
 
 
@@ -46,18 +46,17 @@ class ProcessedMedia(Media):
     item: Item = field(kw_only=True, repr=False)
 
 
-def layout_of(outputs: Outputs, placeholder_ids: Collection[int]) -> TokenLayout:
+def layout_of(outputs: Outputs, roles: Roles) -> TokenLayout:
     ids = outputs.tensors["input_ids"][0].numpy()
-    places = np.flatnonzero(np.isin(ids, list(placeholder_ids)))
+    places = np.flatnonzero(np.isin(ids, list(roles.placeholder_ids)))
     start, stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
-    token_inputs = {
-        name: [
-            _type_of(each),
-            [[value, len(list(run))] for value, run in itertools.groupby(each[0, start:stop].tolist())],
-        ]
-        for name, each in token_inputs_of(outputs).items()
-    }
-    sizes = {name: [_type_of(each), each.tolist()] for name, each in sizes_of(outputs).items()}
+    token_inputs, sizes = {}, {}
+    for name, each in outputs.tensors.items():
+        if name in roles.token_inputs:
+            runs = itertools.groupby(each[0, start:stop].tolist())
+            token_inputs[name] = [_type_of(each), [[value, len(list(run))] for value, run in runs]]
+        elif name in roles.sizes:
+            sizes[name] = [_type_of(each), each.tolist()]
     return {
         "span": [start, stop],
         "checksum": checksum_of(ids[start:stop]),
@@ -80,12 +79,12 @@ def checksum_of(ids: Sequence[int] | NDArray[Any]) -> str:
     return xxhash.xxh3_64_hexdigest(np.asarray(ids, dtype="<i4").tobytes())
 
 
-def are_independent(together: Outputs, alone: Sequence[Outputs]) -> bool:
+def are_independent(together: Outputs, alone: Sequence[Outputs], roles: Roles) -> bool:
     """Whether each output of one call is those of the calls for each alone, end to end.
 
     Padding to a common shape is allowed where some other output can tell the model of it.
     """
-    joint, own = _pixel_outputs(together), [_pixel_outputs(each) for each in alone]
+    joint, own = _pixel_outputs(together, roles), [_pixel_outputs(each, roles) for each in alone]
     if joint.keys() != {name for each in own for name in each}:
         return False
     may_pad = all(len(each) > 1 for each in own)
@@ -95,8 +94,8 @@ def are_independent(together: Outputs, alone: Sequence[Outputs]) -> bool:
     )
 
 
-def _pixel_outputs(outputs: Outputs) -> Mapping[str, Tensor]:
-    of_tokens = {"input_ids", *token_inputs_of(outputs)}
+def _pixel_outputs(outputs: Outputs, roles: Roles) -> Mapping[str, Tensor]:
+    of_tokens = {"input_ids", *roles.token_inputs}
     return {name: each for name, each in outputs.tensors.items() if name not in of_tokens}
 
 

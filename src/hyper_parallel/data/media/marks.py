@@ -1,9 +1,9 @@
 """Finding, by trying, what stands for an image or a video in a text, before and after the processor."""
 
-import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from PIL import Image
 
@@ -12,16 +12,29 @@ from hyper_parallel.data.media.decoding import made_up
 from hyper_parallel.errors import ModelError
 
 _SIZE = 336, 224
+_MOST_SIZES = 64
 _BEFORE, _AFTER = "Look ", " at it."
+
+
+class Roles(NamedTuple):
+    """What the processor's tokens and outputs are to a model."""
+
+    placeholder_ids: frozenset[int]
+    """The tokens of a replacement that it reads pixels in."""
+    token_inputs: frozenset[str]
+    sizes: frozenset[str]
+
+    @classmethod
+    def of(cls, all_marks: "Iterable[Marks]") -> Self:
+        return cls(*(frozenset().union(*each) for each in zip(*(marks.roles for marks in all_marks), strict=True)))
 
 
 class Marks(NamedTuple):
     spellings: tuple[str, ...]
-    """What the processor replaces, longest first. The last is the token alone."""
+    """What the processor replaces, longest first."""
     written: str
     """The mark with the tokens that the template writes around it."""
-    placeholder_ids: frozenset[int]
-    """The tokens of a replacement that the model reads pixels in."""
+    roles: Roles
     follows_size: bool
     """Whether images of one size get the same tokens."""
 
@@ -29,8 +42,12 @@ class Marks(NamedTuple):
 def measure_marks(call: Caller, kind: Kind, template: Any) -> Marks:
     frames = [made_up(seed, _SIZE) for seed in range(1 if kind == "image" else 2)]
     shown, written = [Pixels(kind, frames)], _written_for(call, kind, template)
-    declared = [getattr(call.stock, name, None) for name in (f"{kind}_token", "boi_token")]
-    candidates = dict.fromkeys(str(each) for each in (declared[0], *written, *declared[1:]) if each)
+    whole, declared = (
+        "".join(written),
+        [getattr(call.stock, f"{kind}{end}_token", None) for end in ("", "_placeholder")],
+    )
+    opening = getattr(call.stock, "boi_token", None) if kind == "image" else None
+    candidates = dict.fromkeys(str(each) for each in (*declared, *written, whole, opening) if each)
     failure = "it names no token for one"
     for number, mark in enumerate(candidates):
         try:
@@ -42,31 +59,16 @@ def measure_marks(call: Caller, kind: Kind, template: Any) -> Marks:
         failure = failure if number else found
     else:
         raise ModelError(f"{type(call.stock).__name__} cannot put {kind}s in a text: {failure.rstrip('.')}.")
-    blank = call(mark, [Pixels(kind, [Image.new("RGB", _SIZE, "white")] * len(frames))])
-    follows_size = blank.text == alone.text and _as_lists(sizes_of(blank)) == _as_lists(sizes_of(alone))
+    roles, blank = _roles(call, alone), call(mark, [Pixels(kind, [Image.new("RGB", _SIZE, "white")] * len(frames))])
+    follows_size = blank.text == alone.text and all(
+        blank.tensors[each].equal(alone.tensors[each]) for each in roles.sizes
+    )
     # Some take the tokens around a mark with it.
     at = written.index(mark) if mark in written else 0
     wrapped = "".join(written[at - 1 : at + 2]) if 0 < at < len(written) - 1 else mark
     is_taken = wrapped != mark and call(wrapped, shown).text != wrapped.replace(mark, alone.text)
-    whole = "".join(written) if written.count(mark) == 1 else mark
-    return Marks((wrapped, mark) if is_taken else (mark,), whole, _placeholders(call, alone), follows_size)
-
-
-def token_inputs_of(outputs: Outputs) -> dict[str, Any]:
-    shape = outputs.tensors["input_ids"].shape
-    named = ((name, each) for name, each in outputs.tensors.items() if name != "input_ids")
-    # A few sizes may be as many as the tokens, but are never called so.
-    return {name: each for name, each in named if each.shape == shape and not re.search("size|grid|shape", name)}
-
-
-def sizes_of(outputs: Outputs) -> dict[str, Any]:
-    others = outputs.tensors.keys() - {"input_ids", *token_inputs_of(outputs)}
-    whole = ((name, each) for name, each in outputs.tensors.items() if name in others and not each.is_floating_point())
-    return {name: each for name, each in whole if each.ndim < 2 or (each.ndim == 2 and each.shape[1] <= 4)}
-
-
-def _as_lists(tensors: dict[str, Any]) -> dict[str, Any]:
-    return {name: each.tolist() for name, each in tensors.items()}
+    spellings = (wrapped, mark) if is_taken else (mark,)
+    return Marks(spellings, whole if whole.count(mark) == 1 else mark, roles, follows_size)
 
 
 def _objection(call: Caller, mark: str, shown: list[Pixels], alone: Outputs) -> str | None:
@@ -95,11 +97,15 @@ def _written_for(call: Caller, kind: Kind, template: Any) -> list[str]:
     return []
 
 
-def _placeholders(call: Caller, alone: Outputs) -> frozenset[int]:
-    ids, added = alone.tensors["input_ids"], call.tokenizer.added_tokens_decoder
+def _roles(call: Caller, alone: Outputs) -> Roles:
+    others, added = dict(alone.tensors), call.tokenizer.added_tokens_decoder
+    ids = others.pop("input_ids")
+    token_inputs = {name for name, each in others.items() if each.shape == ids.shape}
+    small = ((name, each) for name, each in others.items() if each.numel() <= _MOST_SIZES and "mask" not in name)
+    sizes = {name for name, each in small if each.ndim <= (1 if each.is_floating_point() else 2)} - token_inputs
     found = {each for each, _ in Counter(each for each in alone.ids if each in added).most_common(1)}
-    for values in token_inputs_of(alone).values():
-        found |= set(ids[values != 0].tolist())
+    for name in token_inputs:
+        found |= set(ids[others[name] != 0].tolist())
     for name in ("image_token_ids", "video_token_ids"):
         found |= set(getattr(call.stock, name, None) or ()) & set(alone.ids)
-    return frozenset(found)
+    return Roles(frozenset(found), frozenset(token_inputs), frozenset(sizes))

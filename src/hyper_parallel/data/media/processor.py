@@ -2,10 +2,12 @@
 
 import copy
 import json
+import math
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,22 +20,13 @@ from hyper_parallel.batch.media import Media, PlacedMedia
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data.cache.folders import digest
 from hyper_parallel.data.media import decoding
-from hyper_parallel.data.media.calls import Caller, Kind, Outputs, Pixels
-from hyper_parallel.data.media.items import (
-    Item,
-    ProcessedMedia,
-    Reference,
-    TokenLayout,
-    are_independent,
-    checksum_of,
-    layout_of,
-    tensors_of,
-)
-from hyper_parallel.data.media.marks import Marks, measure_marks, token_inputs_of
-from hyper_parallel.data.media.references import Frames, name_of
+from hyper_parallel.data.media.calls import Kind, Pixels
+from hyper_parallel.data.media.items import Item, ProcessedMedia, Reference, checksum_of, tensors_of
+from hyper_parallel.data.media.measuring import BETWEEN, Measurer, Shape
+from hyper_parallel.data.media.references import Frames, has_changed, name_of
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.tokenizer import Tokenizer
-from hyper_parallel.errors import DataError, ModelError
+from hyper_parallel.errors import DataError
 from hyper_parallel.models.building.processor import (
     PROCESSOR_FILES,
     fetch_processor,
@@ -42,10 +35,7 @@ from hyper_parallel.models.building.processor import (
 )
 
 MOST_FRAMES = 256
-_BETWEEN = "\n~and~\n"  # between the marks of a call that measures them
-
-_Shape = tuple[str, Kind, decoding.Size, int, float | None]
-"""All of a reference but its content: the mark, the kind, the size, the number of frames and their rate."""
+_LARGEST_TRIED = 4_000_000  # pixels
 
 
 class Edit(NamedTuple):
@@ -75,17 +65,15 @@ class MediaProcessor:
     def __init__(self, source: str, trust_remote_code: bool, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._source, self._trusts, self._data, self._tokenizer = source, trust_remote_code, data, tokenizer
         self._frames = Frames(data)
-        self._marks: dict[Kind, Marks] = {}
-        self._caller: Caller | None = None
-        self._loading = threading.RLock()
-        self._by_shapes = lru_cache(maxsize=1 << 14)(self._measure_shapes)
+        self._measurer: Measurer | None = None
+        self._loading = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self._trusts, self._data, self._tokenizer), {"_frames": self._frames}
 
     @property
     def stock(self) -> Any:
-        return self._call.stock
+        return self._loaded.call.stock
 
     @cached_property
     def identity(self) -> str:
@@ -97,19 +85,33 @@ class MediaProcessor:
     @property
     def chat_template(self) -> Any:
         """`data.chat_template`, or else the processor's, which may not be the tokenizer's."""
-        own = None if self._data.chat_template else self.stock.chat_template
-        return own or self._tokenizer.chat_template
+        return self._template_of(self.stock)
 
     def mark(self, kind: Kind) -> str:
         """The token that the processor replaces. Templates write it, often between others."""
-        return self._marks_of(kind).spellings[-1]
+        return self._loaded.marks(kind).spellings[-1]
 
     def written(self, kind: Kind) -> str:
         """The mark with the tokens that the template writes around it."""
-        return self._marks_of(kind).written
+        return self._loaded.marks(kind).written
 
     def placeholder_ids(self, kind: Kind) -> frozenset[int]:
-        return self._marks_of(kind).placeholder_ids
+        return self._loaded.marks(kind).roles.placeholder_ids
+
+    def notes(self) -> list[str]:
+        """For the user of data that has images."""
+        if (limit := self._data.image_pixels) is None or limit > _LARGEST_TRIED:
+            return []
+        side = math.isqrt(limit)
+        with suppress(DataError):  # a record's own image says so better
+            at_limit, larger = (len(self.made_up([(each, each)])[1][0].media) for each in (side, 2 * side))
+            if at_limit >= larger:
+                return [
+                    f"data.image_pixels={limit} saves no tokens: {type(self.stock).__name__} brings images to a size "
+                    f"of its own, and gives one at the limit {at_limit:,} tokens, as it does a larger one. For fewer, "
+                    "lower that size in a copy of the model's processor files, if the model allows it."
+                ]
+        return []
 
     def read_from(self, sources: Iterable[Any]) -> None:
         """Give it the open sources, for the images that data sets embed."""
@@ -129,7 +131,7 @@ class MediaProcessor:
             raise DataError(f"a video has {len(frames):,} frames, and the limit is {MOST_FRAMES}. Keep fewer.")
         if fps is not None and (isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < np.inf):
             raise DataError(f"a video's fps is its frames a second, such as 2, not {fps!r:.40}.")
-        self._marks_of("video")
+        self._loaded.marks("video")
         video: Reference = {
             "kind": "video",
             "frames": [self._frames.refer(each, record, is_streamed) for each in frames],
@@ -142,50 +144,40 @@ class MediaProcessor:
 
     def expand(self, text: str, references: Sequence[Reference]) -> Expansion:
         """`text` is a whole document's. The images take its image marks in turn, and the videos its video marks."""
-        found = sorted(
-            (
-                each
-                for kind in dict.fromkeys(each["kind"] for each in references)
-                for each in self._find(text, references, kind)
-            ),
-            key=lambda each: each[0].start(),
-        )
+        kinds = dict.fromkeys(each["kind"] for each in references)
+        found = [pair for kind in kinds for pair in self._find(text, references, kind)]
         if not found:
             return Expansion(text, [], [])
-        marks, ordered = [match[0] for match, _ in found], [reference for _, reference in found]
-        if all(self._marks_of(each["kind"]).follows_size for each in ordered):
-            texts, layouts = self._by_shapes(tuple(map(self._shape, marks, ordered)))
+        matches, ordered = zip(*sorted(found, key=lambda pair: pair[0].start()), strict=True)
+        marks, measurer = [match[0] for match in matches], self._loaded
+        if all(measurer.marks(kind).follows_size for kind in kinds):
+            texts, layouts = measurer.of_shapes(tuple(map(self._shape, marks, ordered)))
         else:
-            texts, layouts = self._measure(marks, list(map(self._pixels, ordered)))
+            texts, layouts = measurer.of_pixels(marks, list(map(self._pixels, ordered)))
         items: list[Item]
         if layouts:
-            items = [
-                {**each, "text": mark, "references": [own]}
-                for each, mark, own in zip(layouts, marks, ordered, strict=True)
-            ]
+            items = [{**each, "text": marks[n], "references": [ordered[n]]} for n, each in enumerate(layouts)]
         else:
-            covered = text[found[0][0].start() : found[-1][0].end()]
-            layout = self._layout(self._outputs(covered, list(map(self._pixels, ordered))))
-            items = [{**layout, "text": covered, "references": ordered}]
-        edits = [Edit(*match.span(), each) for (match, _), each in zip(found, texts, strict=True)]
+            covered, shown = text[matches[0].start() : matches[-1].end()], list(map(self._pixels, ordered))
+            layout = measurer.layout(measurer.outputs(covered, shown), shown)
+            items = [{**layout, "text": covered, "references": list(ordered)}]
+        edits = [Edit(match.start(), match.end(), each) for match, each in zip(matches, texts, strict=True)]
         for start, end, replacement in reversed(edits):
             text = text[:start] + replacement + text[end:]
         return Expansion(text, edits, items)
 
     def starts(self, tokens: Sequence[int] | NDArray[Any], items: Sequence[Item]) -> list[int]:
         """Where each item's span starts among the tokens of a whole expanded text."""
-        tokens, starts, end = np.asarray(tokens), list[int](), 0
-        kinds = {each["kind"] for item in items for each in item["references"]}
-        ids = [each for kind in kinds for each in self.placeholder_ids(kind)]
-        places = np.flatnonzero(np.isin(tokens, ids))
+        rest, starts, end, all_ids = np.array(tokens), list[int](), 0, set[int]()
         for item in items:
-            start = int(places[index]) if (index := np.searchsorted(places, end)) < len(places) else len(tokens)
+            all_ids |= (ids := self._loaded.roles(each["kind"] for each in item["references"]).placeholder_ids)
+            start = end + int(next(iter(np.flatnonzero(np.isin(rest[end:], list(ids)))), 0))
             end = start + item["span"][1] - item["span"][0]
-            if checksum_of(tokens[start:end]) != item["checksum"]:
-                break
-            starts.append(start)
-        if len(starts) < len(items) or (places >= end).any():
-            names = ", ".join(self.stock.tokenizer.convert_ids_to_tokens(sorted(set(ids))))
+            if checksum_of(rest[start:end]) == item["checksum"]:
+                starts.append(start)
+                rest[start:end] = -1
+        if len(starts) < len(items) or np.isin(rest, list(all_ids)).any():
+            names = ", ".join(self.stock.tokenizer.convert_ids_to_tokens(sorted(all_ids)))
             raise DataError(
                 f"the tokens for images ({names}) are not where the processor puts them. Remove them from the text, "
                 "and check that the model's tokenizer has them."
@@ -200,7 +192,7 @@ class MediaProcessor:
 
     def has_changed(self, item: Item) -> bool:
         """Whether an image's file is gone or has other content, so that the cache must be built again."""
-        return any(self._frames.has_changed(frame) for each in item["references"] for frame in each["frames"])
+        return any(has_changed(frame) for each in item["references"] for frame in each["frames"])
 
     def made_up(self, sizes: Sequence[decoding.Size], seed: int = 0) -> tuple[list[int], list[PlacedMedia]]:
         """The tokens of a document's images, end to end, with their `Media`. Sizes are widths and heights."""
@@ -208,46 +200,37 @@ class MediaProcessor:
             {"kind": "image", "frames": [{"checksum": f"{own} {width}x{height}", "size": [width, height], "seed": own}]}
             for own, (width, height) in enumerate(sizes, start=seed)
         ]
-        text, _, items = self.expand(self._marks_of("image").written * len(sizes), references)
-        ids = self._call.ids_of(text)
+        text, _, items = self.expand(self.written("image") * len(sizes), references)
+        ids = self._loaded.call.ids_of(text)
         return ids, list(map(PlacedMedia, self.starts(ids, items), map(self.media, items)))
 
     def stock_inputs(self, input_ids: Tensor, placed: Sequence[PlacedMedia]) -> dict[str, Tensor]:
         """The model's inputs for a document of `[length]` tokens, from one call of the processor for all its images."""
         items = [media.item for _, media in placed]  # type: ignore[attr-defined]
         shown = [self._pixels(each) for item in items for each in item["references"]]
-        outputs = self._outputs(_BETWEEN.join(item["text"] for item in items), shown)
-        inputs = outputs.tensors | {"input_ids": input_ids[None]}
-        for name, values in token_inputs_of(outputs).items():
-            inputs[name] = torch.zeros(1, len(input_ids), dtype=values.dtype, device="cpu")
-            for (start, media), own in zip(placed, self.starts(outputs.ids, items), strict=True):
+        outputs = self._loaded.outputs(BETWEEN.join(item["text"] for item in items), shown)
+        inputs, starts = outputs.tensors | {"input_ids": input_ids[None]}, self.starts(outputs.ids, items)
+        for name in self._loaded.roles(each.kind for each in shown).token_inputs:
+            values = outputs.tensors[name]
+            inputs[name] = values.new_zeros(1, len(input_ids))
+            for (start, media), own in zip(placed, starts, strict=True):
                 inputs[name][0, start : start + len(media)] = values[0, own : own + len(media)]
         return inputs
 
     @property
-    def _call(self) -> Caller:
+    def _loaded(self) -> Measurer:
         with self._loading:
-            if self._caller is None:
+            if self._measurer is None:
                 # Processors change their tokenizer's padding, and some add tokens to it.
-                self._caller = Caller(stored_processor(self._source, self._trusts, copy.deepcopy(self._tokenizer)))
-            return self._caller
+                stock = stored_processor(self._source, self._trusts, copy.deepcopy(self._tokenizer))
+                self._measurer = Measurer(stock, self._template_of(stock))
+            return self._measurer
 
-    def _marks_of(self, kind: Kind) -> Marks:
-        with self._loading:
-            if kind not in self._marks:
-                self._refuse_if_lacking(kind)
-                self._marks[kind] = measure_marks(self._call, kind, self.chat_template)
-            return self._marks[kind]
-
-    def _refuse_if_lacking(self, kind: Kind) -> None:
-        if not hasattr(self.stock, f"{kind}_processor"):
-            way_out = " Give the frames as images." if kind == "video" else ""
-            raise DataError(f"the processor of {self._source} takes no {kind}s.{way_out}")
-        if getattr(self.stock, f"{kind}_processor") is None:
-            raise DataError("a video needs torchvision, which is missing. Install it, or give the frames as images.")
+    def _template_of(self, stock: Any) -> Any:
+        return (None if self._data.chat_template else stock.chat_template) or self._tokenizer.chat_template
 
     def _find(self, text: str, references: Sequence[Reference], kind: Kind) -> list[tuple[re.Match[str], Reference]]:
-        matches = list(re.finditer("|".join(map(re.escape, self._marks_of(kind).spellings)), text))
+        matches = list(re.finditer("|".join(map(re.escape, self._loaded.marks(kind).spellings)), text))
         if len(matches) != len(own := [each for each in references if each["kind"] == kind]):
             raise DataError(
                 f"this record has {len(own)} {kind}(s), but its text has {len(matches)} {self.mark(kind)} once the "
@@ -259,49 +242,16 @@ class MediaProcessor:
         width, height = reference["frames"][0]["size"]
         return decoding.limited((width, height), self._data.image_pixels)
 
-    def _shape(self, mark: str, reference: Reference) -> _Shape:
-        return mark, reference["kind"], self._size(reference), len(reference["frames"]), reference.get("fps")
+    def _shape(self, mark: str, reference: Reference) -> Shape:
+        return Shape(mark, reference["kind"], self._size(reference), len(reference["frames"]), reference.get("fps"))
 
     def _pixels(self, reference: Reference) -> Pixels:
         size, images = self._size(reference), map(self._frames.image, reference["frames"])
         frames = [each if each.size == size else each.resize(size) for each in images]
         return Pixels(reference["kind"], frames, reference.get("fps"))
 
-    def _measure_shapes(self, shapes: tuple[_Shape, ...]) -> tuple[list[str], list[TokenLayout]]:
-        shown = [
-            Pixels(kind, [decoding.made_up(seed, size)] * count, fps)
-            for seed, (_, kind, size, count, fps) in enumerate(shapes)
-        ]
-        return self._measure([mark for mark, *_ in shapes], shown)
-
-    def _measure(self, marks: Sequence[str], shown: Sequence[Pixels]) -> tuple[list[str], list[TokenLayout]]:
-        """What replaces each mark, and each one's layout. There are no layouts if they depend on each other."""
-        alone = [self._outputs(mark, [each]) for mark, each in zip(marks, shown, strict=True)]
-        texts = [each.text for each in alone]
-        if len(shown) > 1:
-            together = self._outputs(_BETWEEN.join(marks), shown)
-            if len(joint := together.text.split(_BETWEEN)) != len(marks):
-                raise ModelError(f"{type(self.stock).__name__} rewrites the text between images. Give a record one.")
-            if joint != texts or not are_independent(together, alone):
-                return joint, []
-        return texts, list(map(self._layout, alone))
-
-    def _outputs(self, text: str, shown: Sequence[Pixels]) -> Outputs:
-        call = self._call
-        try:
-            return call(text, shown)
-        except Exception as error:  # each processor raises what it likes
-            sizes = ", ".join("{}x{}".format(*each.frames[0].size) for each in shown)
-            raise DataError(f"{type(call.stock).__name__} does not take images of {sizes} pixels: {error}") from error
-
-    def _layout(self, outputs: Outputs) -> TokenLayout:
-        layout = layout_of(outputs, {each for marks in self._marks.values() for each in marks.placeholder_ids})
-        if layout["span"] == [0, 0]:
-            raise DataError(f"{type(self.stock).__name__} gives this image no tokens. Use a larger one.")
-        return layout
-
     def _load(self, item: Item) -> Mapping[str, Tensor]:
-        outputs = self._outputs(item["text"], list(map(self._pixels, item["references"])))
+        outputs = self._loaded.outputs(item["text"], list(map(self._pixels, item["references"])))
         sizes = tensors_of(item)[1]
         if checksum_of(outputs.ids[slice(*item["span"])]) != item["checksum"] or not all(
             name in outputs.tensors and torch.equal(outputs.tensors[name], each) for name, each in sizes.items()

@@ -31,7 +31,7 @@ _EMBEDDED = "the embedded image"
 
 
 class Frame(TypedDict):
-    """An image, or one of a video's. With none of the optional keys it is among the `Copies`."""
+    """An image, or one of a video's. It has a `file`, an `origin`, its `content` or a `seed`."""
 
     checksum: str
     """Of the bytes of its file, wherever they lie."""
@@ -42,10 +42,10 @@ class Frame(TypedDict):
     origin: NotRequired[list[Any]]
     length: NotRequired[int]
     """Of the value that holds it in the record at `origin`."""
-    url: NotRequired[str]
     content: NotRequired[str]
     """In base64. Only a stream's have it, and those are never stored."""
-    where: NotRequired[str]
+    name: NotRequired[str]
+    """For messages, in place of the file's."""
     seed: NotRequired[int]
 
 
@@ -59,28 +59,27 @@ class Frames:
 
     def refer(self, value: Any, record: Record, is_streamed: bool) -> Frame:
         """It is read to its end, so a broken one is found here. Every rank reads all of a stream, so not there."""
-        value = _plain(value)
-        place: dict[str, Any]
+        value, url = _plain(value), None
+        place: dict[str, Any] = {"name": f"in {record.where}"}
         if isinstance(value, str) and value[:8].lower().startswith(("http://", "https://")):
-            name, place = f"the image {value:.200}", {"url": value}
-            content = self._fetched(value, name)
+            url, name, place = value, f"the image {value:.200}", {"name": value[:200]}
+            content = self._fetched(url, name)
         elif isinstance(value, str) and (path := _path_of(value, record.folder)):
-            name, place = f"the image {path}", {"file": str(path), "status": _status(path)}
+            name, place = f"the image {path}", _in_file(path)
             content = _read(path, name)
         else:
-            name, place, content = _EMBEDDED, {}, _unwrapped(value)
+            name, content = _EMBEDDED, _unwrapped(value)
         size, checksum = decoding.size_of(content, name, checks=not is_streamed), _checksum(content)
-        if is_streamed and "file" not in place:
-            place = {"content": base64.b64encode(content).decode(), "where": record.where}
-        elif "url" in place:
-            if not self._copies.path(value).exists():
-                self._copies.keep(value, content)
-        elif not place and record.origin and any(each == value for each in _leaves(record.fields)):
+        if "file" in place:
+            pass
+        elif is_streamed:
+            place["content"] = base64.b64encode(content).decode()
+        elif not url and record.origin and value in _leaves(record.fields):
             kind, source, *at = record.origin
             source = source if kind == "dataset" else str(Path(source).absolute())
-            place = {"origin": [kind, source, *at], "length": len(value), "where": record.where}
-        elif not place:
-            self._copies.keep(checksum, content)
+            place |= {"origin": [kind, source, *at], "length": len(value)}
+        else:
+            place |= _in_file(self._copies.keep(url or checksum, content))
         return {"checksum": checksum, "size": list(size), **place}  # type: ignore[typeddict-item]
 
     def image(self, frame: Frame) -> Image.Image:
@@ -90,35 +89,18 @@ class Frames:
         for content in self._candidates(frame, name):
             if _checksum(content) == frame["checksum"]:
                 return decoding.decode(content, name)
-        if "url" in frame:
-            raise DataError(f"{name} is not what it was when the data was prepared. Empty data.cache_dir.")
-        raise DataError(f"{name} has changed since the data was prepared. Put it back, or start the run again.")
-
-    def has_changed(self, frame: Frame) -> bool:
-        """Whether the cache that holds this is out of date. A data file's change is known without asking here."""
-        if "file" in frame:
-            path = Path(frame["file"])
-            with suppress(DataError):
-                return _status(path) != frame["status"] and _checksum(_read(path, "")) != frame["checksum"]
-            return True
-        if "origin" in frame or "content" in frame or "seed" in frame:
-            return False
-        return not self._copies.path(frame.get("url", frame["checksum"])).exists()
+        raise DataError(f"{name} has changed since the data was prepared. Put it back, or start a new run.")
 
     def _candidates(self, frame: Frame, name: str) -> Iterator[bytes]:
         if "file" in frame:
-            yield _read(Path(frame["file"]), name)
+            yield _read(Path(frame["file"]), name, "It was there when the data was prepared. Put it back.")
         elif "content" in frame:
             yield base64.b64decode(frame["content"])
-        elif "url" in frame:
-            yield self._fetched(frame["url"], name)
-        elif "origin" in frame:
+        else:
             for value in _leaves(self.records.fields(Origin(*frame["origin"]))):
                 if len(value) == frame["length"]:
                     with suppress(DataError):
                         yield _unwrapped(value)
-        else:
-            yield _read(self._copies.path(frame["checksum"]), name)
 
     def _fetched(self, url: str, name: str) -> bytes:
         if not self._fetches:
@@ -127,8 +109,17 @@ class Frames:
         return _read(kept, name) if kept.exists() else download(url, name)
 
 
+def has_changed(frame: Frame) -> bool:
+    """Whether its own file is gone or has other content. The cache notices a data file's change by itself."""
+    if "file" not in frame or _status(path := Path(frame["file"])) == frame["status"]:
+        return False
+    with suppress(DataError):
+        return _checksum(_read(path, "")) != frame["checksum"]
+    return True
+
+
 def name_of(frame: Frame) -> str:
-    return frame.get("file") or frame.get("url") or (f"in {frame['where']}" if "where" in frame else frame["checksum"])
+    return frame.get("name") or frame.get("file") or frame["checksum"]
 
 
 def _plain(value: Any) -> str | bytes:
@@ -186,6 +177,10 @@ def _leaves(value: Any) -> Iterator[str | bytes]:
             yield from _leaves(each)
 
 
+def _in_file(path: Path) -> dict[str, Any]:
+    return {"file": str(path), "status": _status(path)}
+
+
 def _status(path: Path) -> list[int]:
     with suppress(OSError, ValueError):  # reading says what is wrong
         status = path.stat()
@@ -193,7 +188,7 @@ def _status(path: Path) -> list[int]:
     return []
 
 
-def _read(path: Path, name: str) -> bytes:
+def _read(path: Path, name: str, if_missing: str = "A relative path starts from the data file's folder.") -> bytes:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe would never end
@@ -204,7 +199,7 @@ def _read(path: Path, name: str) -> bytes:
     except DataError:
         raise
     except FileNotFoundError:
-        raise DataError(f"{name} does not exist. A relative path starts from the data file's folder.") from None
+        raise DataError(f"{name} does not exist. {if_missing}") from None
     except (OSError, ValueError) as error:
         raise DataError(f"{name} cannot be read: {getattr(error, 'strerror', error)}.") from None
 

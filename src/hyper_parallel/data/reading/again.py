@@ -7,6 +7,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -42,30 +43,31 @@ class Rereader:
         if origin.kind == "dataset":
             return fields_of(self._tables[origin.name][origin.offset : origin.offset + 1])
         try:
-            return self._of_json(origin) if origin.kind == "json" else self._of_parquet(origin)
+            path = original = Path(origin.name)
+            if is_compressed(original):
+                path = self._unpack(file_identity(original), lambda into: _decompress(original, into))
+            return self._of_json(path, origin) if origin.kind == "json" else self._of_parquet(path, origin)
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
-            raise DataError(f"Cannot read {origin.name}: {error}") from error
+            raise DataError(f"Cannot read {origin.name} again, for an image that it holds: {error}") from error
 
-    def _of_json(self, origin: Origin) -> dict[str, Any]:
-        path = Path(origin.name)
-        if is_compressed(path):
-            path = self._unpack(file_identity(path), lambda into: _decompress(Path(origin.name), into))
-        with path.open("rb") as file:
+    def _of_json(self, path: Path, origin: Origin) -> dict[str, Any]:
+        with path.open("rb") as file, suppress(DataError):
             head = file.read(4)
             file.seek(origin.offset)
             pieces = read_json_objects(TextReader(file, origin.name, head, Bookmark(origin.offset)), False)
-            piece = next(itertools.islice(pieces, origin.skipped, None), None)
-            return next(iter(piece.records)).fields if piece else {}
+            for piece in itertools.islice(pieces, origin.skipped, None):
+                return next(iter(piece.records)).fields
+        return {}
 
-    def _of_parquet(self, origin: Origin) -> dict[str, Any]:
-        identity = file_identity(Path(origin.name))
+    def _of_parquet(self, path: Path, origin: Origin) -> dict[str, Any]:
+        identity = file_identity(path)
         metadata, firsts = _outline(identity)
         if (group := bisect.bisect_right(firsts, origin.offset) - 1) == metadata.num_row_groups:
             return {}
         if metadata.row_group(group).total_byte_size <= LARGEST_READ_WHOLE:
             return fields_of(_row_group(identity, group).slice(origin.offset - firsts[group]))
-        path = self._unpack([identity, group], lambda into: _write_row_group(origin.name, group, into))
-        with pyarrow.memory_map(os.fspath(path)) as mapped:
+        copy = self._unpack([identity, group], lambda into: _write_row_group(path, group, into))
+        with pyarrow.memory_map(os.fspath(copy)) as mapped:
             file = pyarrow.ipc.open_file(mapped)
             number, index = divmod(origin.offset - firsts[group], file.get_batch(0).num_rows)
             return fields_of(file.get_batch(number).slice(index))
@@ -85,14 +87,18 @@ def _row_group(identity: tuple[Any, ...], group: int) -> Any:
         return file.read_row_group(group, use_threads=False)
 
 
-def _write_row_group(name: str, group: int, into: Path) -> None:
-    """As an Arrow file with batches of one size."""
-    with pyarrow.parquet.ParquetFile(name, pre_buffer=False, buffer_size=PIECE_SIZE) as file:
-        sizes = file.metadata.row_group(group)
-        batches = file.iter_batches(records_in_a_piece(sizes.num_rows, sizes.total_byte_size), [group], None, False)
-        with pyarrow.ipc.new_file(os.fspath(into), file.schema_arrow) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+def _write_row_group(path: Path, group: int, into: Path) -> None:
+    """As an Arrow file with batches of one size. Such a file has only one dictionary for a column, so it gets none."""
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=PIECE_SIZE) as file:
+        sizes, schema = file.metadata.row_group(group), pyarrow.schema(map(_without_dictionary, file.schema_arrow))
+        size = records_in_a_piece(sizes.num_rows, sizes.total_byte_size)
+        with pyarrow.ipc.new_file(os.fspath(into), schema) as writer:
+            for batch in file.iter_batches(size, [group], use_threads=False):
+                writer.write_batch(batch.cast(schema))
+
+
+def _without_dictionary(field: Any) -> Any:
+    return field.with_type(field.type.value_type) if pyarrow.types.is_dictionary(field.type) else field
 
 
 def _decompress(path: Path, into: Path) -> None:

@@ -1,6 +1,9 @@
 """A model's processor, around a given tokenizer. Without torchvision it has the PIL back end, and takes no video."""
 
 import inspect
+import json
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +11,23 @@ from hyper_parallel.config import ModelConfig
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.building.hub import fetch_code, model_files, model_folder, read_json_object
 
-PROCESSOR_TEMPLATE = "chat_template.json"
+_TEMPLATE = "chat_template.json"
 _SETTINGS_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-PROCESSOR_FILES = (*_SETTINGS_FILES, "audio_tokenizer_config.json", PROCESSOR_TEMPLATE)
+PROCESSOR_FILES = (*_SETTINGS_FILES, "audio_tokenizer_config.json", _TEMPLATE)
 _DESCRIPTIONS = (*_SETTINGS_FILES, "tokenizer_config.json", "config.json")
 """Those that may name its class, in the order that `AutoProcessor` reads them."""
+
+
+@dataclass(frozen=True)
+class NoVideoProcessor:
+    """In place of one that cannot load, so that the processor still takes images."""
+
+    why: str
+
+    def __getattr__(self, name: str) -> None:
+        """Processors read its settings as they start."""
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 def processor_source(settings: ModelConfig) -> str | None:
@@ -28,21 +43,21 @@ def fetch_processor(name: str, trust_remote_code: bool) -> Path:
 
 
 def stored_processor(name: str, trust_remote_code: bool, tokenizer: Any) -> Any:
-    """Some processors add tokens to the `tokenizer`. One whose video part cannot load has `None` for it."""
+    """Some processors add tokens to the `tokenizer`."""
     from transformers import AutoProcessor  # these take seconds to import
 
     from hyper_parallel.models.transformers_private import processor_class
 
     folder = fetch_processor(name, trust_remote_code)
-    descriptions = [read_json_object(folder / file) for file in _DESCRIPTIONS if (folder / file).is_file()]
-    named = next(filter(None, (each.get("processor_class") for each in descriptions)), None)
+    descriptions = _descriptions(folder)
+    named = _class_name(descriptions)
     has_own_code = any("AutoProcessor" in each.get("auto_map", ()) for each in descriptions)
     try:
         if has_own_code and trust_remote_code:
             processor = AutoProcessor.from_pretrained(folder, local_files_only=True, trust_remote_code=True)
             processor.tokenizer = tokenizer
             return processor
-        kind = processor_class(named, descriptions[-1].get("model_type"))
+        kind = processor_class(named) if named else None
         processor = _assembled(kind, folder, trust_remote_code, tokenizer) if hasattr(kind, "get_attributes") else None
     except Exception as error:  # each processor raises what it likes
         raise ModelError(f"Cannot load the processor of {name}: {' '.join(str(error).split())}") from error
@@ -58,9 +73,39 @@ def stored_processor(name: str, trust_remote_code: bool, tokenizer: Any) -> Any:
     return processor
 
 
+def copy_processor(name: str, into: Path, keeps_template: bool) -> None:
+    """Unless it `keeps_template`, `AutoProcessor` then takes the one that the tokenizer saves."""
+    folder = model_folder(name, *PROCESSOR_FILES)
+    for file in (file for file in PROCESSOR_FILES if (folder / file).is_file()):
+        if file == _TEMPLATE and not keeps_template:
+            continue
+        fields = read_json_object(folder / file)
+        if not keeps_template:
+            fields.pop("chat_template", None)
+        if file in _SETTINGS_FILES and (kind := _class_name(_descriptions(folder))):
+            fields["processor_class"] = kind  # beside an adapter there is no config.json to tell it by
+        (into / file).write_text(json.dumps(fields, indent=2) + "\n")
+        for code in folder.glob("*.py") if '"auto_map"' in json.dumps(fields) else ():
+            shutil.copyfile(code, into / code.name)
+
+
+def _descriptions(folder: Path) -> list[dict[str, Any]]:
+    return [read_json_object(folder / file) for file in _DESCRIPTIONS if (folder / file).is_file()]
+
+
+def _class_name(descriptions: list[dict[str, Any]]) -> str | None:
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    named = (
+        each.get("processor_class") or PROCESSOR_MAPPING_NAMES.get(each.get("model_type")) for each in descriptions
+    )
+    return next(filter(None, named), None)
+
+
 def _assembled(kind: Any, folder: Path, trust_remote_code: bool, tokenizer: Any) -> Any:
     """`from_pretrained` would read the tokenizer again, and fail for want of torchvision, which only videos need."""
-    import transformers
+    from transformers import AutoFeatureExtractor
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     fields, _ = kind.get_processor_dict(folder, local_files_only=True)
     options = {"local_files_only": True, "trust_remote_code": trust_remote_code}
@@ -68,13 +113,11 @@ def _assembled(kind: Any, folder: Path, trust_remote_code: bool, tokenizer: Any)
         if "tokenizer" in part:
             fields[part] = tokenizer
         elif "image" in part:
-            fields[part] = transformers.models.auto.image_processing_auto.AutoImageProcessor.from_pretrained(
-                folder, **options
-            )
+            fields[part] = AutoImageProcessor.from_pretrained(folder, **options)
         elif "video" in part:
             fields[part] = video_processor(folder, **options)
         else:
-            fields[part] = transformers.AutoFeatureExtractor.from_pretrained(folder, **options)
+            fields[part] = AutoFeatureExtractor.from_pretrained(folder, **options)
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     accepted = {*inspect.signature(kind.__init__).parameters, *kind.get_attributes()}
     return lenient(**{key: value for key, value in fields.items() if key in accepted})
@@ -83,5 +126,9 @@ def _assembled(kind: Any, folder: Path, trust_remote_code: bool, tokenizer: Any)
 def video_processor(folder: Path, **options: Any) -> Any:
     import transformers
 
-    has_backend = transformers.utils.is_torchvision_available()
-    return transformers.AutoVideoProcessor.from_pretrained(folder, **options) if has_backend else None
+    if not transformers.utils.is_torchvision_available():
+        return NoVideoProcessor("it needs torchvision, which is not installed")
+    try:
+        return transformers.AutoVideoProcessor.from_pretrained(folder, **options)
+    except Exception as error:  # each processor raises what it likes
+        return NoVideoProcessor(f"its video part cannot be loaded ({error})")
