@@ -152,7 +152,7 @@ def prepare_data(
     if has_media and towers is False:
         raise DataError(f"The data has images or videos, but {NO_TOWERS}")
     work.evaluation |= {name: work.rows(tokens)[0] for name, tokens in evaluated.items()}
-    work.notes += given_notes
+    work.notes += given_notes + (processor.notes() if processor and has_media else [])
     work.notes += check_ignored_fields_exist(data, work.counts, work.has_seen_all)
     work.notes += [note for source in sources for note in _files_of(source)]
     lengths = [rows.longest for rows in (*work.training.values(), *work.evaluation.values())]

@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
@@ -27,6 +26,7 @@ from hyper_parallel.data.media.references import Frames, has_changed, name_of
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import DataError
+from hyper_parallel.models.building.hub import read_json_object
 from hyper_parallel.models.building.processor import (
     PROCESSOR_FILES,
     fetch_processor,
@@ -80,7 +80,7 @@ class MediaProcessor:
         """A digest of its settings and `data.image_pixels`. It does not load the processor."""
         folder = fetch_processor(self._source, self._trusts)
         files = [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
-        return digest([[xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files], self._data.image_pixels])
+        return digest([list(map(read_json_object, files)), self._data.image_pixels])
 
     @property
     def chat_template(self) -> Any:
@@ -104,7 +104,8 @@ class MediaProcessor:
             return []
         side = math.isqrt(limit)
         with suppress(DataError):  # a record's own image says so better
-            at_limit, larger = (len(self.made_up([(each, each)])[1][0].media) for each in (side, 2 * side))
+            shapes = (Shape(self.mark("image"), "image", (each, each)) for each in (side, 2 * side))
+            at_limit, larger = (len(self._loaded.call.ids_of(self._loaded.of_shapes((s,)).texts[0])) for s in shapes)
             if at_limit >= larger:
                 return [
                     f"data.image_pixels={limit} saves no tokens: {type(self.stock).__name__} brings images to a size "
@@ -251,11 +252,9 @@ class MediaProcessor:
         return Pixels(reference["kind"], frames, reference.get("fps"))
 
     def _load(self, item: Item) -> Mapping[str, Tensor]:
-        outputs = self._loaded.outputs(item["text"], list(map(self._pixels, item["references"])))
-        sizes = tensors_of(item)[1]
-        if checksum_of(outputs.ids[slice(*item["span"])]) != item["checksum"] or not all(
-            name in outputs.tensors and torch.equal(outputs.tensors[name], each) for name, each in sizes.items()
-        ):
+        shown = list(map(self._pixels, item["references"]))
+        outputs = self._loaded.outputs(item["text"], shown)
+        if not self._loaded.layout(outputs, shown).items() <= item.items():
             raise DataError(
                 f"The processor gives the image {name_of(item['references'][0]['frames'][0])} other tokens than when "
                 "the data was prepared, perhaps because transformers has changed. Empty data.cache_dir."
