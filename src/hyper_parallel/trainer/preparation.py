@@ -18,16 +18,26 @@ from hyper_parallel.checkpoint.saved import Checkpoint
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.agreement import gather_json
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout, outside_timeout
-from hyper_parallel.data import Row, collate, frozen_end_token_warning, load_tokenizer, prepare_on_ranks
+from hyper_parallel.data import (
+    PreparedData,
+    Row,
+    collate,
+    frozen_end_token_warning,
+    load_processor,
+    load_tokenizer,
+    prepare_on_ranks,
+)
 from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.frozen_settings import frozen_needs
 from hyper_parallel.launch.hangs import name_ranks
 from hyper_parallel.launch.rendezvous import launch_time
+from hyper_parallel.models.analysis.unused_parts import unused_parts
+from hyper_parallel.models.building.build import has_towers, load_model_config
 from hyper_parallel.models.building.stored_adapter import with_model_settled
 from hyper_parallel.models.quant.held import formats_of
-from hyper_parallel.models.structure import left_out, stock_model
+from hyper_parallel.models.structure import LeftOut, left_out, stock_model
 from hyper_parallel.objectives.base import data_needs
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.auto import fit_to_devices
@@ -59,26 +69,38 @@ class Preparation:
             raise ConfigError("data.streaming=true needs train.steps, because a stream's length is unknown. Set it.")
         self.folder = RunFolder(config)
         on_first_rank_outside_timeout(self.folder.check)
+        data = None
+        if config.model.towers is not False and on_first_rank_outside_timeout(lambda: has_towers(config.model)):
+            fetch_on_ranks(config, weights=False)  # its images decide what is loaded, and what fits
+            data = self._prepared_data(config, dataset)
+            config = config.with_values({"model.towers": True}) if data.has_media else config
         config, self.forecast = fit_to_devices(config, self.objective)
         expectation.config, expectation.peaks_gib = config, self.forecast.peaks_gib
         fetch_on_ranks(config)
-        self.blueprint, self.tokenizer = outside_timeout(
-            lambda: (Blueprint.of(config, objective=self.objective), load_tokenizer(config.model, config.data))
-        )
+        self.blueprint = outside_timeout(lambda: Blueprint.of(config, objective=self.objective))
         self.router_biases = outside_timeout(lambda: settle_router_biases(self.blueprint))
         self.frozen = FrozenModels(config, self.objective)
-        self.data = prepare_on_ranks(
-            config.data,
-            self.tokenizer,
-            vocab_size=self.blueprint.text_config.vocab_size,
-            seed=config.train.seed,
-            dataset=dataset,
-            **data_needs(self.objective),
-        )
+        self.data = data or self._prepared_data(config, dataset)
         self.blueprint.check_length(self.data.longest_row)
         self.frozen.check_length(self.data.longest_row)
         if warning := frozen_end_token_warning(self.blueprint.model, self.tokenizer, self.data.end_token_ids):
             logger.warning("%s", warning)
+
+    def _prepared_data(self, config: RunConfig, dataset: Any) -> PreparedData:
+        model = config.model
+        self.tokenizer, model_config = outside_timeout(
+            lambda: (load_tokenizer(model, config.data), load_model_config(model))
+        )
+        return prepare_on_ranks(
+            config.data,
+            self.tokenizer,
+            vocab_size=model_config.get_text_config(decoder=True).vocab_size,
+            seed=config.train.seed,
+            dataset=dataset,
+            processor=load_processor(model, config.data, self.tokenizer),
+            towers=model.towers,
+            **data_needs(self.objective),
+        )
 
     @cached_property
     def description(self) -> Description:
@@ -161,6 +183,14 @@ class Preparation:
         model, source = self.blueprint.model, self.blueprint.source
         if parts := left_out(stock_model(model)):
             logger.info("Text does not pass through %s: not loaded, and exported as stored.", ", ".join(parts))
+        if self.config.model.towers is True:
+            parts = {name: stock_model(model).get_submodule(name) for name in unused_parts(source.stock)}
+            states = {
+                name: "trained" if any(each.requires_grad for each in part.parameters()) else "frozen"
+                for name, part in parts.items()
+                if not isinstance(part, LeftOut)
+            }
+            logger.info("Images pass through %s.", ", ".join(f"{name} ({state})" for name, state in states.items()))
         for name, count in Counter(format.name for format in formats_of(model).values()).items():
             logger.info("%d frozen weights are held in %s.", count, name)
         if source.encoded and not formats_of(model):

@@ -145,6 +145,12 @@ def class_and_config(config: PreTrainedConfig, settings: ModelConfig, needs: Col
     return auto_class, to_build
 
 
+def has_towers(settings: ModelConfig) -> bool:
+    """Whether its config has more parts than a language model."""
+    config = load_model_config(settings)
+    return config.get_text_config(decoder=True) is not config
+
+
 def is_classifier(config: PreTrainedConfig) -> bool:
     """Whether its files are of a `...ForSequenceClassification`."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())

@@ -11,7 +11,7 @@ from hyper_parallel.core.modules import enclosing, joined, standing_in
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.analysis.anatomy import Anatomy
 from hyper_parallel.models.mixers.attention import attention_functions
-from hyper_parallel.models.structure import vocabulary_tables
+from hyper_parallel.models.structure import outside_towers, vocabulary_tables
 
 DecoderInputs = dict[str, Any]
 
@@ -28,6 +28,7 @@ class Wrapper:
         self.tables = {
             name: each for name, each in tables.items() if name != anatomy.head and not enclosing(name, tables)
         }
+        outside_towers(model)  # settled now, while a pipeline's rank still has all blocks to tell the towers from
         self._for_media = [each for name, each in model.named_modules() if anatomy.is_for_media(name)]
 
     @classmethod
