@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         keys = ("rows", "tokens", "labelled_tokens", *filter(None, [noun]))
         totals = {key: sum(source[key] for source in sources.values()) if sources else None for key in keys}
         details = {"sources": sources, "evaluation": evaluation, "notes": data.notes, "shown": shown}
-        print_json(totals | details | {"cache_dir": str(cache)})
+        print_json(totals | data.media_counts | details | {"cache_dir": str(cache)})
         return 0
 
     lines = [f"Labelled tokens stand between {OPEN} and {CLOSE}."] if shown else []

@@ -1,16 +1,13 @@
 """From the `data` section to what a run trains and evaluates on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
-from hyper_parallel.config.data import PreferenceField, RecordField
 from hyper_parallel.config.values import Auto
 from hyper_parallel.data.batching.order import Concatenation, Mix
 from hyper_parallel.data.batching.rows import Rows
@@ -19,7 +16,9 @@ from hyper_parallel.data.cache.content import content_checksum
 from hyper_parallel.data.cache.folders import cache_root, digest
 from hyper_parallel.data.cache.row_index import cached_rows
 from hyper_parallel.data.cache.tokens import CachedTokens, cached_tokens
+from hyper_parallel.data.checks import check_settings
 from hyper_parallel.data.given import open_given, without_splits
+from hyper_parallel.data.labelling.content import MEDIA_COLUMNS
 from hyper_parallel.data.labelling.encoder import NO_TOWERS, Encoder, ProcessorNeededError
 from hyper_parallel.data.labelling.labeller import (
     Labeller,
@@ -27,27 +26,26 @@ from hyper_parallel.data.labelling.labeller import (
     check_something_is_labelled,
     notes_on,
 )
-from hyper_parallel.data.labelling.visuals import MEDIA_COLUMNS
 from hyper_parallel.data.media.processor import MediaProcessor
 from hyper_parallel.data.preferences.labeller import labeller_for
 from hyper_parallel.data.reading.chunks import Cursor
+from hyper_parallel.data.reading.naming import by_name, notes_on_files
 from hyper_parallel.data.reading.sources import (
-    LocalFiles,
     OpenSource,
     open_hub_sources,
     open_source,
     resolve_hub_sources,
     sources_of,
 )
-from hyper_parallel.data.sample import first_records, has_visuals
+from hyper_parallel.data.sample import starts_with_media
 from hyper_parallel.data.schema import FieldSchema
 from hyper_parallel.data.streaming import STREAM_FORMAT, StreamedSource, StreamedSteps
 from hyper_parallel.data.tokenizer import Tokenizer, tokenizer_identity
 from hyper_parallel.data.workers import usable_cores
-from hyper_parallel.errors import ConfigError, DataError, one_of
+from hyper_parallel.errors import ConfigError, DataError
 
 _DECIDES_DOCUMENTS = {"seq_len", "overlong", "train_on", "chat_template_kwargs"}
-_MOST_LISTED_FILES = 20
+_KINDS = ("image", "video")
 COUNTED_AS = {"pairs": "pairs", "judged": "answers"}
 
 StartSteps = Callable[[int, slice, Position | None], Steps]
@@ -71,6 +69,8 @@ class PreparedData:
     has_chats: bool = False
     has_media: bool = False
     """Whether any rows have images or videos. Of a stream, whether they may."""
+    media_counts: dict[str, int] = field(default_factory=dict)
+    """The `images` and `videos` of cached training sources that have any, with those that are held out."""
     evaluation_checksums: dict[str, str] = field(default_factory=dict)
     """Of the sources that are only evaluated on. They may change on a resume, but not between ranks."""
     order: Concatenation | Mix | None = field(default=None, repr=False)
@@ -121,21 +121,21 @@ def prepare_data(
     if not data.train and dataset is None:
         raise ConfigError("data.train is required. Set it to a file, a folder, a glob or a Hub data set.")
     schema = FieldSchema.of(token_fields, document_fields, records, needs_endings)
-    _check_field_names(data, schema)
-    _check_keys(data, records)
+    check_settings(data, schema)
     if needs_endings and data.overlong == "auto":
         data = data.model_copy(update={"overlong": "drop"})
     given_train, given_evaluation, given_notes = ([], [], []) if dataset is None else open_given(dataset, data)
     rest = without_splits(data, dataset)
     opened = opened or open_hub_sources(rest, resolve_hub_sources(rest))
     sources = [opened.get(place) or open_source(*each, data.streaming) for place, each in enumerate(sources_of(rest))]
-    train = _named(given_train + sources[: len(data.train)])
-    evaluation = _named(given_evaluation + sources[len(data.train) :])
+    train = by_name(given_train + sources[: len(data.train)])
+    evaluation = by_name(given_evaluation + sources[len(data.train) :])
     if processor:
         processor.read_from([*train.values(), *evaluation.values()])
     # Data of text alone never loads the processor. A look ahead nearly always spares the others a false start.
     cached = [*(() if data.streaming else train.values()), *evaluation.values()]
-    with_media = processor is not None and (towers is True or any(_starts_with_media(s, data, schema) for s in cached))
+    is_wanted = towers is True or bool(data.chat_template_kwargs and tokenizer and not tokenizer.chat_template)
+    with_media = processor is not None and (is_wanted or any(starts_with_media(each, data, schema) for each in cached))
     while True:
         encoder = Encoder(data, tokenizer, vocab_size, processor, with_media, has_towers=towers is not False)
         own = replace(schema, has_media=with_media)
@@ -147,14 +147,14 @@ def prepare_data(
             break
         except ProcessorNeededError:
             with_media = True
-    encoder.is_settled = True
-    has_media = bool(work.counts["image"] or work.counts["video"])
+    has_media = any(work.counts[kind] for kind in _KINDS) or (data.streaming and with_media and towers is True)
+    encoder.is_text_only = not has_media
     if has_media and towers is False:
         raise DataError(f"The data has images or videos, but {NO_TOWERS}")
     work.evaluation |= {name: work.rows(tokens)[0] for name, tokens in evaluated.items()}
     work.notes += given_notes + (processor.notes() if processor and has_media else [])
     work.notes += check_ignored_fields_exist(data, work.counts, work.has_seen_all)
-    work.notes += [note for source in sources for note in _files_of(source)]
+    work.notes += [note for source in sources for note in notes_on_files(source)]
     lengths = [rows.longest for rows in (*work.training.values(), *work.evaluation.values())]
     end_token_ids = work.end_token_ids()
     return PreparedData(
@@ -167,7 +167,8 @@ def prepare_data(
         end_token_ids=end_token_ids,
         start_steps=start_steps,
         has_chats=work.has_chats,
-        has_media=has_media or (data.streaming and with_media and towers is not False),
+        has_media=has_media,
+        media_counts=work.media_counts,
         order=work.order,
         evaluation_checksums={f"data.eval[{number}]": each.checksum for number, each in enumerate(evaluated.values())},
     )
@@ -210,6 +211,7 @@ class _Preparation:
         self.counts = Counter[str]()
         self.has_seen_all = True
         self.has_chats = False
+        self.media_counts: dict[str, int] = {}
         self.order: Concatenation | Mix | None = None
         self._share = data.eval if isinstance(data.eval, float) else 0.0
         self.description: dict[str, Any] = {
@@ -227,7 +229,7 @@ class _Preparation:
         check_something_is_labelled(title, tokens.counts, self._data.seq_len)
         self.notes += notes_on(title, tokens.counts, self._data.seq_len)
         named = [column for name, column in source.source.columns.items() if name in MEDIA_COLUMNS]
-        if named and not (tokens.counts["image"] or tokens.counts["video"]):
+        if named and not any(tokens.counts[kind] for kind in _KINDS):
             self.notes.append(f"{title}: `columns` names {named[0]!r}, but no image or video came from it.")
         return tokens
 
@@ -259,9 +261,8 @@ class _Preparation:
         if noun := COUNTED_AS.get(self._schema.records):
             summary = f"{sum(each.records for each in all_rows):,} {noun}, {summary}"
         counts = sum((tokens.counts for tokens in cached.values()), Counter[str]())
-        if media := [
-            f"{counts[kind]:,} {kind}{'s' * (counts[kind] > 1)}" for kind in ("image", "video") if counts[kind]
-        ]:
+        self.media_counts = {f"{kind}s": counts[kind] for kind in _KINDS if counts[kind]}
+        if media := [f"{count:,} {noun if count > 1 else noun[:-1]}" for noun, count in self.media_counts.items()]:
             summary += f" The records{', with those held out,' * bool(self._share)} have {' and '.join(media)}."
         self._note_verdicts("data.train", counts)
         self.order = self._order()
@@ -348,64 +349,3 @@ class _Preparation:
                 f"data.eval={self._share} leaves no labelled token {'to train' if self.evaluation else 'to evaluate'} "
                 "on. Choose another share, or set data.eval to a source of its own."
             )
-
-
-def _starts_with_media(source: OpenSource, data: DataConfig, schema: FieldSchema) -> bool:
-    with suppress(DataError):  # it comes again, in its turn
-        return has_visuals(first_records(source, data, schema.records), source.source, data, schema)
-    return False
-
-
-def _check_field_names(data: DataConfig, schema: FieldSchema) -> None:
-    of_preferences = get_args(PreferenceField)
-    known = (*get_args(RecordField), *(() if schema.records == "text" else of_preferences), *schema.names)
-    for source, _ in sources_of(data):
-        if unknown := [name for name in source.columns if name not in known]:
-            raise ConfigError(
-                f"The `columns` of {source.path} have the key {unknown[0]!r}, which is no field of a record or of the "
-                f"objective. Use {one_of(known)}, with the column's name as its value."
-                + " For pairs set objective.name=dpo, and for judged answers objective.name=kto."
-                * (unknown[0] in (*of_preferences, "label"))
-            )
-    for name in data.ignore_fields:
-        if name.strip().lower() in map(str.lower, schema.names):
-            raise ConfigError(f"data.ignore_fields names {name!r}, which the objective takes. Remove it there.")
-
-
-def _check_keys(data: DataConfig, records: Records) -> None:
-    if records != "text" and data.overlong == "split":
-        raise ConfigError(
-            "data.overlong=split would part an answer from its prompt, and the objective scores whole answers. "
-            "Use truncate, drop or error."
-        )
-    if records != "text" and data.train_on == "all":
-        raise ConfigError(
-            "data.train_on=all would label the prompt, and the objective scores only answers. Use assistant or last."
-        )
-
-
-def _files_of(source: OpenSource) -> Iterator[str]:
-    """What a folder or a glob gave."""
-    if not isinstance(source, LocalFiles) or source.files == [Path(source.source.path)]:
-        return
-    for verb, files in (
-        ("reading", source.files),
-        ("leaving out, as backups or lock files,", source.left_out),
-        (
-            "these are named like copies of other files, but their bytes differ, so they are read too:",
-            source.named_as_copies,
-        ),
-    ):
-        names = [str(file).removeprefix(f"{Path(source.source.path)}/") for file in files[:_MOST_LISTED_FILES]]
-        more = f" and {len(files) - len(names):,} more" if len(files) > len(names) else ""
-        if files:
-            yield f"{source.source.path}: {verb} {', '.join(names)}{more}."
-
-
-def _named(sources: Sequence[OpenSource]) -> dict[str, OpenSource]:
-    """By the shortest names that tell them apart."""
-    long = [":".join(filter(None, (each.source.path, each.source.name, each.source.split))) for each in sources]
-    short = [name if "*" in name else Path(name).name or name for name in long]
-    numbered = [f"{name}#{number}" for number, name in enumerate(long, start=1)]
-    names = next(names for names in (short, long, numbered) if len(set(names)) == len(names))
-    return dict(zip(names, sources, strict=True))

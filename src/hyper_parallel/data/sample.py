@@ -1,7 +1,6 @@
 """A quick look at the first records of the data, which writes no cache."""
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,9 +14,11 @@ from hyper_parallel.data.batching.packing import rows_of
 from hyper_parallel.data.batching.rows import Row
 from hyper_parallel.data.given import open_given
 from hyper_parallel.data.labelling.encoder import Encoder
-from hyper_parallel.data.labelling.examples import Example, example_of, visuals_of
+from hyper_parallel.data.labelling.examples import example_of
 from hyper_parallel.data.labelling.fields import Reading
+from hyper_parallel.data.labelling.kinds import Example
 from hyper_parallel.data.labelling.labeller import reading_hints
+from hyper_parallel.data.labelling.visuals import visuals_of
 from hyper_parallel.data.media.processor import load_processor
 from hyper_parallel.data.preferences.forms import answers_of
 from hyper_parallel.data.preferences.labeller import labeller_for
@@ -46,8 +47,8 @@ def sample_rows(
     """The rows that each training source's first records make. If those have no image, there are none."""
     schema = replace(FieldSchema.of(token_fields, document_fields, records, needs_endings), has_media=True)
     sources = _opened_in_part(data) if dataset is None else open_given(dataset, data)[0]
-    firsts = [(each.source, first_records(each, data, records)) for each in sources]
-    if not any(has_visuals(first, source, data, schema) for source, first in firsts):
+    firsts = [(each.source, _first_records(each, data, records)) for each in sources]
+    if not any(_has_visuals(first, source, data, schema) for source, first in firsts):
         return []
     tokenizer = load_tokenizer(model, data)
     encoder = Encoder(data, tokenizer, _ANY_TOKEN, load_processor(model, data, tokenizer), with_media=True)
@@ -57,18 +58,24 @@ def sample_rows(
     for source, first in firsts:
         labeller = labeller_for(data, encoder, source.columns, schema)
         documents, counts, _ = labeller(Chunk([Piece(first, 0, Bookmark())], None))
-        documents = replace(documents, schema=schema.typed(Counter(counts)), media_of=encoder.media_of)
+        documents = replace(documents, schema=schema.typed(counts), media_of=encoder.media_of)
         rows += rows_of(documents, np.arange(len(documents)), data)
     return rows
 
 
-def first_records(source: OpenSource, data: DataConfig, records: Records) -> list[Record]:
+def starts_with_media(source: OpenSource, data: DataConfig, schema: FieldSchema) -> bool:
+    with suppress(DataError):  # it comes again when the source is prepared
+        return _has_visuals(_first_records(source, data, schema.records), source.source, data, schema)
+    return False
+
+
+def _first_records(source: OpenSource, data: DataConfig, records: Records) -> list[Record]:
     hints = reading_hints(data, source.source.columns, records)
     pieces = (piece for part in range(source.parts) for piece in source.read(part, Bookmark(), hints))
     return list(itertools.islice((record for piece in pieces for record in piece.records), _RECORDS))
 
 
-def has_visuals(records: Sequence[Record], source: Source, data: DataConfig, schema: FieldSchema) -> bool:
+def _has_visuals(records: Sequence[Record], source: Source, data: DataConfig, schema: FieldSchema) -> bool:
     """It passes over broken records, which preparing them reports."""
     ignored = {name.strip().lower() for name in data.ignore_fields}
     for record in records:

@@ -20,7 +20,7 @@ from hyper_parallel.data.batching.packing import WINDOW_ROWS, rows_of
 from hyper_parallel.data.batching.rows import Rows
 from hyper_parallel.data.batching.steps import Position, Step
 from hyper_parallel.data.documents import DocumentArrays, Labelled, MediaArrays
-from hyper_parallel.data.labelling.labeller import Labeller, check_something_is_labelled, notes_on
+from hyper_parallel.data.labelling.labeller import INPUT_SIZE, Labeller, check_something_is_labelled, notes_on
 from hyper_parallel.data.reading.chunks import CHUNK_SIZE, Cursor, read_chunks
 from hyper_parallel.data.reading.sources import OpenSource
 from hyper_parallel.data.workers import read_ahead
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 STREAM_FORMAT = 1  # Raise it with any change to chunks or windows, since saved positions name them.
 _LEAST_WINDOW_TOKENS = 1 << 22  # for the sake of the shuffle
+_MOST_WINDOW_INPUT = 64 << 20  # in a run with images, since a window holds those that records embed
 _CHARACTERS_PER_TOKEN = 5  # only to judge how far to read ahead
 
 
@@ -111,11 +112,12 @@ class _Reader:
         return self._counts + self._window.counts if self._window and not self.passes else self._counts
 
     def _read_window(self) -> _Window:
-        chunks, tokens = [], 0
+        chunks, tokens, size = [], 0, 0
         for chunk in self._chunks:
             chunks.append(chunk)
             tokens += len(chunk.documents.tokens)
-            if chunk.end is None or tokens >= self._window_tokens:
+            size += chunk.counts[INPUT_SIZE]
+            if chunk.end is None or tokens >= self._window_tokens or size >= _MOST_WINDOW_INPUT:
                 break
         counts = sum((chunk.counts for chunk in chunks), Counter[str]())
         check_something_is_labelled(self._source.name, self._counts + counts, self._seq_len)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hyper_parallel.data.labelling.content import THOUGHT_CLOSING, THOUGHT_OPENING, Passage, split_thought
-from hyper_parallel.data.labelling.examples import Chat
+from hyper_parallel.data.labelling.kinds import Chat
 from hyper_parallel.data.labelling.marks import CALL, END, MARK, RESULT, START, locate, mark, marked, marks_in
 from hyper_parallel.data.labelling.messages import Message, said
 from hyper_parallel.data.labelling.template import HERE, ChatTemplate

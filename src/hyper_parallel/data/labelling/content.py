@@ -19,6 +19,9 @@ _MEDIA = re.compile("(input_)?(image|video|audio)(_url)?")
 AUDIO_REFUSED = "Audio cannot be trained on, only text, images and videos."
 
 Kind = Literal["image", "video"]
+COLUMNS: dict[Kind, tuple[str, ...]] = {"image": ("images", "image", "image_url"), "video": ("videos", "video")}
+MEDIA_COLUMNS = (*COLUMNS["image"], *COLUMNS["video"])
+AUDIO_COLUMNS = ("audios", "audio")
 
 
 class Visual(NamedTuple):

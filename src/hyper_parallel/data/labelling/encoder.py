@@ -12,10 +12,11 @@ from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document
 from hyper_parallel.data.labelling.answers import RenderedChat
 from hyper_parallel.data.labelling.content import Passage, Visual
-from hyper_parallel.data.labelling.examples import Chat, Completion, Example, Text, Tokens, visuals_of
 from hyper_parallel.data.labelling.expansion import Expanded, Expander
 from hyper_parallel.data.labelling.fields import UNREAD, Marks, text_of
+from hyper_parallel.data.labelling.kinds import Chat, Completion, Example, Text, Tokens
 from hyper_parallel.data.labelling.template import ChatTemplate
+from hyper_parallel.data.labelling.visuals import visuals_of
 from hyper_parallel.data.long_text import LONG_TEXT_CHARACTERS, encode_long
 from hyper_parallel.data.media.processor import MediaProcessor
 from hyper_parallel.data.reading.records import Record
@@ -58,15 +59,15 @@ class Encoder:
         self._train_on, self._vocab_size = data.train_on, vocab_size
         self.template: ChatTemplate | None = None
         self._has_processor, self._has_towers = processor is not None, has_towers
-        self.is_settled = False
-        """Whether it is too late to start again with the processor."""
+        self.is_text_only = False
+        """Set once a stream has begun without images, when it is too late to start again."""
         self.expander = Expander(processor, tokenizer, data) if processor and with_media else None
         self.media_of: Callable[[Any], Media] | None = self.expander.processor.media if self.expander else None
         self.marks: Marks = "always" if self.expander else "beside a column" if processor else "never"
         owner = self.expander and self.expander.template_owner
         if owner or (tokenizer is not None and tokenizer.chat_template):
             self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, owner)
-        elif data.chat_template_kwargs and (self.expander or not processor):
+        elif data.chat_template_kwargs:
             raise ConfigError("data.chat_template_kwargs is set, but there is no template. Set data.chat_template.")
         self._bos = None if tokenizer is None else _added_bos(tokenizer)
         self._eos: Any = getattr(tokenizer, "eos_token_id", None)
@@ -159,7 +160,7 @@ class Encoder:
             )
         if not self._has_towers:
             raise DataError(f"{has} {NO_TOWERS}")
-        if not self.expander and self.is_settled:
+        if self.is_text_only:
             raise DataError(f"{has} the stream began with none, so the run has no towers. Set model.towers=true.")
         if not self.expander:
             raise ProcessorNeededError
@@ -191,7 +192,7 @@ class Encoder:
         return Draft(text, labelled, add_bos=True, add_eos=True)
 
     def _draft_chat(self, chat: Chat, events: set[str]) -> Draft:
-        if self.template is None and self._has_processor and not (self.expander or self.is_settled):
+        if self.template is None and self._has_processor and not (self.expander or self.is_text_only):
             raise ProcessorNeededError  # which may have one
         if self.template is None:
             raise DataError(

@@ -3,11 +3,10 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from hyper_parallel.batch import Records
-from hyper_parallel.data.labelling.content import AUDIO_REFUSED, Passage, Visual
+from hyper_parallel.data.labelling.content import AUDIO_COLUMNS, AUDIO_REFUSED, MEDIA_COLUMNS
 from hyper_parallel.data.labelling.fields import (
     Fields,
     Reading,
@@ -17,48 +16,11 @@ from hyper_parallel.data.labelling.fields import (
     text_of,
     verdict_of,
 )
+from hyper_parallel.data.labelling.kinds import Chat, Completion, Example, Text, Tokens
 from hyper_parallel.data.labelling.messages import Message, messages_of, said, tools_of
-from hyper_parallel.data.labelling.visuals import AUDIO_COLUMNS, MEDIA_COLUMNS, with_visuals
+from hyper_parallel.data.labelling.visuals import illustrated
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.errors import DataError
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-    starts: bool = True
-    ends: bool = True
-    between: tuple[tuple[int, Visual | None], ...] = ()
-
-
-@dataclass(frozen=True)
-class Completion:
-    prompt: str
-    completion: str
-    between: tuple[tuple[int, Visual | None], ...] = ()
-    """In the prompt, as in a `Passage`."""
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    variables: dict[str, Any]
-    """For the template, over those of `data.chat_template_kwargs`."""
-    prompt_messages: int = 0
-    """This many messages at the start are context, even the assistant's."""
-
-
-@dataclass(frozen=True)
-class Tokens:
-    input_ids: list[int]
-    labels: list[int] | None
-    attention_mask: list[int] | None = None
-    """As it was given. What it hides has been removed."""
-
-
-Example = Text | Completion | Chat | Tokens
-AnyExample = TypeVar("AnyExample", bound=Example)
 
 # Data sets often carry a flat `text` beside the fields that it was made from, so the richer kinds come first.
 _KINDS = (
@@ -90,7 +52,6 @@ _USUAL_KINDS: dict[Records, Sequence[tuple[str, ...]]] = {
 }
 _FOR_PAIRS = "To train on pairs, set objective.name to dpo, ipo, simpo, orpo, kto or reward."
 _FOR_JUDGED = "To train on good and bad answers, set objective.name=kto."
-_MEDIA_MARK = re.compile("<(image|video)>")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _PYTHON_MESSAGES = re.compile(r"\s*\[\{(?='.*\}\]\s*\Z).*'(role|from)': '(system|user|human|assistant|gpt)'", re.DOTALL)
 _MOST_FIELDS_NAMED = 20
@@ -159,38 +120,6 @@ def example_of(record: Record, columns: Mapping[Any, str], reading: Reading, has
     example = illustrated(example, fields, record)
     fields.leave_rest()
     return example
-
-
-def illustrated(example: AnyExample, fields: Fields, record: Record) -> AnyExample:
-    """With the record's images and videos in it."""
-    chat = example.messages if isinstance(example, Chat) else []
-    if fields.reading.marks == "never" and not (fields.filled(MEDIA_COLUMNS) or any(m.words.between for m in chat)):
-        return example
-    keys = {key.strip().lower() for key in record.fields}
-    keys = {
-        key for key in MEDIA_COLUMNS if key in fields.renamed or (key in keys and key not in fields.reading.ignored)
-    }
-    if isinstance(example, Chat):
-        turns = [turn for turn, message in enumerate(chat) if message.role != "assistant"]
-        first = next((number for number, turn in enumerate(turns) if chat[turn].role == "user"), 0)
-        words = dict(zip(turns, with_visuals([chat[turn].words for turn in turns], first, fields, keys), strict=True))
-        return replace(example, messages=[m._replace(words=words[n]) if n in words else m for n, m in enumerate(chat)])
-    if isinstance(example, Completion):
-        [prompt] = with_visuals([Passage(example.prompt)], 0, fields, keys)
-        return replace(example, prompt=prompt.text, between=prompt.between)
-    # A corpus often has a picture or a class beside each text, which says nothing about training on the text.
-    if isinstance(example, Text) and keys and _MEDIA_MARK.search(example.text):
-        [text] = with_visuals([Passage(example.text)], 0, fields, keys)
-        return replace(example, text=text.text, between=text.between)
-    if isinstance(example, Tokens) and (name := fields.filled(MEDIA_COLUMNS)):
-        raise DataError(f"`{name}` cannot go with given tokens. Give the record as messages. {fields.way_out(name)}")
-    return example
-
-
-def visuals_of(example: Example) -> list[Visual]:
-    if isinstance(example, Chat):
-        return [visual for message in example.messages for _, visual in message.words.between if visual]
-    return [] if isinstance(example, Tokens) else [visual for _, visual in example.between if visual]
 
 
 def _column(raw: Mapping[str, Any], column: str, is_optional: bool) -> Any:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Stretch
 from hyper_parallel.data.labelling.content import Passage, Visual
-from hyper_parallel.data.labelling.examples import Chat, Completion, Text, visuals_of
+from hyper_parallel.data.labelling.kinds import Chat, Completion, Text
 from hyper_parallel.data.labelling.messages import Message
+from hyper_parallel.data.labelling.visuals import visuals_of
 from hyper_parallel.data.media.items import Item, Reference
 from hyper_parallel.data.media.processor import Edit, MediaProcessor
 from hyper_parallel.data.reading.records import Record

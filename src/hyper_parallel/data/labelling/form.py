@@ -10,6 +10,8 @@ class Form(NamedTuple):
     known: frozenset[str]
     """The words in the template's source."""
     words_as_part: bool = False
+    roles_with_parts: tuple[str, ...] = ()
+    """Those whose messages it reads in several parts."""
     reasoning_as_part: bool = False
     arguments_as_text: bool = False
     no_words_as_none: Literal["never", "if absent", "always"] = "never"
@@ -18,11 +20,14 @@ class Form(NamedTuple):
     def written(self, message: Message) -> dict[str, Any]:
         role, content, reasoning = message.role, message.content, message.reasoning.text
         written: dict[str, Any] = {"role": self.result_role if role == "tool" else role, "content": content}
-        if self.words_as_part or message.words.between:
+        has_parts = message.words.between and (role in self.roles_with_parts or message.words.visuals)
+        if has_parts:
             written["content"] = [
                 {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
                 for part in message.words.parts
             ]
+        elif self.words_as_part:
+            written["content"] = [{"type": "text", "text": content}]
         if message.calls:
             written["tool_calls"] = list(map(self._call, message.calls))
             if not content and self.no_words_as_none in ("always", *["if absent"] * (not message.has_content)):

@@ -9,8 +9,9 @@ from hyper_parallel.batch import Records
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document, DocumentArrays, Labelled
 from hyper_parallel.data.labelling.encoder import Draft, Encoder
-from hyper_parallel.data.labelling.examples import Text, Tokens, example_of, names_a_record, wanted_fields
+from hyper_parallel.data.labelling.examples import example_of, names_a_record, wanted_fields
 from hyper_parallel.data.labelling.fields import IGNORED, INNER, NUMBER, UNREAD, Reading
+from hyper_parallel.data.labelling.kinds import Text, Tokens
 from hyper_parallel.data.labelling.numbers import field_values, lined_up
 from hyper_parallel.data.reading.chunks import Chunk
 from hyper_parallel.data.reading.files import ReadingHints
@@ -18,6 +19,7 @@ from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.schema import NO_FIELDS, FieldSchema, FieldValues
 from hyper_parallel.errors import ConfigError, DataError
 
+INPUT_SIZE = "size of the input"
 _MOST_FIELDS_LISTED, _MOST_READERS_NOTES = 20, 5
 _READERS_NOTE = "note "
 _TOO_LONG = ("drop", "long prompt", "equal when cut")
@@ -100,9 +102,10 @@ class Labeller:
         counts.update(dict(_commonest(unread)))
         documents = DocumentArrays.of(fitted, self.schema)
         counts["labelled"] = documents.labelled_tokens
-        if self.schema.has_media:  # the answers of a pair count theirs once
+        if self.schema.has_media:
+            counts[INPUT_SIZE] = sum(piece.size for piece in chunk.pieces)
             for pieces in fitted:
-                own = pieces[:1] if self.schema.records == "pairs" else pieces
+                own = pieces[:1] if self.schema.records == "pairs" else pieces  # both answers have the prompt's
                 counts.update(each["kind"] for piece in own for at in piece.media for each in at.item["references"])
         return Labelled(documents, counts, chunk.end)
 

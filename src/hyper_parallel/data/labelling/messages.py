@@ -5,9 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.labelling.content import Content, Passage, content_of, is_typed_parts, with_details
+from hyper_parallel.data.labelling.content import (
+    AUDIO_COLUMNS,
+    MEDIA_COLUMNS,
+    Content,
+    Passage,
+    content_of,
+    is_typed_parts,
+    with_details,
+)
 from hyper_parallel.data.labelling.fields import Fields, Reading, decoded, list_of, mapping_of, text_of
-from hyper_parallel.data.labelling.visuals import AUDIO_COLUMNS, MEDIA_COLUMNS
 from hyper_parallel.errors import DataError
 
 ROLES = {
@@ -127,6 +134,8 @@ def _message(raw: Any, reading: Reading) -> Message:
     words = with_details(content.words, fields, "train_detail", "training_detail")
     if role in ("assistant", "call") and words.between:
         words = _as_one_part(words)
+    elif role == "system" and isinstance(given, list) and reading.marks == "always":
+        words = words._replace(between=((0, None), *words.between))  # Gemma 4 writes even one part unlike a string
     reasoning = with_details(reasoning if reasoning.text else content.reasoning, fields, "reasoning_training_detail")
     if (words.masked or reasoning.masked) and not (words.has_trained_text or reasoning.has_trained_text or calls):
         is_trained = False

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from hyper_parallel.data.labelling.content import Passage
-from hyper_parallel.data.labelling.examples import Chat
 from hyper_parallel.data.labelling.form import Form
+from hyper_parallel.data.labelling.kinds import Chat
 from hyper_parallel.data.labelling.messages import Message, ToolCall, said
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import ConfigError, DataError
@@ -221,11 +221,17 @@ class ChatTemplate:
             written = text(form, _CALLING)
             return "trial_value" in written and (repr(_ARGUMENTS) not in written or json.dumps(_ARGUMENTS) in written)
 
+        def reads_parts(role: str) -> bool:
+            messages = [Message(role, Passage(_THERE + HERE, (), ((1, None),))), *[_user("Hello")] * (role != "user")]
+            written = self._trial(messages, form=form._replace(roles_with_parts=(role,)))
+            return bool(re.search(rf"{_THERE}\s*{HERE}", written))
+
         def first(works: Callable[[Form], bool], *changes: dict[str, Any]) -> Form:
             return next(filter(works, (form._replace(**change) for change in ({}, *changes))), form)
 
         form = Form(self._words)
         form = first(lambda form: HERE in text(form, _answer(HERE)), {"words_as_part": True})
+        form = form._replace(roles_with_parts=tuple(filter(reads_parts, ("system", "user"))))
         thinking = _answer("Hello")._replace(reasoning=Passage(HERE))
         if "thinking" in self._words:
             form = first(lambda form: HERE in text(form, thinking), {"reasoning_as_part": True})

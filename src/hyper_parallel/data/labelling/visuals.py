@@ -2,19 +2,54 @@
 
 import re
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from hyper_parallel.data.labelling.content import Kind, Passage, Visual
+from hyper_parallel.data.labelling.content import COLUMNS, MEDIA_COLUMNS, Kind, Passage, Visual
 from hyper_parallel.data.labelling.fields import Fields, list_of
+from hyper_parallel.data.labelling.kinds import Chat, Completion, Example, Text, Tokens
+from hyper_parallel.data.reading.records import Record
 from hyper_parallel.errors import DataError
 
-COLUMNS: dict[Kind, tuple[str, ...]] = {"image": ("images", "image", "image_url"), "video": ("videos", "video")}
-MEDIA_COLUMNS = (*COLUMNS["image"], *COLUMNS["video"])
-AUDIO_COLUMNS = ("audios", "audio")
+AnyExample = TypeVar("AnyExample", bound=Example)
+
 _NOTHING: tuple[Any, ...] = (None, "", {}, [])
 
 
-def with_visuals(passages: Sequence[Passage], first: int, fields: Fields, keys: Container[str]) -> list[Passage]:
+def illustrated(example: AnyExample, fields: Fields, record: Record) -> AnyExample:
+    """With the record's images and videos in it."""
+    chat = example.messages if isinstance(example, Chat) else []
+    if fields.reading.marks == "never" and not (fields.filled(MEDIA_COLUMNS) or any(m.words.between for m in chat)):
+        return example
+    keys = {key.strip().lower() for key in record.fields}
+    keys = {
+        key for key in MEDIA_COLUMNS if key in fields.renamed or (key in keys and key not in fields.reading.ignored)
+    }
+    if isinstance(example, Chat):
+        turns = [turn for turn, message in enumerate(chat) if message.role != "assistant"]
+        first = next((number for number, turn in enumerate(turns) if chat[turn].role == "user"), 0)
+        words = dict(zip(turns, _with_visuals([chat[turn].words for turn in turns], first, fields, keys), strict=True))
+        return replace(example, messages=[m._replace(words=words[n]) if n in words else m for n, m in enumerate(chat)])
+    if isinstance(example, Completion):
+        [prompt] = _with_visuals([Passage(example.prompt)], 0, fields, keys)
+        return replace(example, prompt=prompt.text, between=prompt.between)
+    # A corpus often has a picture or a class beside each text, which says nothing about training on the text.
+    marks = [f"<{kind}>" for kind, names in COLUMNS.items() if not keys.isdisjoint(names)]
+    if isinstance(example, Text) and any(mark in example.text for mark in marks):
+        [text] = _with_visuals([Passage(example.text)], 0, fields, keys)
+        return replace(example, text=text.text, between=text.between)
+    if isinstance(example, Tokens) and (name := fields.filled(MEDIA_COLUMNS)):
+        raise DataError(f"`{name}` cannot go with given tokens. Give the record as messages. {fields.way_out(name)}")
+    return example
+
+
+def visuals_of(example: Example) -> list[Visual]:
+    if isinstance(example, Chat):
+        return [visual for message in example.messages for _, visual in message.words.between if visual]
+    return [] if isinstance(example, Tokens) else [visual for _, visual in example.between if visual]
+
+
+def _with_visuals(passages: Sequence[Passage], first: int, fields: Fields, keys: Container[str]) -> list[Passage]:
     """Those that have no place open the passage with the index `first`, as in TRL.
 
     Args:
@@ -27,7 +62,8 @@ def with_visuals(passages: Sequence[Passage], first: int, fields: Fields, keys: 
         name = fields.filled(names) or names[0]
         values = _values(fields.take(*names), name)
         is_named = any(name in keys for name in names)
-        is_expected = fields.reading.marks == "always" and kind == "image"
+        # Elsewhere in a record that has no such column, it is likelier to be markup that the text is about.
+        is_expected = fields.reading.marks == "always" and kind == "image" and any(map(_has_mark_at_an_end, passages))
         if not _of_kind(passages, kind) and (values or is_expected or (is_named and fields.reading.marks != "never")):
             passages = [_with_marks_read(passage, kind) for passage in passages]
         if values and passages and not _of_kind(passages, kind):
@@ -47,6 +83,10 @@ def _values(value: Any, name: str) -> list[Any]:
 
 def _of_kind(passages: Sequence[Passage], kind: Kind) -> list[Visual]:
     return [visual for passage in passages for visual in passage.visuals if visual.kind == kind]
+
+
+def _has_mark_at_an_end(passage: Passage) -> bool:
+    return passage.text.startswith("<image>") or passage.text.rstrip().endswith("<image>")
 
 
 def _with_marks_read(passage: Passage, kind: Kind) -> Passage:

@@ -9,15 +9,11 @@ from hyper_parallel.data.labelling.examples import (
     CHOSEN,
     JUDGEMENTS,
     REJECTED,
-    Chat,
-    Completion,
-    Tokens,
     alpaca_prompt,
     chat_of,
     check_plain_prompt,
     fields_of,
     ids_of,
-    illustrated,
     is_blank,
     names_a_record,
     names_in,
@@ -26,7 +22,9 @@ from hyper_parallel.data.labelling.examples import (
     tokens_of,
 )
 from hyper_parallel.data.labelling.fields import Fields, Reading, decoded, verdict_of
+from hyper_parallel.data.labelling.kinds import Chat, Completion, Tokens
 from hyper_parallel.data.labelling.messages import ROLES, Message, messages_of, said
+from hyper_parallel.data.labelling.visuals import illustrated
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.errors import DataError
 

@@ -11,8 +11,8 @@ from hyper_parallel.batch import IGNORE
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.documents import Document
 from hyper_parallel.data.labelling.encoder import Draft, Encoder
-from hyper_parallel.data.labelling.examples import Chat, Tokens
 from hyper_parallel.data.labelling.fields import UNREAD, Reading, decoded
+from hyper_parallel.data.labelling.kinds import Chat, Tokens
 from hyper_parallel.data.labelling.labeller import Drafted, Labeller
 from hyper_parallel.data.labelling.numbers import field_values
 from hyper_parallel.data.preferences.forms import Answered, answers_of

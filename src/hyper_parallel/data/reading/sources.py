@@ -29,6 +29,7 @@ _BACKUP = re.compile(
 _MARK_OF_A_COPY = re.compile(
     r"( - |[ ._-])(copy|bak|backup|old|orig)[ (\d)]*(?=\.)|^copy of |\.(gz|zstd?|bz2|xz|part)$", re.I
 )
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _SAMPLED_FILES, _SAMPLED_BYTES = 16, 1 << 16
 
 
@@ -160,7 +161,7 @@ def _files_in_folder(folder: Path, split: str | None) -> list[Path]:
     words_by_file = {
         file: _words(str(file.relative_to(folder)))
         for file in _visible_files(folder)
-        if not _NOT_DATA.fullmatch(file.name)
+        if not _NOT_DATA.fullmatch(file.name) and file.suffix.lower() not in _IMAGE_SUFFIXES
     }
     splits = sorted(set().union(*words_by_file.values()) & {*TRAIN_SPLITS, *EVAL_SPLITS})
     if split is None and "train" in splits and len(splits) > 1:
