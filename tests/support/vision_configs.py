@@ -16,7 +16,7 @@ class Family(NamedTuple):
     """The tokenizer's attributes that name a token, with its key in `tokens`."""
 
 
-def _template(turn, image, video="", start="{{ bos_token }}", strings=True):
+def chat_template(turn, image, video="", start="{{ bos_token }}", strings=True):
     """`turn` opens one. Without `strings`, a content that is not a list of parts gives nothing."""
     parts = (
         "{% for part in message['content'] %}"
@@ -78,7 +78,7 @@ def _qwen(config):
             "image_start": "<|vision_start|>",
             "image_end": "<|vision_end|>",
         },
-        _template(
+        chat_template(
             "ROLE:\n",
             "<|vision_start|><|image_pad|><|vision_end|>",
             "<|vision_start|><|video_pad|><|vision_end|>",
@@ -114,7 +114,7 @@ def _gemma4(config):
             "boa": "<|audio>",
             "eoa": "<audio|>",
         },
-        _template("ROLE\n", "<|image|>", "<|video|>"),
+        chat_template("ROLE\n", "<|image|>", "<|video|>"),
         {
             "image_token": "image",
             "boi_token": "image_start",
@@ -149,7 +149,7 @@ _GEMMA3 = Family(
         "image_processor": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 24, "width": 24}},
     },
     {"image": "<image_soft_token>", "image_start": "<start_of_image>", "image_end": "<end_of_image>"},
-    _template("ROLE\n", "<start_of_image>"),
+    chat_template("ROLE\n", "<start_of_image>"),
     {"image_token": "image", "boi_token": "image_start", "eoi_token": "image_end"},
 )
 _MISTRAL3 = Family(
@@ -165,7 +165,7 @@ _MISTRAL3 = Family(
         },
     },
     {"image": "[IMG]", "image_start": "[IMG_BREAK]", "image_end": "[IMG_END]"},
-    _template("[ROLE]", "[IMG]"),
+    chat_template("[ROLE]", "[IMG]"),
 )
 _LLAVA = Family(
     {
@@ -189,7 +189,7 @@ _LLAVA = Family(
         },
     },
     {"image": "<image>"},
-    _template("ROLE: ", "<image>{{ '\\n' }}", start="", strings=False),
+    chat_template("ROLE: ", "<image>{{ '\\n' }}", start="", strings=False),
     {"image_token": "image"},
 )
 _TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
@@ -211,7 +211,7 @@ _SMOLVLM = Family(
     },
     {"image": "<image>", "image_start": "<fake_token_around_image>", "image_end": "<global-img>"}
     | {f"tile{row}{column}": f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)},
-    _template("ROLE: ", "<image>", "<video>", strings=False),
+    chat_template("ROLE: ", "<image>", "<video>", strings=False),
     {"image_token": "image", "fake_image_token": "image_start", "global_image_token": "image_end"},
 )
 

@@ -33,7 +33,10 @@ _FOLLOWS_HIDDEN = (
     r".*(embed|embedding|embed_proj)_(dim|size)|(attention|out|backbone)_hidden_size|hidden_size_global|lru_width"
     r"|mamba_(d_ssm|d_head|headdim)|(projector|vision|adapter)_(in|out)(put)?_(dim|size)"
 )
-_OTHERS_HIDDEN = r"out_hidden_size|hidden_size_global|adapter_out_dim"  # Where one part feeds another.
+# Where one part feeds another.
+_OTHERS_HIDDEN = r"(out|text|encoder)_hidden_size|hidden_size_global|adapter_out_dim|projection_dim"
+_FOLLOWS_PIXELS = r"window_size|max_position_embeddings"  # In a tower, which must fit what the processor gives.
+_TOWER_BLOCKS = r"vision_feature_layers?|insert_layer_id"
 _SHARES_OF_HIDDEN = r".*_embds_dim"
 _FEED_FORWARD = r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|[nd]_inner|d_?ff|dim_ff|mlp_dim|feed_forward_size"
 _EXPERTS = r"(moe_)?num_(local_)?experts|n_routed_experts"
@@ -46,7 +49,7 @@ _LIMITS = {
     r"(ssm_)?state_size|mamba_(d_state|head_dim)|zero_expert_num|split_ngram_parts": 8,
     r".*rank|hidden_size_per_layer_input|router_hidden_size|moe_latent_size|prompt_mid_dim": 16,
     r"n_layers_per_.*block|num_res_blocks": 1,
-    r"index_(compression|num_(local|sink)_tokens)": 2,
+    r"index_(kpool|compression|num_(local|sink)_tokens)": 2,
     r"index_pool_size|downsample_hidden_size|base_channels": 32,
 }
 # Numbers that divide the blocks into kinds: (block, depth, a value for each pattern) -> its kind.
@@ -160,9 +163,14 @@ def _shrink(config: PreTrainedConfig, cut: _Cut, least_blocks: int, moved_tokens
     for changes in fields.get("per_layer_config", {}).values():
         block = _cut_sizes(fields | changes, cut, whole=fields)
         changes |= {name: block[name] for name in changes}
-    fields = _cut_sizes(fields, cut, whole=fields) | _move_tokens(fields, moved_tokens)
+    kept = _numbers(fields, _FOLLOWS_PIXELS) if "patch_size" in fields else {}
+    fields = _cut_sizes(fields, cut, whole=fields) | _move_tokens(fields, moved_tokens) | _first_blocks(fields) | kept
     small = {name: _shrink(part, cut, least_blocks, moved_tokens) for name, part in parts.items()}
     _join_parts(parts, small)
+    if "text_config" in parts:  # A wrapper may repeat its language model's width.
+        hidden, small_hidden = (_first(vars(each["text_config"]), _HIDDEN) for each in (parts, small))
+        repeated = _numbers(vars(config), f"{_HIDDEN}|{_OTHERS_HIDDEN}")
+        fields |= {name: small_hidden for name, width in repeated.items() if width == hidden}
     # The constructor validates, and recomputes what it derives, just as loading the saved config will.
     return type(config)(**fields, **small, attn_implementation=config._attn_implementation)
 
@@ -170,9 +178,24 @@ def _shrink(config: PreTrainedConfig, cut: _Cut, least_blocks: int, moved_tokens
 def _join_parts(parts: dict[str, PreTrainedConfig], small: dict[str, PreTrainedConfig]) -> None:
     """Each part is cut at its own scale, but one whose output was as wide as another's states must stay so."""
     for name, other in itertools.permutations(parts, 2):
-        for field, width in _numbers(vars(parts[name]), _OTHERS_HIDDEN).items():
+        outputs = _OTHERS_HIDDEN + "|hidden_size" * (_own_width(vars(parts[name])) != _HIDDEN)
+        for field, width in _numbers(vars(parts[name]), outputs).items():
             if width == _first(vars(parts[other]), _HIDDEN):
                 setattr(small[name], field, _first(vars(small[other]), _HIDDEN))
+
+
+def _own_width(fields: Fields) -> str:
+    """A tower with both calls its own width `embed_dim`, and that of its output `hidden_size`."""
+    return "embed_dim" if {"patch_size", "embed_dim", "hidden_size"} <= fields.keys() else _HIDDEN
+
+
+def _first_blocks(fields: Fields) -> Fields:
+    """A wrapper names blocks of its tower, which keeps two or more."""
+
+    def within(block: Any) -> Any:
+        return list(map(within, block)) if isinstance(block, list) else block and max(-2, min(block, 1))
+
+    return {name: within(value) for name, value in fields.items() if re.fullmatch(_TOWER_BLOCKS, name)}
 
 
 def _numbers(fields: Fields, pattern: str) -> dict[str, int]:
@@ -260,6 +283,8 @@ def _cut_rope(rope: Fields, head: int) -> Fields:
         small[name] = [rope[name][i * len(rope[name]) // frequencies] for i in range(frequencies)]
     if axes := len(rope.get("mrope_section") or ()):
         small["mrope_section"] = [len(range(axis, frequencies, axes)) for axis in range(axes)]
+        if axes == 3 and rope["mrope_section"][0] == rope["mrope_section"][1] != rope["mrope_section"][2]:
+            small["mrope_section"] = [side := frequencies // 3, side, frequencies - 2 * side]  # Height and width.
     return small
 
 
@@ -278,7 +303,7 @@ def _feed_forward(width: int, degrees: int) -> int:
 
 def _cut_widths(fields: Fields, cut: _Cut, whole: Fields) -> Fields:
     """Scale by common ratios, so that widths which were equal, or multiples of each other, still are."""
-    hidden = _first(whole, _HIDDEN)
+    hidden = _first(whole, _own_width(whole))
     if not hidden or cut.keep == "heads and hidden":
         return {}
     heads = _first(whole, "num_attention_heads", "(num_)?decoder_attention_heads", _HEADS) or 4
