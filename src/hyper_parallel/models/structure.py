@@ -162,8 +162,9 @@ def hidden_matrices(model: nn.Module) -> set[str]:
 def ordinary_tokens(config: Any) -> np.ndarray:
     """The ids that a model treats as plain text, unlike those of padding or an image."""
     text = config.get_text_config(decoder=True)
-    fields = (item for part in (config, text) for item in vars(part).items())
+    fields = [item for part in (config, text) for item in vars(part).items()]
     special = [value for name, value in fields if re.search("token_(id|index)$", name) and isinstance(value, int)]
+    special += [each for name, ids in fields if name.endswith("token_ids") and isinstance(ids, list) for each in ids]
     return np.setdiff1d(np.arange(text.vocab_size), special)
 
 

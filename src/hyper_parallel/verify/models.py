@@ -19,6 +19,7 @@ from hyper_parallel.config import ModelConfig, RunConfig
 from hyper_parallel.core.communication.agreement import broadcast_json, gather_json
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.data import Row
+from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.frozen_models import frozen_blueprint
 from hyper_parallel.frozen_settings import (
     STARTING_MODEL,
@@ -32,9 +33,8 @@ from hyper_parallel.models.building.shrink import Keep, shrink_config, without_d
 from hyper_parallel.models.preparation import lora_for
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective
-from hyper_parallel.verify.rows import (
-    with_endings,
-)
+from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.rows import with_endings
 from hyper_parallel.verify.stock import save_perturbed
 
 _PADDING = 8
@@ -65,6 +65,7 @@ class TrialModels:
     """By their arguments of `forward_backward`."""
     has_random_weights: bool = False
     is_shrunk: bool = False
+    images: Images | None = None
 
     @classmethod
     def of(
@@ -75,6 +76,7 @@ class TrialModels:
         trial = cls(
             config.with_values({"model.lora": lora}), without_dropout(as_stored(model_config, config, bundle)), bundle
         )
+        trial = replace(trial, images=Images.of(config))
         if objective is None:
             return trial
         needs, others = frozen_needs(config, objective), {}
@@ -96,6 +98,17 @@ class TrialModels:
             with named_in_errors(self.config, other.path):
                 frozen_blueprint(self.config, other.path, other.model_config).check_length(longest_row)
 
+    @property
+    def data_ranks(self) -> int:
+        strategy = resolve_degrees(self.config.parallel, dist.get_world_size())
+        return strategy.dp_replicate * int(strategy.dp_shard)
+
+    def with_images(self, rows: Sequence[Row]) -> list[Row]:
+        """Made-up ones, if the run has images and the rows have none."""
+        if not self.images or any(row.media for row in rows):
+            return list(rows)
+        return self.images.added_to(rows, self.objective.records, self.data_ranks)
+
     def ended(self, rows: Sequence[Row]) -> list[Row]:
         """Real answers may end with a reward model's padding token, before which it then scores them."""
         pad = pad_token_for(self.config, self.model_config) if "values" in self.objective.needs else None
@@ -109,12 +122,15 @@ class TrialModels:
         ways = dict.fromkeys(config.memory.recompute if by_block else ())
         least_blocks = max(2, sum(map(bool, layers)), len(ways))
         real = [self.model_config, *(each.model_config for each in self.others.values())]
+        moved: dict[int, int] = {}
         small, *of_others = shrunk = [
-            shrink_config(each, least_blocks, strategy.ep, strategy.tp, keep) for each in real
+            shrink_config(each, least_blocks, strategy.ep, strategy.tp, keep, moved) for each in real
         ]
         for whole, each in zip(real, shrunk, strict=True):  # heads of unequal sizes stay so
             if vocabulary_of(whole) > min(map(vocabulary_of, real)) >= vocabulary_of(each):
                 each.get_text_config(decoder=True).vocab_size += _PADDING
+            if self.images:
+                _widen_window(whole, each, self.images.longest)
         others = {
             role: OtherModel(other.path, each, is_random=True)
             for (role, other), each in zip(self.others.items(), of_others, strict=True)
@@ -127,9 +143,10 @@ class TrialModels:
             changes["parallel.pp_layers"] = tuple(cut)
         if by_block:
             changes["memory.recompute"] = tuple(islice(cycle(ways), blocks))
-        return replace(
+        trial = replace(
             self, config=config.with_values(changes), model_config=without_dropout(small), others=others, is_shrunk=True
         )
+        return replace(trial, images=self.images and Images(self.images.processor, moved, trial.tokens.tolist()))
 
     def _without_files(self, vocabulary: int) -> dict[str, Any]:
         """Settings that give a model of the same structure, with no tokenizer and no adapter to read."""
@@ -173,6 +190,13 @@ class TrialModels:
     def blueprint(self, precision: str) -> Blueprint:
         config = self.config.with_values({"train.precision": precision})
         return Blueprint.of(config, self.model_config, self.bundle, self.objective, self.is_shrunk)
+
+
+def _widen_window(whole: Any, shrunk: Any, image_tokens: int) -> None:
+    """An image that fits the real model's sliding window must fit the shrunk one's."""
+    if window := getattr(whole.get_text_config(decoder=True), "sliding_window", None):
+        text = shrunk.get_text_config(decoder=True)
+        text.sliding_window = min(window, max(text.sliding_window, image_tokens))
 
 
 def _seen_by_all(scratch: str) -> str:

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from hyper_parallel.blueprint import DTYPES
 from hyper_parallel.codegen.running import Bundle
@@ -37,7 +37,7 @@ from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
-from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, with_made_up_fields
+from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, synthetic_rows, with_made_up_fields
 from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import Trial
 from hyper_parallel.verify.verdict import describe
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_PARAMETERS = 200_000_000
 _PLAN_KEYS: dict[str, Any] = {
-    "model": {"lora", "overrides", "quantize", "add_tokens", "freeze"},
+    "model": {"lora", "overrides", "quantize", "add_tokens", "freeze", "towers"},
     "data": {"packing"},
     "train": {"precision", "micro_batch"},
     "parallel": True,
@@ -62,9 +62,11 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
     """Call on every rank, with the run's `model`. It raises on all if the step differs from the stock model's.
 
     Both sides would share the objective's formula, so a stand-in checks as much. It needs no data, and has no state.
+    With images, `auto` checks on any device: only this shows that the model treats each image on its own.
     """
     platform = get_platform()
-    if not (platform.is_accelerator if config.train.check == "auto" else config.train.check):
+    is_due = platform.is_accelerator or config.model.towers is True
+    if not (is_due if config.train.check == "auto" else config.train.check):
         return
     started, world = time.monotonic(), dist.group.WORLD
     # Compiling would take a minute, for other shapes than the run's, and would change what the run compiles.
@@ -86,7 +88,7 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
             return
         try:
             with replace(trial, allows_for_sensitivity=True).shrunk(keep).stored() as small:
-                rows = small.ended(dealt_rows(config, small.tokens, objective.records))
+                rows = small.ended(small.with_images(dealt_rows(config, small.tokens, objective.records)))
                 found = small.compare(with_made_up_fields(rows, small.objective), config.train.precision)
         except Exception as error:
             error.add_note("This was the shrunk model's step before training. train.check=false leaves it out.")
@@ -105,8 +107,9 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
             record.write_text(json.dumps(found))
     noisy = len(found["unresolved"])
     logger.info(
-        "train.check: a shrunk model's step equals the stock model's in %s (%.0f s).%s%s",
+        "train.check: a shrunk model's step equals the stock model's in %s%s (%.0f s).%s%s",
         config.train.precision,
+        ", with images" * bool(trial.images),
         time.monotonic() - started,
         f" Rounding could hide an error of 10% in {noisy} of its {found['parameters']} gradients." * bool(noisy),
         " Its heads are narrower than the run's, so their kernels may differ." * (platform.is_accelerator and not keep),
@@ -128,13 +131,16 @@ def _obstacle(trial: Trial, keep: Keep) -> str | None:
     try:
         small = trial.shrunk(keep)
         config, needs = small.config, small.objective.needs
+        inputs = small.images and small.images.stock_inputs(
+            *small.with_images(synthetic_rows(1, SHORT_ROW, small.tokens, False))
+        )
         model = small.blueprint(config.train.precision).model
-        if reason := _why_not(config, model, small.model_config, trial.model_config if keep else None, needs):
+        if reason := _why_not(config, model, small.model_config, trial.model_config if keep else None, inputs, needs):
             return f"{whose} {reason}."
         for role, (path, shrunk, _) in small.others.items():
             whose, own = f"Its {role}", frozen_config(config, path, shrunk)
             model = build_on_meta(shrunk, own.model, DTYPES[own.train.precision])
-            if reason := _why_not(own, model, shrunk, trial.others[role].model_config if keep else None):
+            if reason := _why_not(own, model, shrunk, trial.others[role].model_config if keep else None, inputs):
                 return f"{whose} {reason}."
     except Exception as error:
         said = f"{type(error).__name__}: {' '.join(str(error).split())}"
@@ -148,7 +154,14 @@ def _obstacle(trial: Trial, keep: Keep) -> str | None:
     return None
 
 
-def _why_not(config: RunConfig, model: nn.Module, shrunk: Any, real: Any, needs: Collection[str] = ()) -> str | None:
+def _why_not(
+    config: RunConfig,
+    model: nn.Module,
+    shrunk: Any,
+    real: Any,
+    with_image: Mapping[str, Tensor] | None,
+    needs: Collection[str] = (),
+) -> str | None:
     """For one model on the meta device, with its `shrunk` config. Its heads must be those of a `real` one, if given."""
     if (count := sum(param.numel() for param in model.parameters())) > _MOST_PARAMETERS:
         return f"cannot be shrunk below {count:,} parameters"
@@ -160,8 +173,12 @@ def _why_not(config: RunConfig, model: nn.Module, shrunk: Any, real: Any, needs:
         save_perturbed(shrunk, config.model, Path(scratch), 0, needs)
         settings = config.model.model_copy(update={"path": scratch, "adapter": None, "freeze": "auto"})
         stock = load_stock(shrunk, settings, DTYPES[config.train.precision], needs, is_shrunk=True)
-        ids = random_tokens(stock, SHORT_ROW).to(get_platform().device)
-        output = stock.to(ids.device)(input_ids=ids, labels=None if "values" in needs else ids, use_cache=False)
+        device, dtype = get_platform().device, DTYPES[config.train.precision]
+        inputs = {
+            name: each.to(device, dtype if each.is_floating_point() else None)
+            for name, each in (with_image or {"input_ids": random_tokens(stock, SHORT_ROW)}).items()
+        }
+        output = stock.to(device)(**inputs, labels=None if "values" in needs else inputs["input_ids"], use_cache=False)
         (output.logits.sum() if "values" in needs else output.loss).backward()
     return None
 
@@ -190,6 +207,7 @@ def _record_of(trial: Trial, model: nn.Module) -> Path:
         objective.scores_mismatched,
     ]
     plan["head"] = [repr(divergence_of(objective)), type(getattr(objective, "relabelling", None)).__name__]
+    plan["processor"] = trial.images and trial.images.processor.identity
     plan["frozen"] = [needs.has_reference, needs.is_adapters_off, needs.is_cached]
     plan["others"] = {role: each.model_config.to_json_string() for role, each in trial.others.items()}
     code = [path.stat().st_mtime for path in sorted(package.rglob("*.py"))] if machines else None  # of a checkout too

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -24,7 +23,8 @@ from hyper_parallel.models.mixers.position_tables import Spans, is_position_tabl
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.objectives.distill import divergence_of
-from hyper_parallel.verify.rows import batch_of, relabelled, split
+from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.rows import batch_of, places_by_document, relabelled, split, tokens_at
 
 MISMATCHED = "totals/mismatched"
 """Compared as a metric, for each document of the step. A formula may clamp it, and then hides a wrong one."""
@@ -55,6 +55,7 @@ def stock_step(
     objective: Objective,
     reference: Any = None,
     teacher: Any = None,
+    images: Images | None = None,
 ) -> dict[str, float]:
     """Give `stock` the gradients of a step, each document on its own. Returns the `loss` and the objective's metrics.
 
@@ -62,7 +63,7 @@ def stock_step(
     """
     given = Counter(tuple(each) for each in micro_batches)
     groups = Counter({tuple(relabelled(each, objective)): times for each, times in given.items()})
-    rows, models = Counter(chain(*groups.elements())), _Models(stock, reference, teacher)
+    rows, models = Counter(chain(*groups.elements())), _Models(stock, reference, teacher, images)
     labelled = sum(int((row.shift_labels != IGNORE).sum()) for row in rows.elements())
     totals, sums = cast(tuple[Any, Any], (Counter(), Counter()))  # of floats, which its stubs do not allow
     for group, times in groups.items():
@@ -91,7 +92,7 @@ def stock_step(
         sums.update({name: times * _number(value) for name, value in {"loss": share, **metrics}.items()})
     tokens = sum(map(len, rows.elements()))
     for row, times in rows.items() if behaviour.balance_weight else ():
-        (behaviour.balance_weight * _balance_loss(stock, row) * (times * len(row) / tokens)).backward()
+        (behaviour.balance_weight * _balance_loss(models, row) * (times * len(row) / tokens)).backward()
     return dict(sums)
 
 
@@ -99,6 +100,24 @@ class _Models(NamedTuple):
     policy: Any
     reference: Any
     teacher: Any
+    images: Images | None
+
+    def inputs(self, row: Row, stock: Any) -> dict[str, Tensor]:
+        if not row.media:
+            return {"input_ids": torch.tensor(row.input_ids, device=stock.device)[None]}
+        assert self.images is not None
+        return {
+            name: each.to(stock.device, stock.dtype if each.is_floating_point() else None)
+            for name, each in self.images.stock_inputs(row).items()
+        }
+
+    def run(self, stock: Any, document: Row, **more: Tensor) -> Any:
+        with _forgetting(stock):
+            return stock(**self.inputs(document, stock), **more, use_cache=False)
+
+    def logits(self, stock: Any, document: Row) -> Tensor:
+        """Those that predict a label."""
+        return self.run(stock, document).logits[0, np.flatnonzero(document.shift_labels != IGNORE)].float()
 
 
 def _outputs(models: _Models, rows: Sequence[Row], behaviour: Behaviour, objective: Objective) -> dict[str, Tensor]:
@@ -106,7 +125,7 @@ def _outputs(models: _Models, rows: Sequence[Row], behaviour: Behaviour, objecti
     stock, needs = models.policy, objective.needs
     if "cross_entropy" in needs:
         documents = [each for row in rows for each in split(row) if (each.shift_labels != IGNORE).any()]
-        losses = (_summed_loss(stock, each, behaviour) for each in documents)
+        losses = (_summed_loss(models, each, behaviour) for each in documents)
         return {"cross_entropy": sum(losses, torch.zeros((), device=stock.device))}
     by_row = [[_by_token(models, each, objective) for each in split(row)] for row in rows]
     return {
@@ -119,15 +138,15 @@ def _by_token(models: _Models, document: Row, objective: Objective) -> dict[str,
     stock, needs, found = models.policy, objective.needs, {}
     if "reference_logprobs" in needs:
         with _as_reference(models) as reference:
-            found["reference_logprobs"] = _logprobs(_logits(reference, document), document)
+            found["reference_logprobs"] = _logprobs(models.logits(reference, document), document)
     if "values" not in needs:
-        logits = found["logits"] = _logits(stock, document)
+        logits = found["logits"] = models.logits(stock, document)
         found["logprobs"] = _logprobs(logits, document)
     if "entropy" in needs:
         found["entropy"] = -(logits.softmax(1) * logits.log_softmax(1).nan_to_num(torch.nan, neginf=0)).sum(1)
     if divergence := divergence_of(objective):
         with torch.no_grad():
-            taught = _logits(models.teacher, document)
+            taught = models.logits(models.teacher, document)
         found["divergence"] = _divergence(logits, taught, divergence.beta, divergence.temperature)
     labelled = torch.tensor(np.flatnonzero(document.shift_labels != IGNORE) + 1, device=stock.device)
     lined_up = {
@@ -135,12 +154,7 @@ def _by_token(models: _Models, document: Row, objective: Objective) -> dict[str,
         for name, each in found.items()
         if name in needs
     }
-    return lined_up | ({"values": _values(stock, document)} if "values" in needs else {})
-
-
-def _logits(stock: Any, document: Row) -> Tensor:
-    """Those that predict a label."""
-    return _run(stock, document).logits[0, np.flatnonzero(document.shift_labels != IGNORE)].float()
+    return lined_up | ({"values": _values(models, document)} if "values" in needs else {})
 
 
 def _logprobs(logits: Tensor, document: Row) -> Tensor:
@@ -162,14 +176,15 @@ def _divergence(logits: Tensor, taught: Tensor, beta: float, temperature: float)
     return beta * kl(theirs, mixture) + (1 - beta) * kl(ours, mixture)
 
 
-def _values(stock: Any, document: Row) -> Tensor:
+def _values(models: _Models, document: Row) -> Tensor:
     """Of each token. With only one label, all have the score that the stock model gives the text up to there."""
+    stock = models.policy
     if len(predicting := np.flatnonzero(document.shift_labels != IGNORE)) == 1:
-        text = replace(document, input_ids=document.input_ids[: predicting[0] + 2])
-        return _run(stock, text).logits[0].float().expand(len(document))
+        text = tokens_at(document, [np.arange(predicting[0] + 2)])
+        return models.run(stock, text).logits[0].float().expand(len(document))
     found: list[Tensor] = []
     with cast(nn.Module, value_head(stock)).register_forward_hook(lambda *call: found.append(call[-1])):
-        _run(stock, document)
+        models.run(stock, document)
     return found[0][0, :, 0].float()
 
 
@@ -183,35 +198,40 @@ def _as_reference(models: _Models) -> Iterator[Any]:
 def _mismatched_total(models: _Models, documents: Sequence[Row]) -> float:
     given = [(each.input_ids.tolist(), [IGNORE, *each.shift_labels[:-1].tolist()]) for each in documents]
     positions = positions_of(*(each for each in (models.policy, models.reference) if each is not None))
+    keys = ["".join(media.key for _, media in each.media) for each in documents]
+    swapped = zip(mismatched(given, positions, keys), documents, strict=True)
     total = 0.0
-    for (ids, labels), times in Counter((tuple(a), tuple(b)) for a, b in mismatched(given, positions)).items():
-        document = Row(np.array(ids), np.array([*labels[1:], IGNORE]), np.arange(len(ids)))
+    for (ids, labels, media), times in Counter(
+        (tuple(a), tuple(b), tuple(own.media)) for (a, b), own in swapped
+    ).items():
+        document = Row(np.array(ids), np.array([*labels[1:], IGNORE]), np.arange(len(ids)), media=media)
         with _as_reference(models) as reference:
-            theirs = _logprobs(_logits(reference, document), document)
-        total += times * (_logprobs(_logits(models.policy, document), document) - theirs).sum().item()
+            theirs = _logprobs(models.logits(reference, document), document)
+        total += times * (_logprobs(models.logits(models.policy, document), document) - theirs).sum().item()
     return total
 
 
-def _summed_loss(stock: Any, document: Row, behaviour: Behaviour) -> Tensor:
+def _summed_loss(models: _Models, document: Row, behaviour: Behaviour) -> Tensor:
+    stock = models.policy
     targets = torch.tensor(document.shift_labels, device=stock.device)
     if behaviour.loss_is_cross_entropy:
-        return functional.cross_entropy(_run(stock, document).logits[0].float(), targets, reduction="sum")
-    output = _run(stock, document, labels=(targets.roll(1) if behaviour.shifts_labels else targets)[None])
+        return functional.cross_entropy(models.run(stock, document).logits[0].float(), targets, reduction="sum")
+    output = models.run(stock, document, labels=(targets.roll(1) if behaviour.shifts_labels else targets)[None])
     mean = output.loss - (behaviour.balance_weight * output.aux_loss if behaviour.has_balance_loss else 0)
     return mean * (targets != IGNORE).sum()
 
 
-def _balance_loss(stock: Any, row: Row) -> Tensor:
+def _balance_loss(models: _Models, row: Row) -> Tensor:
     """Its formula needs a row's documents in one forward."""
-    inputs = {name: collate(split(row))[name].to(stock.device) for name in ("input_ids", "attention_mask")}
-    spans = Spans.of(Batch.parse(inputs | {"labels": inputs["input_ids"]}))
+    stock, lengths = models.policy, list(map(len, places_by_document(row)))
+    text = {name: collate(split(row))[name].to(stock.device) for name in ("input_ids", "attention_mask")}
+    spans = Spans.of(Batch.parse(text | {"labels": text["input_ids"]}))
+    inputs = {
+        name: pad_sequence(each[0].split(lengths), batch_first=True) if each.shape == (1, len(row)) else each
+        for name, each in models.inputs(row, stock).items()
+    } | text
     with _forgetting(stock), tables_by_document(stock, spans):
         return stock(**inputs, use_cache=False).aux_loss
-
-
-def _run(stock: Any, document: Row, **inputs: Tensor) -> Any:
-    with _forgetting(stock):
-        return stock(input_ids=torch.tensor(document.input_ids, device=stock.device)[None], use_cache=False, **inputs)
 
 
 def _number(value: Any) -> float:

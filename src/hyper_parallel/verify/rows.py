@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import accumulate, chain, cycle, islice
 
 import numpy as np
 
-from hyper_parallel.batch import Batch, Records
+from hyper_parallel.batch import Batch, PlacedMedia, Records
 from hyper_parallel.config import RunConfig
 from hyper_parallel.data import IGNORE, PreparedData, Row, collate
 from hyper_parallel.errors import ObjectiveError
@@ -17,6 +17,7 @@ SHORT_ROW = 96
 _SHORT_DOCUMENT = 8
 _DIFFERENT_SHARES = 3
 _MOST_SUMMED_IN_BF16 = 32
+_STEPS_SEARCHED = 100
 
 
 def row_count(config: RunConfig, is_separable: bool) -> int:
@@ -27,8 +28,11 @@ def row_count(config: RunConfig, is_separable: bool) -> int:
 
 
 def first_rows(data: PreparedData, count: int) -> list[Row]:
-    """From the first step of that many rows that has a label."""
-    return next(step.rows for step in data.steps(count) if any((row.shift_labels >= 0).any() for row in step.rows))
+    """From the first step of that many rows that has a label, and an image too if an early one has."""
+    steps = (step.rows for step in data.steps(count) if any((row.shift_labels >= 0).any() for row in step.rows))
+    first = next(steps)
+    early = chain([first], islice(steps, _STEPS_SEARCHED * data.has_media))
+    return next((rows for rows in early if any(row.media for row in rows)), first)
 
 
 def dealt_rows(config: RunConfig, tokens: np.ndarray, records: Records = "text") -> list[Row]:
@@ -101,7 +105,7 @@ def shortened(
 ) -> Row:
     """For a shrunk model: the stretch of `row`, or of each document, that ends with its last label, in `tokens`.
 
-    An answer keeps the end of its prompt too, which is the same for both of a pair.
+    An answer keeps the end of its prompt too, which is the same for both of a pair. Images become text.
     """
     stretches = places_by_document(row) if keeps_documents or records != "text" else [np.arange(len(row))]
     length, kept = max(length // len(stretches), min(length, _SHORT_DOCUMENT)), []
@@ -111,7 +115,7 @@ def shortened(
         for places, own in zip(record, predicting, strict=True):
             start, answer = places[:prompt][-(length // 2) :], places[prompt : own[-1] + 2 if len(own) else None]
             kept.append(np.append(start, answer[len(start) - length :]))
-    cut = tokens_at(row, kept)
+    cut = tokens_at(replace(row, media=()), kept)
     return _with_ids(cut, tokens[cut.input_ids % len(tokens)])
 
 
@@ -125,13 +129,26 @@ def places_by_document(row: Row) -> list[np.ndarray]:
 
 
 def tokens_at(row: Row, stretches: Sequence[np.ndarray]) -> Row:
-    """These stretches end to end, with their fields. Each starts a document."""
+    """These stretches end to end, with their fields and images. Each starts a document."""
     places = np.concatenate(stretches)
     positions = np.concatenate([np.minimum(row.position_ids[each], np.arange(len(each))) for each in stretches])
     documents = np.cumsum(row.position_ids == 0)[places[positions == 0]] - 1
     by_token = {name: values[places] for name, values in row.token_fields.items()}
     by_document = {name: values[documents] for name, values in row.document_fields.items()}
-    return Row(row.input_ids[places], row.shift_labels[places], positions, by_token, by_document)
+    media = [PlacedMedia(int(at), each) for start, each in row.media for at in np.flatnonzero(places == start)]
+    return Row(row.input_ids[places], row.shift_labels[places], positions, by_token, by_document, media)
+
+
+def joined(rows: Sequence[Row]) -> Row:
+    starts = accumulate(map(len, rows), initial=0)
+    return Row(
+        np.concatenate([row.input_ids for row in rows]),
+        np.concatenate([row.shift_labels for row in rows]),
+        np.concatenate([row.position_ids for row in rows]),
+        {name: np.concatenate([row.token_fields[name] for row in rows]) for name in rows[0].token_fields},
+        {name: np.concatenate([row.document_fields[name] for row in rows]) for name in rows[0].document_fields},
+        [PlacedMedia(start + at, each) for start, row in zip(starts, rows, strict=False) for at, each in row.media],
+    )
 
 
 def relabelled(rows: Sequence[Row], objective: Objective) -> Sequence[Row]:
@@ -144,7 +161,8 @@ def relabelled(rows: Sequence[Row], objective: Objective) -> Sequence[Row]:
         own = slice(documents, documents := documents + int((positions == 0).sum()))
         by_token = {name: each.flatten(0, 1)[places].numpy() for name, each in batch.token_fields.items()}
         by_document = {name: each[own].numpy() for name, each in batch.document_fields.items()}
-        found.append(Row(ids.numpy(), targets.numpy(), positions.numpy(), by_token, by_document))
+        media = batch.media.placed(places) if batch.media else ()
+        found.append(Row(ids.numpy(), targets.numpy(), positions.numpy(), by_token, by_document, media))
     return found
 
 

@@ -19,11 +19,10 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.matrix_library import without_onednn
-from hyper_parallel.data import PreparedData, Row, collate, load_tokenizer, prepare_on_ranks
+from hyper_parallel.data import PreparedData, Row, collate, load_processor, load_tokenizer, prepare_on_ranks
 from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed import ShardingPlanner, forward_backward, plan_of, token_logprobs
 from hyper_parallel.distributed.apply import probe_on_ranks
-from hyper_parallel.distributed.mesh import resolve_degrees
 from hyper_parallel.distributed.step.api import totals_of
 from hyper_parallel.distributed.step.frozen import as_reference
 from hyper_parallel.distributed.step.loss import REFERENCE_LOGPROBS, STEP_METRICS
@@ -73,7 +72,7 @@ __all__ = ["TOLERANCE", "Trial", "Verdict", "verify", "verify_shrunk"]
 _MOST_SAMPLES = 6
 # How far the policy is from where it started: well above rounding, and for real weights no further than that takes.
 _DRIFT = {"fp32": 0.02, "bf16": 0.1, "random": 0.5}
-_INPUTS = ("input_ids", "shift_labels", "position_ids", "attention_mask")
+_INPUTS = ("input_ids", "shift_labels", "position_ids", "attention_mask", "media")
 
 
 def verify(config: RunConfig, shrink: bool = False) -> Verdict | None:
@@ -97,12 +96,14 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     for path in (each for each in (needs.reference, needs.teacher) if each and each != STARTING_MODEL):
         fetch_frozen(config, path, weights=not shrink)
         check_vocabulary(config, path)
+    model_config = load_model_config(config.model)
+    data = _training_data(config, vocabulary_of(model_config), objective)
+    if data and data.has_media and config.model.towers == "auto":
+        of_run, config = (each.with_values({"model.towers": True}) for each in (of_run, config))
     # A shrunk model may lack what they name.
     check_settings(config, real := build_described(config.model, torch.float32, objective.needs))
     if shrink and formats_of(real):  # nor has it the blocks that a degree may cut
         ShardingPlanner(Strategy(tp=config.parallel.tp), plan_overrides=config.parallel.plan_overrides).plan(real)
-    model_config = load_model_config(config.model)
-    data = _training_data(config, vocabulary_of(model_config), objective)
     chosen = chosen_by_train(of_run, data)
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
@@ -119,7 +120,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     else:
         rows = synthetic_rows(count, min(config.data.seq_len, SHORT_ROW), trial.tokens, config.data.packing, records)
         rows = with_made_up_fields(rows, objective)
-    why_not = None
+    rows, why_not = trial.with_images(rows), None
     if is_custom and not is_real:
         why_not = failure_on(chain(*trial.dealt(rows)), objective, vocabulary_of(trial.model_config))
 
@@ -142,8 +143,14 @@ def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> 
     if not config.data.train:
         return None
     tokenizer = load_tokenizer(config.model, config.data)
+    processor = load_processor(config.model, config.data, tokenizer)
     return prepare_on_ranks(
-        config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed, **data_needs(objective)
+        config.data,
+        tokenizer,
+        processor=processor,
+        vocab_size=vocabulary,
+        seed=config.train.seed,
+        **data_needs(objective),
     )
 
 
@@ -157,8 +164,7 @@ class Trial(TrialModels):
 
     def dealt(self, rows: Sequence[Row]) -> list[list[Sequence[Row]]]:
         """Each data rank's micro-batches."""
-        strategy, size = resolve_degrees(self.config.parallel, dist.get_world_size()), self.config.train.micro_batch
-        ranks = strategy.dp_replicate * int(strategy.dp_shard)
+        ranks, size = self.data_ranks, self.config.train.micro_batch
         shares = (rows[rank::ranks] for rank in range(ranks))
         return [[own[start : start + size] for start in range(0, len(own), size)] for own in shares]
 
@@ -246,7 +252,9 @@ class Trial(TrialModels):
             for role, each in stocks.items():
                 routers.enter_context(following(each, [of_rank.get(role, {}) for of_rank in choices]))
             micro_batches = list(chain(*self.dealt(rows)))
-            sums = stock_step(micro_batches=micro_batches, behaviour=behaviour, objective=self.objective, **stocks)
+            sums = stock_step(
+                micro_batches=micro_batches, behaviour=behaviour, objective=self.objective, images=self.images, **stocks
+            )
         gradients = {name: [param.grad.cpu()] for name, param in stock.named_parameters() if param.grad is not None}
         return StepOutcome(sums.pop("loss"), gradients, sums, may_cancel=type(self.objective) is not CrossEntropy)
 

@@ -19,6 +19,7 @@ Keep = Literal["heads", "heads and hidden"] | None
 """Which widths stay as they are. Only some models let the heads' width differ from their share of the hidden size."""
 
 VOCABULARY = 251  # A prime, so every split of it is uneven.
+KEPT_TOKENS = VOCABULARY // 2  # Ids below this do not move.
 HEAD_WIDTHS = (8, 16, 32)  # The first that suits the rope and the config class is used.
 _ALIGNED = 8  # values of bf16 in 16 bytes
 
@@ -99,15 +100,22 @@ class _Cut(NamedTuple):
 
 
 def shrink_config(
-    config: PreTrainedConfig, least_blocks: int = 2, ep: int = 1, tp: int = 1, keep: Keep = None
+    config: PreTrainedConfig,
+    least_blocks: int = 2,
+    ep: int = 1,
+    tp: int = 1,
+    keep: Keep = None,
+    moved_tokens: dict[int, int] | None = None,
 ) -> PreTrainedConfig:
     """A new config with little depth, width and vocabulary, the same heads, and one block of each kind.
 
     Its experts can be dealt out to `ep` ranks, and their parts on `tp` ranks suit grouped_mm, if the real ones do.
+    `moved_tokens` gets the new id of each special token. Configs that are shrunk with the same one agree.
     """
+    moved_tokens = {} if moved_tokens is None else moved_tokens
     for head_width in HEAD_WIDTHS:
         try:
-            return _shrink(config, _Cut(head_width, ep, tp, keep), least_blocks, moved_tokens={})
+            return _shrink(config, _Cut(head_width, ep, tp, keep), least_blocks, moved_tokens)
         except Exception as error:  # Config classes validate with errors of many types.
             cause = error
     reason = " ".join(str(cause).split())
@@ -159,11 +167,13 @@ def _shrink(config: PreTrainedConfig, cut: _Cut, least_blocks: int, moved_tokens
     rope = fields.get("rope_parameters") or {}
     if "rope_type" in rope and "mrope_section" in (getattr(config, "ignore_keys_at_rope_validation", None) or ()):
         rope.setdefault("mrope_section", [1, 1, 1])  # The model's own default is for heads of the full width.
+    kept = {}
+    if "patch_size" in fields and "text_config" not in parts:  # A tower, whose kernels are not ours.
+        cut, kept = cut._replace(keep=None), _numbers(fields, _FOLLOWS_PIXELS)
     fields |= _cut_depth(fields, least_blocks)
     for changes in fields.get("per_layer_config", {}).values():
         block = _cut_sizes(fields | changes, cut, whole=fields)
         changes |= {name: block[name] for name in changes}
-    kept = _numbers(fields, _FOLLOWS_PIXELS) if "patch_size" in fields else {}
     fields = _cut_sizes(fields, cut, whole=fields) | _move_tokens(fields, moved_tokens) | _first_blocks(fields) | kept
     small = {name: _shrink(part, cut, least_blocks, moved_tokens) for name, part in parts.items()}
     _join_parts(parts, small)
@@ -350,6 +360,6 @@ def _move_tokens(fields: Fields, moved: dict[int, int]) -> Fields:
     """Put special tokens at the end of the vocabulary. Sub-configs share `moved`, so that they agree."""
 
     def move(token: int) -> int:
-        return token if token < VOCABULARY // 2 else moved.setdefault(token, VOCABULARY - 1 - len(moved) % 100)
+        return token if token < KEPT_TOKENS else moved.setdefault(token, VOCABULARY - 1 - len(moved) % 100)
 
     return {name: _each(value, move) for name, value in fields.items() if re.search("token_(ids?|index)$", name)}
