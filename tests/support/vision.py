@@ -70,11 +70,9 @@ def stock_model(folder, dtype=torch.float32):
 def stock_processor(folder):
     """With the PIL back end. Video processors need torchvision, and only they need num2words, so it takes no video."""
     settings = json.loads(Path(folder, "processor_config.json").read_text())
-    kind = processor_class(settings.pop("processor_class"))
+    kind = _processor_class(settings.pop("processor_class"))
     pixels = settings["image_processor"]
-    name = pixels.pop("image_processor_type")
-    backend = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name)
-    settings["image_processor"] = backend(**pixels)
+    settings["image_processor"] = getattr(transformers, pixels.pop("image_processor_type") + "Pil")(**pixels)
     if "video_processor" in settings:
         settings["video_processor"] = SimpleNamespace(num_frames=None, fps=None)
     if "feature_extractor" in settings:
@@ -84,7 +82,7 @@ def stock_processor(folder):
         return kind(tokenizer=tokenizer, chat_template=tokenizer.chat_template, **settings)
 
 
-def processor_class(name):
+def _processor_class(name):
     if name != "PixtralProcessor":
         return getattr(transformers, name)
     # Its module takes one function from the torchvision back end, and the PIL one has the same.

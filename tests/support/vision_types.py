@@ -9,15 +9,14 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
 from hyper_parallel.config import ModelConfig
 from hyper_parallel.core.nested import merged
 from hyper_parallel.models.building.shrink import default_config, shrink_config, without_dropout
+from hyper_parallel.models.transformers_private import processor_class
 from hyper_parallel.verify.stock import save_perturbed
 from tests.support.data import byte_tokenizer
-from tests.support.vision import processor_class
 from tests.support.vision_configs import chat_template
 from tests.support.vision_type_settings import SETTINGS, Settings
 
@@ -31,12 +30,12 @@ def save_type(model_type, folder):
     """Write the weights, the tokenizer, the processor and a chat template."""
     own, folder = SETTINGS.get(model_type, Settings()), Path(folder)
     like = own.like or model_type
-    kind = processor_class(own.processor_class or PROCESSOR_MAPPING_NAMES[like])
+    kind = processor_class(own.processor_class, like)
     config = without_dropout(shrink_config(whole_config(model_type)))
     tokenizer, named = _tokenizer(kind, config, own)
     for part in (config, config.get_text_config(decoder=True)):
         part.update({name: _VOCABULARY for name in vars(part) if re.fullmatch("vocab_size(_per_layer_input)?", name)})
-        for name, value in list(vars(part).items()):
+        for name in list(vars(part)):
             if (found := re.fullmatch(r"(\w+_token)_(id|index)", name)) and found[1] in named:
                 setattr(part, name, tokenizer.convert_tokens_to_ids(named[found[1]]))
     save_perturbed(config, ModelConfig(path=str(folder)), folder, seed=0)

@@ -55,7 +55,7 @@ class TrainConfig(Section):
     check: bool | Auto = Field(
         default="auto",
         description="Before training, compare one step of a shrunk model with the stock model. `auto` does so on an "
-        "accelerator. See docs/parallelism.md.",
+        "accelerator, and in any run with images. See docs/parallelism.md.",
     )
     clip_norm: NonNegative = Field(default=1.0, description="The largest gradient norm. 0 turns clipping off.")
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = Field(

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, repeat
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from hyper_parallel.batch import IGNORE, PlacedMedia, Records
 from hyper_parallel.batch.media import Media
-from hyper_parallel.config import RunConfig
-from hyper_parallel.data import MediaProcessor, Row, load_processor, load_tokenizer
+from hyper_parallel.data import MediaProcessor, Row
 from hyper_parallel.errors import InputError
 from hyper_parallel.models.building.shrink import KEPT_TOKENS
 from hyper_parallel.verify.rows import joined, split
@@ -36,14 +35,6 @@ class Images:
     """For a shrunk model: the new ids of its config's tokens."""
     ordinary: Sequence[int] = ()
     """And those that stand for all others."""
-
-    @classmethod
-    def of(cls, config: RunConfig) -> Self | None:
-        """`None` unless the run loads the towers."""
-        if config.model.towers is not True:
-            return None
-        processor = load_processor(config.model, config.data, load_tokenizer(config.model, config.data))
-        return processor and cls(processor)
 
     @property
     def longest(self) -> int:

@@ -76,7 +76,6 @@ class TrialModels:
         trial = cls(
             config.with_values({"model.lora": lora}), without_dropout(as_stored(model_config, config, bundle)), bundle
         )
-        trial = replace(trial, images=Images.of(config))
         if objective is None:
             return trial
         needs, others = frozen_needs(config, objective), {}

@@ -23,6 +23,7 @@ from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.agreement import gather_json, on_first_rank
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.kernels.verdicts import leaving_no_verdicts
+from hyper_parallel.data import load_processor, load_tokenizer
 from hyper_parallel.data.cache.folders import digest
 from hyper_parallel.distributed import ShardingPlanner
 from hyper_parallel.distributed.apply import parallelism_of
@@ -31,12 +32,13 @@ from hyper_parallel.errors import ConfigError, RunError
 from hyper_parallel.frozen_settings import frozen_config
 from hyper_parallel.models.building.build import build_on_meta, load_model_config
 from hyper_parallel.models.building.shrink import Keep
-from hyper_parallel.models.structure import random_tokens
+from hyper_parallel.models.structure import find_language_model, random_tokens
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
+from hyper_parallel.verify.images import Images
 from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, synthetic_rows, with_made_up_fields
 from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import Trial
@@ -77,7 +79,7 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
             Bundle(config) if config.model.generated else None,
         )
         trial = Trial.of(config, load_model_config(config.model), bundle, objective)
-        trial = replace(trial, objective=stand_in_for(objective))
+        trial = replace(trial, objective=stand_in_for(objective), images=_images_of(config))
         record = _record_of(trial, model)
         if on_first_rank(lambda: os.path.exists(record), world):  # noqa: PTH110  # `Path.exists` may raise
             logger.info("train.check: this machine and plan have passed before.")
@@ -116,6 +118,13 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
     )
 
 
+def _images_of(config: RunConfig) -> Images | None:
+    if config.model.towers is not True:
+        return None
+    processor = load_processor(config.model, config.data, load_tokenizer(config.model, config.data))
+    return Images(processor) if processor else None
+
+
 def _way_to_shrink(trial: Trial) -> tuple[Keep, str | None]:
     """What to keep, or an obstacle. An accelerator's kernels are the run's own only for heads of the real width."""
     ways: tuple[Keep, ...] = ("heads", "heads and hidden") if get_platform().is_accelerator else ()
@@ -131,9 +140,8 @@ def _obstacle(trial: Trial, keep: Keep) -> str | None:
     try:
         small = trial.shrunk(keep)
         config, needs = small.config, small.objective.needs
-        inputs = small.images and small.images.stock_inputs(
-            *small.with_images(synthetic_rows(1, SHORT_ROW, small.tokens, False))
-        )
+        (row,) = small.with_images(synthetic_rows(1, SHORT_ROW, small.tokens, is_packed=False))
+        inputs = small.images.stock_inputs(row) if small.images else None
         model = small.blueprint(config.train.precision).model
         if reason := _why_not(config, model, small.model_config, trial.model_config if keep else None, inputs, needs):
             return f"{whose} {reason}."
@@ -165,7 +173,7 @@ def _why_not(
     """For one model on the meta device, with its `shrunk` config. Its heads must be those of a `real` one, if given."""
     if (count := sum(param.numel() for param in model.parameters())) > _MOST_PARAMETERS:
         return f"cannot be shrunk below {count:,} parameters"
-    if real is not None and head_widths(model) != head_widths(build_on_meta(real, config.model, torch.float32)):
+    if real is not None and _widths(model) != _widths(build_on_meta(real, config.model, torch.float32)):
         return "does not keep the width of its heads"
     if not config.model.generated:  # a bundle has planned already
         ShardingPlanner(config.parallel, dist.get_world_size(), config.memory).plan(model)
@@ -181,6 +189,10 @@ def _why_not(
         output = stock.to(device)(**inputs, labels=None if "values" in needs else inputs["input_ids"], use_cache=False)
         (output.logits.sum() if "values" in needs else output.loss).backward()
     return None
+
+
+def _widths(model: nn.Module) -> set[int]:
+    return head_widths(find_language_model(model))
 
 
 def _excuse(config: RunConfig, obstacle: str) -> None:

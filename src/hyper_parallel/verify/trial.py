@@ -19,7 +19,15 @@ from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import RunConfig, Strategy
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
 from hyper_parallel.core.matrix_library import without_onednn
-from hyper_parallel.data import PreparedData, Row, collate, load_processor, load_tokenizer, prepare_on_ranks
+from hyper_parallel.data import (
+    MediaProcessor,
+    PreparedData,
+    Row,
+    collate,
+    load_processor,
+    load_tokenizer,
+    prepare_on_ranks,
+)
 from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed import ShardingPlanner, forward_backward, plan_of, token_logprobs
 from hyper_parallel.distributed.apply import probe_on_ranks
@@ -46,6 +54,7 @@ from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.gathering import gathered, whole_gradients
+from hyper_parallel.verify.images import Images
 from hyper_parallel.verify.models import OtherModel, TrialModels, vocabulary_of
 from hyper_parallel.verify.reference import (
     MISMATCHED,
@@ -97,7 +106,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
         fetch_frozen(config, path, weights=not shrink)
         check_vocabulary(config, path)
     model_config = load_model_config(config.model)
-    data = _training_data(config, vocabulary_of(model_config), objective)
+    data, processor = _training_data(config, vocabulary_of(model_config), objective)
     if data and data.has_media and config.model.towers == "auto":
         of_run, config = (each.with_values({"model.towers": True}) for each in (of_run, config))
     # A shrunk model may lack what they name.
@@ -108,6 +117,8 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     config = with_chosen(config, {key: value for key, value in chosen.items() if key != "train.compile"})
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
     trial = replace(Trial.of(config, model_config, bundle, objective), tries_compiling="train.compile" in chosen)
+    if processor and config.model.towers is True:
+        trial = replace(trial, images=Images(processor))
     if data and not shrink:
         trial.check_length(data.longest_row)
     trial = trial.shrunk() if shrink else trial
@@ -139,19 +150,17 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     return None if platform.get_rank() else Verdict(**decisive, precisions=found, auto=chosen, stand_in=why_not)
 
 
-def _training_data(config: RunConfig, vocabulary: int, objective: Objective) -> PreparedData | None:
-    if not config.data.train:
-        return None
+def _training_data(
+    config: RunConfig, vocabulary: int, objective: Objective
+) -> tuple[PreparedData | None, MediaProcessor | None]:
+    if not config.data.train and config.model.towers is not True:
+        return None, None
     tokenizer = load_tokenizer(config.model, config.data)
     processor = load_processor(config.model, config.data, tokenizer)
-    return prepare_on_ranks(
-        config.data,
-        tokenizer,
-        processor=processor,
-        vocab_size=vocabulary,
-        seed=config.train.seed,
-        **data_needs(objective),
-    )
+    if not config.data.train:
+        return None, processor
+    options = {"processor": processor, "towers": config.model.towers, **data_needs(objective)}
+    return prepare_on_ranks(config.data, tokenizer, vocab_size=vocabulary, seed=config.train.seed, **options), processor
 
 
 @dataclass(frozen=True)
