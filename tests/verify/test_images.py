@@ -1,6 +1,8 @@
 """`verify` and `train.check` with images."""
 
 import json
+import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,16 +10,17 @@ import pytest
 import torch.distributed as dist
 import transformers
 
+from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.data import load_processor, load_tokenizer
 from hyper_parallel.errors import RunError
 from hyper_parallel.models.media import layout, merging
-from hyper_parallel.verify import trial
+from hyper_parallel.platform import get_platform
+from hyper_parallel.verify import preflight, trial
 from hyper_parallel.verify.images import Images
 from hyper_parallel.verify.rows import split, synthetic_rows
 from tests.support import vision
 from tests.support.ranks import on_ranks
-from tests.verify.test_before_training import check_alone
 
 WHOLE = "model.towers=true model.freeze=[] data.packing=true"
 
@@ -88,6 +91,13 @@ def test_the_data_settles_the_towers(family, folder, shrink, tmp_path):
     assert dist.get_rank() or verdict["ok"], verdict
 
 
+def check_alone(config):
+    """With `train.check` as it is by default."""
+    config = config.with_values({"memory.recompute": "none", "memory.swap": "none"})
+    with mock.patch.object(preflight, "_record_of", return_value=Path(os.devnull, "none")):
+        preflight.check_before_training(resolve_auto(config, get_platform()), None)
+
+
 def without_gradient(features_of):
     return lambda *args: (found := features_of(*args))._replace(embeddings=found.embeddings.detach())
 
@@ -101,25 +111,25 @@ def without_gradient(features_of):
     ],
 )
 @on_ranks(1)
-def test_a_fault_with_images_stops_a_run_on_one_cpu_rank(family, folder, module, name, broken, tmp_path):
+def test_a_fault_with_images_stops_a_run_on_one_cpu_rank(family, folder, module, name, broken):
     module = {"merging": merging, "layout": layout}[module]
     with (
         mock.patch.object(module, name, broken(getattr(module, name)) if broken else lambda *_: {}),
         pytest.raises(RunError, match="differs from the stock model's"),
     ):
-        check_alone(config_of(folder, WHOLE), tmp_path)
+        check_alone(config_of(folder, WHOLE))
 
 
 @pytest.mark.parametrize("family", ["llava"])
 @on_ranks(1)
-def test_a_model_whose_images_depend_on_each_other_is_stopped(family, folder, tmp_path):
+def test_a_model_whose_images_depend_on_each_other_is_stopped(family, folder):
     kind = transformers.models.llava.modeling_llava.LlavaMultiModalProjector
     forward = kind.forward
     with (
         mock.patch.object(kind, "forward", lambda self, features: forward(self, features.cumsum(0))),
         pytest.raises(RunError, match="differs from the stock model's"),
     ):
-        check_alone(config_of(folder, "model.towers=true"), tmp_path)
+        check_alone(config_of(folder, "model.towers=true"))
 
 
 def test_made_up_images_are_in_prompts_and_spare_the_second_rank(saved):
