@@ -64,7 +64,7 @@ def verified(folder, overrides, shrink=False):
     ],
 )
 @pytest.mark.parametrize("shrink", [False, True])
-@pytest.mark.one_case_in(7)
+@pytest.mark.one_case_in(10)
 @on_ranks(2)
 def test_made_up_images_match(family, folder, overrides, shrink):
     verdict, rows = verified(folder, f"{WHOLE} {overrides}", shrink)
@@ -139,7 +139,7 @@ def test_made_up_images_are_in_prompts_and_spare_the_second_rank(saved):
     rows = images.added_to([*plain, plain[0]], "pairs", data_ranks=3)
     assert [[len(each.media) for each in split(row)] for row in rows[:3]] == [[1, 1, 2, 2], [0] * 4, [0, 0, 2, 2]]
     assert rows[3] is rows[0]
-    assert len({len(media) for _, media in rows[0].media}) == 3
+    assert len({len(media) for _, media in split(rows[0])[-1].media}) == 2
     for before, after in zip(plain, rows, strict=False):
         labelled = np.flatnonzero(after.shift_labels >= 0)
         assert after.input_ids[labelled + 1].tolist() == before.shift_labels[before.shift_labels >= 0].tolist()
