@@ -68,7 +68,9 @@ def stock_model(folder, dtype=torch.float32):
 
 @functools.cache
 def stock_processor(folder):
-    """With the PIL back end. Video processors need torchvision, and only they need num2words, so it takes no video."""
+    """Without torchvision it has the PIL back end, and takes no video."""
+    if transformers.utils.is_torchvision_available():
+        return transformers.AutoProcessor.from_pretrained(folder)
     settings = json.loads(Path(folder, "processor_config.json").read_text())
     kind = _processor_class(settings.pop("processor_class"))
     pixels = settings["image_processor"]

@@ -155,7 +155,7 @@ class Description:
         if self.card:
             (folder / CARD_NAME).write_text(self.card, encoding="utf-8")
         if config.sub_configs and (name := (self.settings and processor_source(self.settings)) or config.name_or_path):
-            copy_processor(name, folder, keeps_template=not self.has_other_template)
+            copy_processor(name, folder, keeps_template=not self.has_other_template, is_of_adapter=bool(self.lora))
         for original in filter(None, (find_model_file(config.name_or_path, name) for name in _LICENCE_FILES)):
             shutil.copyfile(original, folder / Path(original).name)
         if (fields := self._generation_fields()) is not None:

@@ -32,10 +32,6 @@ RECORD = Record({}, "it")
 needs_torchvision = pytest.mark.skipif(not is_torchvision_available(), reason="video processors need torchvision")
 
 
-def stock_of(folder):
-    return transformers.AutoProcessor.from_pretrained(folder) if is_torchvision_available() else stock_processor(folder)
-
-
 def text_of(processor, kinds):
     parts = [part for kind in kinds for part in ({"type": kind}, {"type": "text", "text": "And?"})]
     chat = [{"role": "user", "content": parts}]
@@ -80,7 +76,7 @@ def assert_matches(processor, ids, placed, expected):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_images_get_the_stock_processors_tokens_and_pixels(family, processor_of):
-    processor, stock = processor_of(family), stock_of(folder_of(family))
+    processor, stock = processor_of(family), stock_processor(folder_of(family))
     text, ids, placed = document(processor, PICTURES)
     assert_matches(processor, ids, placed, called(stock, text, images=[PICTURES]))
     placeholder = transformers.AutoConfig.from_pretrained(folder_of(family)).image_token_id
@@ -154,7 +150,7 @@ def test_image_pixels_scales_down_what_has_more(processor_of):
     processor, images = processor_of(image_pixels=600), [picture(0, 90, 50), picture(1, 24, 24)]
     text, ids, placed = document(processor, images)
     scaled = [images[0].resize((32, 18)), images[1]]
-    assert_matches(processor, ids, placed, called(stock_of(folder_of("qwen3_vl")), text, images=[scaled]))
+    assert_matches(processor, ids, placed, called(stock_processor(folder_of("qwen3_vl")), text, images=[scaled]))
     assert not processor.notes()
 
 
@@ -246,7 +242,7 @@ def test_a_video_has_its_timestamps(processor_of, fps, last):
 @pytest.mark.parametrize("fps", [None, 0.5])
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4", "smolvlm"])
 def test_videos_get_the_stock_processors_tokens_and_pixels(processor_of, family, fps):
-    check_videos(processor_of(family), stock_of(folder_of(family)), fps)
+    check_videos(processor_of(family), stock_processor(folder_of(family)), fps)
 
 
 @needs_torchvision

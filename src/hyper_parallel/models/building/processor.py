@@ -73,7 +73,7 @@ def stored_processor(name: str, trust_remote_code: bool, tokenizer: Any) -> Any:
     return processor
 
 
-def copy_processor(name: str, into: Path, keeps_template: bool) -> None:
+def copy_processor(name: str, into: Path, keeps_template: bool, is_of_adapter: bool) -> None:
     """Unless it `keeps_template`, `AutoProcessor` then takes the one that the tokenizer saves."""
     folder = model_folder(name, *PROCESSOR_FILES)
     for file in (file for file in PROCESSOR_FILES if (folder / file).is_file()):
@@ -82,7 +82,7 @@ def copy_processor(name: str, into: Path, keeps_template: bool) -> None:
         fields = read_json_object(folder / file)
         if not keeps_template:
             fields.pop("chat_template", None)
-        if file in _SETTINGS_FILES and (kind := _class_name(_descriptions(folder))):
+        if is_of_adapter and file in _SETTINGS_FILES and (kind := _class_name(_descriptions(folder))):
             fields["processor_class"] = kind  # beside an adapter there is no config.json to tell it by
         (into / file).write_text(json.dumps(fields, indent=2) + "\n")
         for code in folder.glob("*.py") if '"auto_map"' in json.dumps(fields) else ():
