@@ -17,6 +17,7 @@ from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data import load_processor, load_tokenizer, prepare_data
 from hyper_parallel.data.reading import again, arrow, json_text
 from hyper_parallel.errors import DataError
+from tests.support.hub import as_new_process, running_hub
 from tests.support.image_steps import folder_of
 from tests.support.vision import picture, stock_processor
 
@@ -110,6 +111,17 @@ def test_embedded_images_are_read_again_in_any_order(form, media_of, tmp_path):
         assert torch.equal(media.inputs["pixel_values"], stock(image, return_tensors="pt")["pixel_values"])
         assert len(json.dumps(media.item)) < 1000
     assert (tmp_path / "cache/images").exists() == (form in COPIED)
+
+
+def test_a_hub_data_sets_images_are_read_from_its_own_cache(media_of, tmp_path):
+    (tmp_path / "set").mkdir()
+    dataset().to_parquet(tmp_path / "set/train.parquet")
+    with running_hub() as hub, as_new_process(hub.url, tmp_path / "home"):
+        hub.push("some/set", tmp_path / "set", "datasets")
+        found = media_of(train={"path": "some/set", "split": "train[3:]"})
+    for media, expected in zip(found[::-1], media_of(dataset())[:2:-1], strict=True):
+        assert torch.equal(media.inputs["pixel_values"], expected.inputs["pixel_values"])
+    assert not (tmp_path / "cache/images").exists()
 
 
 def test_a_key_follows_the_content_and_not_the_place(media_of, tmp_path):

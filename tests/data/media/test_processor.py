@@ -24,7 +24,12 @@ from tests.support.image_steps import folder_of
 from tests.support.video import stand_in_videos
 from tests.support.vision import picture, stock_processor
 
-FAMILIES = ("qwen3_vl", "gemma3", "gemma4", "mistral3", "llava", "smolvlm")
+# Older releases of transformers need torchvision even for its PIL back end.
+SMOLVLM = pytest.param(
+    "smolvlm",
+    marks=pytest.mark.skipif(hasattr(transformers.SmolVLMImageProcessorPil, "is_dummy"), reason="needs torchvision"),
+)
+FAMILIES = ("qwen3_vl", "gemma3", "gemma4", "mistral3", "llava", SMOLVLM)
 PICTURES = [picture(0, 40, 24), picture(1, 17, 90), picture(2, 8, 8), picture(3, 40, 24)]
 FRAMES = [picture(seed, 16, 24) for seed in range(3)]
 RECORD = Record({}, "it")
@@ -154,7 +159,7 @@ def test_image_pixels_scales_down_what_has_more(processor_of):
     assert not processor.notes()
 
 
-@pytest.mark.parametrize("family", ["gemma4", "smolvlm"])
+@pytest.mark.parametrize("family", ["gemma4", SMOLVLM])
 def test_a_processor_that_scales_up_again_gets_a_note(processor_of, family):
     assert "saves no tokens" in processor_of(family, image_pixels=600).notes()[0]
     assert not processor_of(family).notes()
@@ -209,7 +214,10 @@ def test_a_model_of_text_has_no_processor(processor_of, tmp_path):
         ({"processor_class": "Own", "auto_map": {"AutoProcessor": "own.Own"}}, "trust_remote_code=true"),
         ({"image_processor": {"image_processor_type": "Gone"}, "processor_class": "Gemma3Processor"}, "Cannot load"),
         ({"processor_class": "GitProcessor"}, "GitProcessor cannot put images in a text"),
-        ({"processor_class": "ChameleonProcessor", "image_seq_length": 4}, "changes the text around <image> too"),
+        (
+            {"processor_class": "ChameleonProcessor", "image_seq_length": 4},
+            "ChameleonProcessor cannot put images in a text",
+        ),
     ],
 )
 def test_a_processor_that_cannot_work_is_refused_at_the_first_image(processor_of, changed_model, fields, message):
@@ -219,10 +227,10 @@ def test_a_processor_that_cannot_work_is_refused_at_the_first_image(processor_of
 
 
 def check_videos(processor, stock, fps):
-    shown = [FRAMES, PICTURES[0], FRAMES[:2]]
+    shown = [FRAMES, PICTURES[0], FRAMES[::-1]]
     timing = [
         {"total_num_frames": count, "frames_indices": [*range(count)], "fps": fps, "duration": count / fps}
-        for count in ((3, 2) if fps else ())
+        for count in ((3, 3) if fps else ())
     ]
     text, ids, placed = document(processor, shown, fps)
     options = {"do_sample_frames": False} | ({"video_metadata": timing} if fps else {})

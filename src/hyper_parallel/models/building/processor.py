@@ -45,6 +45,7 @@ def fetch_processor(name: str, trust_remote_code: bool) -> Path:
 def stored_processor(name: str, trust_remote_code: bool, tokenizer: Any) -> Any:
     """Some processors add tokens to the `tokenizer`."""
     from transformers import AutoProcessor  # these take seconds to import
+    from transformers.utils import is_torchvision_available
 
     from hyper_parallel.models.transformers_private import processor_class
 
@@ -60,7 +61,8 @@ def stored_processor(name: str, trust_remote_code: bool, tokenizer: Any) -> Any:
         kind = processor_class(named) if named else None
         processor = _assembled(kind, folder, trust_remote_code, tokenizer) if hasattr(kind, "get_attributes") else None
     except Exception as error:  # each processor raises what it likes
-        raise ModelError(f"Cannot load the processor of {name}: {' '.join(str(error).split())}") from error
+        hint = "" if is_torchvision_available() else " Some need torchvision, which is not installed."
+        raise ModelError(f"Cannot load the processor of {name}: {' '.join(str(error).split()):.600}{hint}") from error
     if processor is None and has_own_code:
         raise ModelError(
             f"The processor of {name} is Python code of its own. If you trust it, set model.trust_remote_code=true."
