@@ -32,7 +32,7 @@ LAYOUTS = {
     "pp": {"pp": 2},
 }
 # As on text.
-REFUSED = {"qwen3_5": "ulysses ring", "qwen3_5_moe": "ulysses ring", "gemma4": "sp pp"}
+REFUSED = {"gemma4": "sp pp"}
 CASES = [
     (family, layout)
     for family in FAMILIES

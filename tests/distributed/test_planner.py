@@ -268,7 +268,7 @@ def shrunk(model_type):
         ),
         (lambda: on_meta("mamba"), {"tp": 2}, r"would split nothing.*layers\.\*\.mixer is replicated"),
         (lambda: on_meta("opt"), {"tp": 2, "sp": True}, r"Use parallel\.sp=false"),
-        (lambda: on_meta(shrunk("qwen3_next")), {"cp": 2}, r"model\.layers\.0\.linear_attn \(Qwen3NextGatedDeltaNet\)"),
+        (lambda: on_meta(shrunk("zaya")), {"cp": 2}, r"outside attention, in model\.layers\.0\.self_attn"),
         (lambda: on_meta("bloom"), {"cp": 2}, "attention interface"),
     ],
 )

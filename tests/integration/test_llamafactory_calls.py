@@ -231,7 +231,7 @@ def test_a_marked_batch_of_any_length_is_split_and_an_unmarked_one_is_not(tmp_pa
     ("settings", "family", "message"),
     [
         ({"ep_size": 2}, "llama", "experts"),
-        ({"cp_size": 2}, "mamba", "cp=2 does not work on MambaForCausalLM"),
+        ({"cp_size": 2}, "bloom", "cp=2 does not work on BloomForCausalLM"),
         ({"tp_size": 2}, "llama", "tp_size=2 needs the same batch on several ranks"),
         ({"ep_size": 2, "token_dispatcher": "deredundency"}, "qwen3_moe", "Use all_to_all"),
     ],

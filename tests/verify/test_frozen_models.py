@@ -237,7 +237,7 @@ def test_shortened_pairs_still_share_their_prompts_and_have_their_answers(length
         (f"dpo {LORA}", 0, "The reference is the model with its adapters off."),
         ("distill objective.teacher=@gpt2", 0, "a frozen GPT2LMHeadModel"),
         ("distill", 2, "needs a teacher"),
-        ("distill objective.teacher=@mamba parallel.cp=2", 2, "objective.teacher="),
+        ("distill objective.teacher=@bloom parallel.cp=2", 2, "objective.teacher="),
     ],
 )
 def test_the_plan_names_the_frozen_models(case, code, said, saved_models, capsys):

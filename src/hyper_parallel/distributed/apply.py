@@ -32,6 +32,7 @@ from hyper_parallel.distributed.tensor_parallel.apply import split_tensors, voca
 from hyper_parallel.distributed.tensor_parallel.ranks import TensorRanks
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis import Behaviour
+from hyper_parallel.models.context import let_context_run
 from hyper_parallel.models.heads.chunks import VocabularyRange
 from hyper_parallel.models.heads.head import Head
 from hyper_parallel.models.language_model import LanguageModel
@@ -117,6 +118,7 @@ def parallelize(
     tp = split_tensors(model, plan, meshes)
     ep = split_experts(model, plan, meshes, products)
     connect(model, plan, Peers(tp, ep, plan.chunks_of(platform.get_rank())))
+    let_context_run(map(model.get_submodule, plan.recurrent_mixers))
     kernels = KernelChoice(model, plan, mp_policy.param_dtype, vocabulary_range(plan, meshes))
     activations = manage_activations(model, plan, meshes, compile, wrapper.trained_tower_blocks() if wrapper else ())
     if pipeline:

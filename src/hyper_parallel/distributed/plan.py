@@ -219,6 +219,14 @@ class Plan(PlanData):
             return (0,)
         return tuple(sorted({self.pipeline.cuts.stages[stage].rank for stage in self.parameters[parameter].stages}))
 
+    @property
+    def recurrent_mixers(self) -> list[str]:
+        """The modules other than attention in which tokens meet. They run on each document of a packed or split row."""
+        fused = {owner for owner, region in self.regions if self.fuses_token_split(owner, region)}
+        mixers = ((name, mixer) for name, block in self.anatomy.blocks.items() for mixer in block.mixers or ())
+        names = (f"{name}.{mixer.name}" for name, mixer in mixers if mixer.name and mixer.kind != "attention")
+        return [name for name in names if name not in fused]
+
     def fuses_token_split(self, owner: str, region: Region) -> bool:
         """Whether the transfers of sequence parallelism are also this region's own."""
         return owner in self.whole_sequence and region.entries == ("",) and region.ends_at_exit

@@ -1,6 +1,6 @@
 """What a forward needs besides its inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.batch import Batch
+from hyper_parallel.core.wrap import Forward, Order, wrap, wrappers_of
 from hyper_parallel.models.mixers import by_document, split_rows
 from hyper_parallel.models.mixers.attention import attention_functions
 from hyper_parallel.models.mixers.position_tables import Spans, tables_by_document
 from hyper_parallel.models.mixers.split_rows import Attention
+from hyper_parallel.models.mixers.stacks import Mix
 
 _ATTRIBUTE = "_hyper_parallel_context"
 
@@ -29,6 +31,8 @@ class ForwardContext:
     """Attention follows the bounds of these in place of a mask."""
     split: Callable[[Attention], Tensor] | None = None
     """Computes attention when this rank has only some of a row's tokens."""
+    mix: Mix | None = None
+    """Runs the recurrences and convolutions, where rows are packed or split."""
     spans: Spans | None = None
     """Rotary tables follow the length of each document."""
     stage: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -70,6 +74,27 @@ class ForwardContext:
 
 
 _PLAIN = ForwardContext()
+
+
+def let_context_run(mixers: Iterable[nn.Module]) -> None:
+    """From now on they run through the context's `mix`."""
+    for mixer in (each for each in mixers if not is_run_by_context(each)):
+        wrap(mixer, partial(_through_context, mixer), Order.PARALLEL)
+
+
+def is_run_by_context(module: nn.Module) -> bool:
+    return any(getattr(each, "func", None) is _through_context for each in wrappers_of(module, Order.PARALLEL))
+
+
+def _through_context(mixer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    mix = ForwardContext.of(mixer).mix
+    return forward(*args, **kwargs) if mix is None else _mixed(mixer, forward, args, kwargs)
+
+
+@torch.compiler.disable
+def _mixed(mixer: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    """The documents' lengths would each take a graph."""
+    return vars(mixer)[_ATTRIBUTE].mix(forward, args, kwargs)
 
 
 def _attach(modules: list[nn.Module], context: ForwardContext) -> None:

@@ -110,6 +110,7 @@ class Pricing:
             )
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
+        conditions = replace(conditions, mixer_copies=strategy.cp if self.plan.recurrent_mixers else 1)
         found = tracer(conditions)
         if conditions.cp_mode != "ulysses":
             return found

@@ -105,7 +105,7 @@ class Replay:
 
     def _regather(self) -> None:
         for operation in self.tape.operations[: self.tape.turn]:
-            whole = operation.writes[0][0] if operation.work is WorkKind.ALL_GATHER else None
+            whole = operation.writes[0][0] if (operation.work, operation.axis) == (WorkKind.ALL_GATHER, "tp") else None
             if whole and self._is_kept(whole):
                 self._gaps[whole] = self._first_need([whole])
                 copied = next(o for o in map(self.tape.operations.__getitem__, whole.uses) if o.name == "copy_")

@@ -1,4 +1,4 @@
-"""Whether a model's tokens meet only in its attention function, found out on its proxy model."""
+"""Whether a model's tokens meet only in its attention function and its mixers, found out on its proxy model."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.batch import Batch
-from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
+from hyper_parallel.core.wrap import Forward
 from hyper_parallel.distributed.context_parallel.apply import SplitAttention
 from hyper_parallel.distributed.context_parallel.sequence import Sequence
 from hyper_parallel.distributed.planning.dry_run import (
@@ -22,6 +23,7 @@ from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.mixers.position_tables import Spans
 from hyper_parallel.models.mixers.split_rows import Attention
+from hyper_parallel.models.mixers.stacks import Mix, has_tokens_first
 
 _LENGTH = 18
 _OWN_CHUNKS = [range(2, 8), range(11, 16)]  # 11 tokens: a number that is hardly any model's size
@@ -50,15 +52,20 @@ def _check_forward(proxy: ProxyModel) -> dict[str, int]:
         results.append((call, whole_attention(call)))
         return results[-1][1].clone()
 
+    def mix_and_record(forward: Forward, args: Any, kwargs: Any) -> Any:
+        mixed.append((map_tensors(Tensor.clone, tensors_in((args, kwargs))[0]), forward(*args, **kwargs)))
+        return map_tensors(Tensor.clone, mixed[-1][1])
+
+    mixed: list[tuple[Tensor, Any]] = []
     stock_logits = run_model(proxy.model, input_ids=input_ids).logits
-    whole = _run(proxy, sequence.part([range(_LENGTH)]), attend_and_record)
-    if not results:
+    whole = _run(proxy, sequence.part([range(_LENGTH)]), attend_and_record, mix_and_record)
+    if not (results or mixed):
         raise MismatchError("its layers do not use transformers' attention interface")
     if not is_same(whole[""][0].output.logits, stock_logits):
         raise MismatchError("its attention or its positions are not the usual ones")
 
     # Now as one rank: other ranks' tokens are known only through the attention results recorded above.
-    replies = iter(results)
+    replies, mixed_replies = iter(results), iter(mixed)
 
     def reply(call: Attention) -> Tensor:
         recorded_call, result = next(replies)
@@ -70,10 +77,17 @@ def _check_forward(proxy: ProxyModel) -> dict[str, int]:
                 wrong.append(names[call.module])
         return result[:, :, _OWN]
 
+    def mix_reply(forward: Forward, args: Any, kwargs: Any) -> Any:
+        hidden, result = next(mixed_replies)
+        is_own = has_tokens_first((args, kwargs), (1, len(_OWN))) and is_same(
+            tensors_in((args, kwargs))[0], hidden[:, _OWN]
+        )
+        return with_first_tensor(lambda whole: whole[:, _OWN], result) if is_own else forward(*args, **kwargs)
+
     wrong: list[str] = []
     part = sequence.part(_OWN_CHUNKS)
     with _PositionCounting() as counting:
-        own = _run(proxy, part, reply)
+        own = _run(proxy, part, reply, mix_reply)
     if wrong or not is_same(own[""][0].output.logits, whole[""][0].output.logits[:, _OWN]):
         culprit = next(_differing(whole, own), wrong[0] if wrong else "")
         kind = type(proxy.model.get_submodule(culprit)).__name__
@@ -83,12 +97,12 @@ def _check_forward(proxy: ProxyModel) -> dict[str, int]:
     return {names[call.module]: call.query.size(1) for call, _ in results}
 
 
-def _run(proxy: ProxyModel, part: Batch, attend: Any) -> dict[str, list[Call]]:
+def _run(proxy: ProxyModel, part: Batch, attend: Any, mix: Mix) -> dict[str, list[Call]]:
     zeros = torch.zeros_like(part.input_ids)
     spans = Spans(zeros + _LENGTH - 1, zeros, _LENGTH - 1, is_part=True)
     with (
         failure_means("its layers need more than transformers' attention interface"),
-        ForwardContext(split=attend, spans=spans).entered(proxy.model),
+        ForwardContext(split=attend, mix=mix, spans=spans).entered(proxy.model),
         recorded(proxy.model.named_modules()) as calls,
     ):
         run_model(

@@ -33,6 +33,7 @@ from hyper_parallel.models.analysis import (
     refuse_shared_adapters,
     stock_model,
 )
+from hyper_parallel.models.context import let_context_run
 
 _BUDGET_NOTE = "Only train, estimate and search fit a run to memory.budget_gib. Here recompute=auto recomputes nothing."
 
@@ -81,6 +82,8 @@ class ShardingPlanner:
             if found and self.strategy.sp:
                 whole_sequence, on_own_tokens = once(("sp", strategy.tp), plan_sequence_split, found.flow, plan.regions)
                 plan = _with(plan, whole_sequence=whole_sequence)
+            if found:
+                let_context_run(map(found.flow.proxy.model.get_submodule, plan.recurrent_mixers))
             if found and self.strategy.cp > 1:
                 plan = _with_cp_mode(plan, once("cp", heads_by_attention, found.flow.proxy, strategy.cp))
             if found and self.strategy.ep > 1:
@@ -138,7 +141,11 @@ def _with_cp_mode(plan: Plan, heads: Mapping[str, int]) -> Plan:
     strategy = plan.strategy
     split = tuple(f"{owner}." for owner, region in plan.regions if region.kind == "attention")
     local = {count // strategy.tp if f"{name}.".startswith(split) else count for name, count in heads.items()}
-    degrees = [degree for degree in range(1, min(local) + 1) if all(count % degree == 0 for count in local)]
+    degrees = [
+        degree
+        for degree in range(1, min(local, default=strategy.cp) + 1)
+        if all(count % degree == 0 for count in local)
+    ]
     if strategy.cp_mode == "ulysses" and strategy.cp not in degrees:
         raise ConfigError(
             f"parallel.cp={strategy.cp} does not divide the {min(local)} attention heads that a rank has of "

@@ -19,10 +19,11 @@ from transformers import AttentionInterface
 from hyper_parallel.batch import IGNORE, Batch
 from hyper_parallel.batch.folding import fold
 from hyper_parallel.core.attention.documents import has_document_kernels
-from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.context import ForwardContext, is_run_by_context
 from hyper_parallel.models.forward import run_model
 from hyper_parallel.models.mixers.attention import uses_dense_masks
 from hyper_parallel.models.mixers.position_tables import Spans, is_position_table
+from hyper_parallel.models.mixers.stacks import Stacks
 from hyper_parallel.models.structure import stock_model
 from hyper_parallel.models.transformers_private import attention_implementation
 
@@ -54,7 +55,7 @@ class PackingCheck:
 
     def why_not_by_own_mask(self, rows: int = 1) -> str | None:
         """The model is given only positions that restart."""
-        return _obstacle_in(stock_model(self._model)) or self._difference(self._ids.repeat(rows, 1))
+        return _obstacle_in(stock_model(self._model), by_bounds=False) or self._difference(self._ids.repeat(rows, 1))
 
     def why_not_by_document(self) -> str | None:
         """Attention is given the documents' bounds."""
@@ -64,6 +65,8 @@ class PackingCheck:
 
     def why_not_shared(self) -> str | None:
         """The document is a pair's second, and the first one's answer lies between its prompt and its own."""
+        if any(map(is_run_by_context, self._model.modules())):
+            return "its recurrences or convolutions run on each document from its start"
         other, document = self._ids[0, :_FIRST_DOCUMENT].cpu(), self._ids[0, _SECOND].cpu()
         ids = torch.cat([document[:_PROMPT], other, document])[None]
         positions = _packed_positions(ids, _PROMPT + _FIRST_DOCUMENT)
@@ -87,11 +90,14 @@ class PackingCheck:
             return NO_DOCUMENT_KERNEL
         if not uses_dense_masks(stock):
             return "it has an attention kernel of its own"
-        if obstacle := _obstacle_in(stock):
+        if obstacle := _obstacle_in(stock, by_bounds=True):
             return obstacle
         errors: list[Exception] = []
         try:
-            with ForwardContext(documents=batch).entered(self._model), _noting_errors_of_attention(stock, errors):
+            with (
+                ForwardContext(documents=batch, mix=Stacks.of(batch)).entered(self._model),
+                _noting_errors_of_attention(stock, errors),
+            ):
                 difference = find_difference()
         except Exception as error:  # the model has a use of its own for the mask, and so on every rank
             errors.append(error)
@@ -169,9 +175,11 @@ def _eps_of_products(embedded: Tensor) -> float:
     return max(torch.finfo(dtype).eps, _TF32_EPS * has_tf32)
 
 
-def _obstacle_in(stock: Any) -> str | None:
+def _obstacle_in(stock: Any, by_bounds: bool) -> str | None:
     """What a few tokens may not show."""
-    if any(isinstance(module, nn.Conv1d) for module in stock.get_decoder().modules()):
+    modules = set(stock.get_decoder().modules())
+    apart = [each for mixer in modules if by_bounds and is_run_by_context(mixer) for each in mixer.modules()]
+    if any(isinstance(module, nn.Conv1d) for module in modules.difference(apart)):
         return "its convolutions read across documents"
     if getattr(stock.config.get_text_config(decoder=True), "attn_temperature_tuning", False):
         return "it scales queries by their place in the row (attn_temperature_tuning)"

@@ -14,7 +14,7 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import attention_backw
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.core.attention.tiles import Kernel, Tile
-from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.nested import tensors_in, with_first_tensor
 from hyper_parallel.core.products import Groups, WeightGradients
 from hyper_parallel.distributed.connect import Peers, connect_with_hooks
 from hyper_parallel.distributed.context_parallel.ring import ring_attention
@@ -115,6 +115,21 @@ def split_attention(recorder: Recorder, mode: str, key_copies: int, always_fuses
     output = ring_attention(query, key, value, call.sinks, cast(Kernel, kernel), tiles, None)
     tape.term = tape.buffer_of(output).term = Term.ATTENTION_OUTPUT
     return transfers.paired(output, trade, trade) if mode == "ulysses" else output
+
+
+def gathered_mixer(recorder: Recorder, ranks: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The work of all `cp` ranks on a row of one document, of which the last runs the whole."""
+    rows = len(tensors_in((args, kwargs))[0])
+
+    def gather(hidden: Tensor) -> Tensor:
+        return _moved(recorder.tape, WorkKind.ALL_GATHER, "cp", hidden.repeat(ranks, *[1] * (hidden.ndim - 1)))
+
+    def scatter(gradient: Tensor) -> Tensor:
+        return _moved(recorder.tape, WorkKind.REDUCE_SCATTER, "cp", gradient)[:rows]
+
+    args, kwargs = with_first_tensor(lambda hidden: transfers.paired(hidden, gather, scatter), (args, kwargs))
+    result = forward(*args, **kwargs | dict.fromkeys(kwargs.keys() & {"attention_mask"}))
+    return with_first_tensor(lambda whole: whole[:rows].clone(), result)
 
 
 class _TileKernel:

@@ -17,7 +17,13 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.head import LossKind, head_outputs, output_gradients, traceable
 from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import Kernels, unmasked_attention
-from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import EvenlyRouted, TensorGroup, split_attention, split_tensors
+from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import (
+    EvenlyRouted,
+    TensorGroup,
+    gathered_mixer,
+    split_attention,
+    split_tensors,
+)
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
 from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
 from hyper_parallel.auto_parallel.sapp_nd.tracing.teacher import TracedTeacher
@@ -26,7 +32,7 @@ from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.frozen_weights import keep_frozen_weights_small
 from hyper_parallel.distributed.plan import Parts, Plan
 from hyper_parallel.errors import ModelError
-from hyper_parallel.models.context import ForwardContext
+from hyper_parallel.models.context import ForwardContext, let_context_run
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import set_attention_implementation
@@ -49,6 +55,8 @@ class Conditions:
     needs_no_mask: bool = False
     cp_mode: str | None = None
     key_copies: int = 1
+    mixer_copies: int = 1
+    """Of the `cp` ranks, so many may each run a recurrence on a whole row."""
     fuses_all_attention: bool = False
     experts: Literal["stock", "grouped", "travelling"] = "stock"
     keeps_frozen_weights_small: bool = False
@@ -120,6 +128,8 @@ class Tracer:
                     wrap(module, EvenlyRouted(module, self._recorder, conditions.experts == "travelling"), Order.SHARD)
             for part, term in _terms_by_module(block, plan.activations.blocks[name].parts).items():
                 wrap(block.get_submodule(part), partial(self._within, part, term), Order.STEP)
+        if conditions.cp_mode:
+            let_context_run(map(model.get_submodule, plan.recurrent_mixers))
         if conditions.keeps_frozen_weights_small:
             keep_frozen_weights_small(model, lambda experts, _: EvenlyRouted(experts, self._recorder, travels=False))
         self._weights = [*model.parameters(), *model.buffers()]
@@ -134,7 +144,10 @@ class Tracer:
         with ExitStack() as modes:
             if conditions.cp_mode:
                 options = conditions.cp_mode, conditions.key_copies, conditions.fuses_all_attention
-                context = ForwardContext(split=partial(split_attention, recorder, *options))
+                context = ForwardContext(
+                    split=partial(split_attention, recorder, *options),
+                    mix=partial(gathered_mixer, recorder, conditions.mixer_copies),
+                )
                 modes.enter_context(context.entered(self._model))
             kernels = Kernels(recorder, conditions.device_type != "cpu", conditions.autocasts)
             for mode in (torch.inference_mode(False), torch.enable_grad(), recorder, kernels):
