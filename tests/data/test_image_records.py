@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 import trl
+from hyper_parallel.cli import main
 
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data import IGNORE, load_processor, load_tokenizer, prepare_data, sample_rows, streaming
@@ -21,6 +22,8 @@ from hyper_parallel.data.reading import chunks, json_text
 from hyper_parallel.data.show import marked_text
 from hyper_parallel.errors import DataError
 from tests.support.data import byte_tokenizer, chat, evaluation_rows, ids_of, training_rows
+from tests.support.hub import as_new_process, running_hub
+from tests.support.video import stand_in_videos
 from tests.support.vision import picture, save_vlm, stock_inputs, stock_processor
 
 SIZES = {"a.png": (40, 24), "b.png": (24, 56), "c.png": (32, 32)}
@@ -306,8 +309,8 @@ def test_a_late_image_gives_all_sources_the_processors_tokens(prepare, stock, fo
     assert ids_of(next(prepare(**streamed, towers=True).steps(201)).rows) == ids_of(rows[1:])
 
 
-@pytest.mark.parametrize("kind", ["parquet", "saved", "given", "streamed parquet"])
-def test_images_that_a_table_embeds(prepare, stock, folder, kind):
+@pytest.mark.parametrize("kind", ["parquet", "saved", "given", "streamed parquet", "hub", "streamed hub"])
+def test_images_that_a_table_embeds(prepare, stock, vlm, folder, kind):
     question = [IMAGE | {"text": None}, text("What?")]
     records = [
         {
@@ -317,13 +320,17 @@ def test_images_that_a_table_embeds(prepare, stock, folder, kind):
         {"messages": chat([text("No picture.")], [text("One.")]), "images": None},
     ]
     table = datasets.Dataset.from_list(records).cast_column("images", datasets.List(datasets.Image()))
-    if kind != "given":
-        (table.save_to_disk if kind == "saved" else table.to_parquet)(folder / "table")
-    settings = {"dataset": table} if kind == "given" else {"train": folder / "table", "streaming": "streamed" in kind}
-    for _ in ("built", "opened again"):
-        first, second = next(prepare(**settings).steps(2)).rows
-        assert ids_of([first, second]) == [stock(CHATS[n])["input_ids"][0].tolist() for n in (0, 3)]
-        assert_same_images(first, stock(CHATS[0]))
+    table.save_to_disk(folder / "saved")
+    table.to_parquet(folder / "parquet" / "train.parquet")
+    source = "someone/pictures" if "hub" in kind else folder / kind.split()[-1]
+    settings = {"dataset": table} if kind == "given" else {"train": source, "streaming": "streamed" in kind}
+    with running_hub() as hub, as_new_process(hub.url, folder.parent):
+        hub.push("someone/pictures", folder / "parquet", "datasets")
+        data = DataConfig(train=() if kind == "given" else source, packing=False, cache_dir=folder.parent / "cache")
+        sample = sample_rows(ModelConfig(path=vlm("qwen3_vl")), data, dataset=settings.get("dataset"))
+        for first, second in (sample, *(next(prepare(**settings).steps(2)).rows for _ in ("built", "opened again"))):
+            assert ids_of([first, second]) == [stock(CHATS[n])["input_ids"][0].tolist() for n in (0, 3)]
+            assert_same_images(first, stock(CHATS[0]))
 
 
 def test_a_folder_of_records_may_hold_their_images(prepare, folder):
@@ -386,8 +393,6 @@ def test_pairs_and_judged_answers(prepare, stock):
 def test_a_pair_may_differ_only_in_its_images(prepare, folder):
     picture(7, *SIZES["a.png"]).save(folder / "d.png")
     pair = {"chosen": chat([image("a.png")], "One."), "rejected": chat([image("d.png")], "One.")}
-    pair = {side: [*chat("Hi", "Hello."), *messages] for side, messages in pair.items()}
-    pair["rejected"][-1]["content"] = "Two."
     [row] = training_rows(prepare([pair], kind="pairs"))
     assert len({media.key for _, media in row.media}) == 2
 
@@ -474,8 +479,49 @@ def test_a_sample_has_the_first_rows_and_writes_no_cache(prepare, vlm, folder):
     assert sample_rows(ModelConfig(path=folder / "no-model"), DataConfig(train=write(path, [{"text": "a"}]))) == []
 
 
-def test_an_image_is_shown_as_one_token_and_a_count(prepare):
-    [row] = training_rows(prepare([asked(), asked("b.png")], packing=True))
+@stand_in_videos()
+def test_videos_as_frames_in_every_form(prepare, vlm, folder):
+    frames = [f"frame-{number}.png" for number in range(4)]
+    for seed, name in enumerate(frames):
+        picture(seed, 16, 24).save(folder / name)
+    both = [{"type": "video"}, text(" or "), IMAGE]
+    records = [
+        {"messages": chat("<video> or <image>", "One."), "videos": [frames], "images": ["a.png"]},
+        {"conversations": sharegpt("<video>\n or <image>", "One."), "video": frames, "image": "a.png"},
+        {"messages": chat(both, "One."), "videos": [frames], "images": ["a.png"]},
+        {"messages": chat([both[0] | {"video": frames}, both[1], image("a.png")], "One.")},
+        {"messages": chat([both[0] | {"video": frames, "fps": 0.5}], "One.")},
+    ]
+    prepared = prepare(records)
+    *rows, slow = training_rows(prepared)
+    model = ModelConfig(path=vlm("qwen3_vl"))
+    processor = load_processor(model, DataConfig(), prepare.tokenizer).stock
+    expected = processor(
+        text=[processor.apply_chat_template(chat(both, "One."))],
+        images=[[str(folder / "a.png")]],
+        videos=[[[picture(seed, 16, 24) for seed in range(4)]]],
+        return_tensors="pt",
+    )
+    assert ids_of(rows) == 4 * expected["input_ids"].tolist()
+    assert prepared.media_counts == {"images": 4, "videos": 5}
+    for row in rows:
+        assert_whole(row, processor.video_token_id)
+        assert torch.equal(row.media[0].media.inputs["pixel_values_videos"], expected["pixel_values_videos"])
+    assert "<5.0 seconds>" in prepare.tokenizer.decode(slow.input_ids)
+    [cut] = training_rows(prepare([{"text": "Look at <video>", "video": frames}], seq_len=40, overlong="truncate"))
+    assert prepare.tokenizer.decode(cut.input_ids) == "<s>Look at "
+    with pytest.raises(DataError, match="line 1: a video is a list of its frames"):
+        prepare([{"messages": chat("<video>", "a"), "videos": ["a.mp4"]}])
+
+
+def test_the_command_counts_images_and_shows_each_as_one_token(prepare, vlm, folder, capsys):
+    path = write(folder / "train.jsonl", [asked(), asked("b.png")])
+    config = {"model": {"path": str(vlm("qwen3_vl"))}, "data": {"train": str(path), "cache_dir": str(folder / "cache")}}
+    (folder / "run.yaml").write_text(json.dumps(config))
+    assert main(["prepare", str(folder / "run.yaml"), "--show", "1", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    [row] = training_rows(prepare(train=path, packing=True))
+    assert (printed["images"], printed["shown"]) == (2, [marked_text(row, prepare.tokenizer)])
     counts = re.findall(
         r"<\|vision_start\|><\|image_pad\|>\u00d7(\d+)<\|vision_end\|>", marked_text(row, prepare.tokenizer)
     )
