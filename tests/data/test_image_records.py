@@ -333,6 +333,12 @@ def test_images_that_a_table_embeds(prepare, stock, vlm, folder, kind):
             assert_same_images(first, stock(CHATS[0]))
 
 
+def test_a_name_may_spell_its_accents_either_way(prepare, folder):
+    shutil.copy(folder / "a.png", folder / "caf\u00e9.png")
+    shutil.copy(folder / "a.png", folder / "the\u0301.png")
+    assert prepare([asked("cafe\u0301.png"), asked("th\u00e9.png")]).media_counts == {"images": 2}
+
+
 def test_a_folder_of_records_may_hold_their_images(prepare, folder):
     write(folder / "train.jsonl", [asked()])
     assert prepare(train=folder).media_counts == {"images": 1}

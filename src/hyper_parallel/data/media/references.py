@@ -6,6 +6,7 @@ import io
 import os
 import re
 import stat
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -153,7 +154,9 @@ def _path_of(value: str, folder: str) -> Path | None:
             return None
         if len(value) > 255:
             return None
-    return path
+    # macOS writes an accent as a character of its own, and takes both spellings for one name.
+    spellings = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
+    return path if str(path).isascii() else next(filter(os.path.exists, (path, *spellings)), path)
 
 
 def _unwrapped(value: str | bytes) -> bytes:
