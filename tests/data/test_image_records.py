@@ -13,8 +13,8 @@ import pytest
 import torch
 import transformers
 import trl
-from hyper_parallel.cli import main
 
+from hyper_parallel.cli import main
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data import IGNORE, load_processor, load_tokenizer, prepare_data, sample_rows, streaming
 from hyper_parallel.data.media import decoding
