@@ -8,10 +8,13 @@ from typing import Any, NamedTuple, Protocol
 from hyper_parallel.auto_parallel.local_device import built_in_name, describe_local
 from hyper_parallel.auto_parallel.sapp_nd.advice import advise, advise_lora
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, as_overrides, chosen_values
+from hyper_parallel.auto_parallel.sapp_nd.images.found import images_of
+from hyper_parallel.auto_parallel.sapp_nd.images.load import Images
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.result import Estimate
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB
 from hyper_parallel.config import RunConfig
+from hyper_parallel.data import PreparedData
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.building.build import load_model_config
 from hyper_parallel.objectives import Objective, objective_for
@@ -59,10 +62,10 @@ def peak_estimator(config: RunConfig, objective: Objective | None = None) -> Cal
     )
 
 
-def _local_estimator(config: RunConfig, objective: Objective | None) -> Estimator:
+def _local_estimator(config: RunConfig, objective: Objective | None, images: Images | None = None) -> Estimator:
     as_it_runs = config.model_copy(update={"estimate": type(config.estimate)()})
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", get_platform().get_world_size()))
-    return Estimator(as_it_runs, describe_local(ranks_here), objective=objective)
+    return Estimator(as_it_runs, describe_local(ranks_here), objective=objective, images=images)
 
 
 def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
@@ -76,12 +79,14 @@ def with_chosen(config: RunConfig, values: dict[str, Any]) -> RunConfig:
     return config
 
 
-def choose(config: RunConfig, objective: Objective | None = None) -> tuple[dict[str, Any], Forecast]:
+def choose(
+    config: RunConfig, objective: Objective | None = None, data: PreparedData | None = None
+) -> tuple[dict[str, Any], Forecast]:
     """`pp_layers`, `recompute`, `swap` and the cache, where they are `auto`. `config` has a number for every degree."""
     load_model_config(config.model)  # its errors are no mere lack of an estimate, nor are the next line's
     objective = objective or objective_for(config.objective)
     try:
-        estimator = _local_estimator(config, objective)
+        estimator = _local_estimator(config, objective, images_of(config, data) if data else None)
         estimate = estimator.estimate(config.parallel.fewest_ranks)
         ways = [] if estimate.fits else [way(estimator, estimate.placement) for way in (advise, advise_lora)]
         advice = ", or with ".join(str(way) for way in ways if way)
@@ -102,6 +107,8 @@ def choose(config: RunConfig, objective: Objective | None = None) -> tuple[dict[
         estimate.budget_gib,
         estimate.step_s,
     )
+    if estimator.model.images.rows:
+        logger.info("%s", estimator.model.images.note)
     chosen = chosen_values(estimate.placement)
     if told := as_overrides({key: value for key, value in chosen.items() if value != "none"}):
         logger.info("auto chose %s", " ".join(told))

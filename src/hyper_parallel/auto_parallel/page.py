@@ -13,6 +13,7 @@ _PLOT = _WIDTH - _LEFT - _RIGHT
 _MOST_POINTS = 1500
 _PALETTE = """
     #1f4e79 #3c78b5 #8ab6e0 #c2571a #f0a04b #f5d38a #a8761f #b5306b #2d7d5a #74bf95 #6b4fa3 #b9a3e3 #9aa0a6 #2fb3c4
+    #e58fb1
 """
 _TYPE_COLOURS = dict(zip(MemType, _PALETTE.split(), strict=True))
 _ACTIONS = {"F": ("forward", "#3c78b5"), "B": ("backward", "#f0a04b"), "W": ("weight gradients", "#74bf95")}

@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -13,6 +13,9 @@ from hyper_parallel.cli.output import figures, print_json, stdout_kept_for_json
 from hyper_parallel.config import RunConfig
 from hyper_parallel.launch.collector import without_collector
 from hyper_parallel.launch.messages import say
+
+if TYPE_CHECKING:
+    from hyper_parallel.distributed import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = read_config(arguments)
     with stdout_kept_for_json(arguments.json), without_collector():
+        from hyper_parallel.auto_parallel.sapp_nd.images.found import with_towers_settled
         from hyper_parallel.blueprint import plan_for
 
+        config, note = with_towers_settled(config)
         devices = arguments.devices or config.parallel.fewest_ranks
         plan, frozen = plan_for(config, devices), _frozen_models(config, devices)
     as_data = plan.model_dump(mode="json")
@@ -47,9 +52,25 @@ def run(arguments: argparse.Namespace) -> int:
     shards = int(plan.strategy.dp_shard) * plan.strategy.cp
     experts = f", and its experts over {shards // plan.strategy.ep}" * (plan.strategy.ep > 1)
     say("\n".join([f"\nEach rank's part is sharded over {shards} ranks{experts}.", *plan.notes]))
+    for line in filter(None, (note, config.model.towers is True and _towers_line(plan))):
+        say(line)
     for role, each in frozen.items():
         say(_frozen_line(role, each))
     return 0
+
+
+def _towers_line(plan: "Plan") -> str:
+    own = {name: each for name, each in plan.parameters.items() if plan.anatomy.is_for_media(name)}
+    depth = plan.anatomy.language_model.count(".") + 1
+    parts = dict.fromkeys(".".join(name.split(".")[:depth]) for name in own)
+    total = sum(math.prod(each.shape) for each in own.values())
+    trained = sum(math.prod(each.shape) for each in own.values() if each.trainable)
+    where = [
+        *["They are on the first stage."] * (plan.strategy.pp > 1),
+        *["Each tp rank runs them whole."] * (plan.strategy.tp > 1),
+        *["The cp ranks share out the images."] * (plan.strategy.cp > 1),
+    ]
+    return " ".join([f"Images pass through {', '.join(parts)}: {total:,} parameters, {trained:,} trained.", *where])
 
 
 def _frozen_models(config: RunConfig, devices: int) -> dict[str, dict[str, Any]]:

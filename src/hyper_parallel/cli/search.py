@@ -39,6 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.write and ranking.candidates:
         best = read_config(argparse.Namespace(settings=[*arguments.settings, *ranking.candidates[0].overrides]))
         write_output("--write", arguments.write, format_yaml(best.model_dump(mode="json", exclude_unset=True)))
+    for note in () if arguments.json else ranking.notes:
+        say(note)
     if arguments.json:
         print_json(asdict(ranking))
     elif ranking.candidates:

@@ -3,12 +3,15 @@
 from hyper_parallel.auto_parallel.local_run import Forecast, choose, peak_estimator, with_chosen
 from hyper_parallel.config import RunConfig
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
+from hyper_parallel.data import PreparedData
 from hyper_parallel.objectives import Objective
 
 __all__ = ["Forecast", "fit_to_devices", "peak_estimator"]
 
 
-def fit_to_devices(config: RunConfig, objective: Objective | None = None) -> tuple[RunConfig, Forecast]:
+def fit_to_devices(
+    config: RunConfig, objective: Objective | None = None, data: PreparedData | None = None
+) -> tuple[RunConfig, Forecast]:
     """Call on every rank. The first one chooses `pp_layers`, `recompute` and `swap` where they are `auto`."""
-    chosen, forecast = on_first_rank_outside_timeout(lambda: choose(config, objective))
+    chosen, forecast = on_first_rank_outside_timeout(lambda: choose(config, objective, data))
     return with_chosen(config, chosen), Forecast(*forecast)

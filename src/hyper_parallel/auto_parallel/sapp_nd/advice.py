@@ -67,7 +67,7 @@ def advise_lora(estimator: Estimator, placement: Placement) -> Advice | None:
         return None
     config = given.with_values({"model.lora": LoraSettings(r=_LORA_RANK)})
     try:
-        adapted = Estimator(config, estimator.device, model.engine.name, model.formulas, model.objective)
+        adapted = Estimator(config, estimator.device, model.engine.name, model.formulas, model.objective, model.images)
     except InputError:  # it has no layers that adapters know
         return None
     found = _tried(adapted, {}, job.devices)

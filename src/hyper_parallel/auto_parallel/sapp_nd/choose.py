@@ -91,6 +91,14 @@ class Chooser:
         if self._is_free:
             by_kind = {kind: self._settings_for(kind) for kind in set(self._pricing.truncated.kinds)}
             settings = [by_kind[kind] for kind in self._pricing.truncated.kinds]
+        found = self._fitted(settings)
+        is_settled = _will_do(found) and set(found.recompute) == {"none"}
+        if is_settled or not (self._is_free and self._pricing.truncated.trains_towers and settings[0][1:]):
+            return found
+        # The least that one block recomputes has the towers recomputed, which the linear model does not know.
+        return min(found, self._fitted([settings[0][1:], *settings[1:]]), key=_preference)
+
+    def _fitted(self, settings: Sequence[Sequence[BlockRecompute]]) -> Placement:
         fastest = self._balanced([each[:1] for each in settings], None)
         assert fastest is not None
         if _will_do(fastest) or not (self._is_free or self._counts is None):
@@ -138,7 +146,7 @@ class Chooser:
         """Of an average rank, for swapping."""
         pricing, job = self._pricing, self._job
         blocks = (pricing.block(index, "none") for index in range(len(pricing.truncated.blocks)))
-        layers = [pricing.embedding, *blocks, pricing.head]
+        layers = [*pricing.entry(), *blocks, pricing.head]
         taken = offloaded_bytes(job, layers, pricing.model.formulas) + self._engine.saved_on_host(layers)
         return job.device.host_memory_gib * GIB - taken / job.strategy.pp
 
@@ -151,14 +159,15 @@ class Chooser:
             options = tuple(Option(self._seconds(layer), self._kept(layer)) for layer in layers)
             known[kind, each] = Block(self._resident(layers[0]), options)
         blocks = [known[key] for key in keys]
-        rooms = [self._room(stage, free, blocks) for stage in range(len(self._ranks))]
+        entry = pricing.entry(each[0] for each in settings)
+        rooms = [self._room(stage, free, blocks, entry) for stage in range(len(self._ranks))]
         if (found := balance(blocks, rooms, self._counts)) is None:
             return None
         return Placement(pricing, found.counts, [each[n] for each, n in zip(settings, found.options, strict=True)])
 
-    def _room(self, stage: int, free: Sequence[float] | None, blocks: Sequence[Block]) -> Room:
+    def _room(self, stage: int, free: Sequence[float] | None, blocks: Sequence[Block], entry: list[Layer]) -> Room:
         """A rank's stages share its memory by what an average block needs in each."""
-        end = [self._pricing.embedding] * (stage == 0) + [self._pricing.head] * (stage == len(self._ranks) - 1)
+        end = entry * (stage == 0) + [self._pricing.head] * (stage == len(self._ranks) - 1)
         may_be_empty = any(unit.gradients for layer in end for unit in layer.units)
         may_be_empty |= bool(end) and len(blocks) < len(self._ranks)
         room = Room(math.inf, self._in_flight[stage], sum(map(self._seconds, end)), int(not may_be_empty))

@@ -8,6 +8,8 @@ from hyper_parallel.auto_parallel.device_option import find_device
 from hyper_parallel.auto_parallel.sapp_nd.choose import place
 from hyper_parallel.auto_parallel.sapp_nd.engines import ENGINES
 from hyper_parallel.auto_parallel.sapp_nd.frozen import check_engine, frozen_model, needs_of
+from hyper_parallel.auto_parallel.sapp_nd.images.found import find_images, with_towers
+from hyper_parallel.auto_parallel.sapp_nd.images.load import Images
 from hyper_parallel.auto_parallel.sapp_nd.job import Job
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.state import RankIndex
@@ -47,18 +49,21 @@ class Estimator:
         engine: str = "hyper_parallel",
         formulas: Formulas | None = None,
         objective: Objective | None = None,
+        images: Images | None = None,
     ) -> None:
         if engine not in ENGINES:
             raise ConfigError(f"--engine {engine} is unknown. Use {one_of(ENGINES)}.")
         self.device = find_device(device, config.parallel.fewest_ranks) if isinstance(device, str) else device
         config = with_model_settled(config)
+        objective = objective or objective_for(config.objective)
+        images = images or find_images(config, objective)
+        config = with_towers(config, images)
         self.given, config = config, ENGINES[engine].completed(config)
         if config.train.precision == "auto":
             config = config.with_values({"train.precision": "bf16-mixed" if self.device.is_accelerator else "fp32"})
         self.config = config
-        objective = objective or objective_for(config.objective)
         teacher = frozen_needs(config, objective).teacher
-        self.model = Model.of(config, objective, ENGINES[engine], formulas or Formulas())
+        self.model = Model.of(config, objective, ENGINES[engine], formulas or Formulas())._replace(images=images)
         if teacher:
             width = frozen_model(self.model, config, "teacher", teacher).truncated.head_width
             self.model = self.model._replace(teacher_width=width)
@@ -166,4 +171,4 @@ def _notes(pricing: Pricing) -> list[str]:
     if pricing.ends.has_stand_in:
         name = type(pricing.model.objective).__name__
         notes.append(f"{name}.loss does not run without values, so it is priced as one pass over the logits.")
-    return [*notes, *pricing.plan.notes]
+    return [*filter(None, [pricing.model.images.note]), *notes, *pricing.plan.notes]

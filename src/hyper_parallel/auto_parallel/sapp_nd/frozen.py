@@ -54,7 +54,7 @@ class Scorer(NamedTuple):
         """Over all its layers."""
         pricing = self.pricing
         blocks = (measure(pricing.block(kind, "none")) * n for kind, n in Counter(pricing.truncated.kinds).items())
-        return measure(pricing.embedding) + sum(blocks) + measure(pricing.head)
+        return sum(map(measure, pricing.entry())) + sum(blocks) + measure(pricing.head)
 
     def resident(self, layer: Layer) -> float:
         """What one of its layers holds during the policy's passes."""
@@ -108,7 +108,7 @@ def frozen_model(policy: Model, config: RunConfig, role: str, path: str) -> Mode
                 f"{frozen_setting(config, path)} has another vocabulary than {config.model.path}: its head has "
                 f"{size:,} tokens, and the model's {own_size:,}. Use a model with the same tokenizer."
             )
-        return model
+        return model._replace(images=policy.images)
 
     return policy.memo.once((role, path), build)
 

@@ -112,7 +112,7 @@ class Job:
 
 
 class Layer(NamedTuple):
-    """The embedding, a block or the head, for one micro-batch on the fullest rank that has it."""
+    """The embedding, the towers, a block or the head, for one micro-batch on the fullest rank that has it."""
 
     name: str
     shape: LayerShape
@@ -124,10 +124,12 @@ class Layer(NamedTuple):
     forward_flops: float
     borrowed: int = 0
     """For the head: the bytes of the weights that it shares with this rank's embedding."""
+    pixels: float = 0
+    """For the towers: the bytes of the images that the host has decoded."""
 
     @property
     def is_block(self) -> bool:
-        return self.shape.kind not in ("embedding", "head")
+        return self.shape.kind not in ("embedding", "towers", "head")
 
 
 def documents_in_row(objective: Objective) -> int:

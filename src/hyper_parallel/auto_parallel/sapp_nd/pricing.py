@@ -1,7 +1,7 @@
 """From a model's tapes to the layers of any job. All that is traced or derived is kept for the next one."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -9,6 +9,8 @@ import torch
 
 from hyper_parallel.auto_parallel.sapp_nd.engines import Engine
 from hyper_parallel.auto_parallel.sapp_nd.engines.ours import HyperParallel
+from hyper_parallel.auto_parallel.sapp_nd.images.load import Images
+from hyper_parallel.auto_parallel.sapp_nd.images.towers import Towers
 from hyper_parallel.auto_parallel.sapp_nd.job import Job, Layer, documents_in_row
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.activations import ActivationBytes, Lifetimes
 from hyper_parallel.auto_parallel.sapp_nd.memory_estimation.formulas import Formulas, LayerShape
@@ -49,6 +51,7 @@ class Model(NamedTuple):
     memo: Memo
     teacher_width: int = 0
     """Of the inputs of the teacher's head."""
+    images: Images = Images()
 
     @classmethod
     def of(
@@ -80,6 +83,28 @@ class Pricing:
         self._blocks: dict[tuple[int, BlockRecompute], Layer] = {}
         self.ends = self._find_ends()
         self.embedding, self.head = self._end("embedding", self.ends.embedding), self._end("head", self.ends.head)
+        self._entries: dict[bool, list[Layer]] = {}
+
+    def entry(self, recompute: Iterable[BlockRecompute] = ()) -> list[Layer]:
+        """The layers before the first block. The towers are recomputed if any of these settings recomputes."""
+        if not self.model.images.rows:
+            return [self.embedding]
+        recomputes = self.truncated.trains_towers and any(each != "none" for each in recompute)
+        if recomputes not in self._entries:
+            shape = self._shape("towers", "full" if recomputes else "none")
+            layer = self._towers.layer(self.engine, shape, self.units("towers", RankIndex(self.job.shards)))
+            activations = self.model.formulas.activations(shape, layer.activations)
+            self._entries[recomputes] = [self.embedding, layer._replace(activations=activations)]
+        return self._entries[recomputes]
+
+    def receiving_features(self, layer: Layer, first_block: int) -> Layer:
+        """As the first of a later stage."""
+        return self._towers.received_by(layer, first_block, self.job) if self.model.images.rows else layer
+
+    @property
+    def _towers(self) -> Towers:
+        model, conditions = self.model, self.engine.conditions()
+        return self._once("towers", lambda: Towers(model.truncated, self.plan.anatomy, model.images, conditions))
 
     def block(self, index: int, recompute: BlockRecompute) -> Layer:
         kind = self.truncated.kinds[index]
@@ -88,7 +113,7 @@ class Pricing:
         return self._blocks[kind, recompute]._replace(name=self.truncated.blocks[index])
 
     def units(self, layer: int | str, place: RankIndex) -> tuple[UnitBytes, ...]:
-        """Of a block by its number, or of `embedding` or `head`."""
+        """Of a block by its number, or of `embedding`, `towers` or `head`."""
         if isinstance(layer, str):
             return self._units(self._end_parameters()[layer], "", place)
         prefix = f"{self.truncated.blocks[self.truncated.kinds[layer]]}."
@@ -106,7 +131,10 @@ class Pricing:
         def tracer(conditions: Conditions) -> Tracer:
             key = strategy.tp, strategy.sp, conditions
             return self._once(
-                key, lambda: Tracer(truncated.model, self.plan, truncated.kinds, conditions, objective, width)
+                key,
+                lambda: Tracer(
+                    truncated.model, self.plan, truncated.kinds, conditions, objective, width, truncated.trains_towers
+                ),
             )
 
         conditions = replace(self.engine.conditions(), cp_mode=strategy.cp_mode if strategy.cp > 1 else None)
@@ -169,7 +197,10 @@ class Pricing:
 
         def divide() -> dict[str, tuple[str, ...]]:
             first, last = self.truncated.needed_at_ends(strategy)
+            towers = tuple(filter(self.plan.anatomy.is_for_media, first + last)) if self.model.images.rows else ()
+            first, last = (tuple(name for name in end if name not in towers) for end in (first, last))
             tied = tuple(name for name in last if name in first and is_one_rank)
-            return {"embedding": first, "head": tuple(name for name in last if name not in tied), "borrowed": tied}
+            head = tuple(name for name in last if name not in tied)
+            return {"embedding": first, "towers": towers, "head": head, "borrowed": tied}
 
         return self._once(("end parameters", strategy.pp > 1, is_one_rank), divide)

@@ -18,6 +18,7 @@ class MemType(StrEnum):
     P2P_COMM = "P2P_COMM"
     WORKSPACE = "WORKSPACE"
     FROZEN_MODEL = "FROZEN_MODEL"
+    IMAGE_ACTIV = "IMAGE_ACTIV"
 
 
 class Term(StrEnum):
@@ -42,6 +43,9 @@ class Term(StrEnum):
     SHARED_EXPERTS = "shared experts", MemType.FFN_ACTIV
     NORMS = "norms", MemType.NORM_ACTIV
     HIDDEN = "hidden states", MemType.HIDDEN_ACTIV
+    PIXELS = "pixels", MemType.IMAGE_ACTIV
+    TOWERS = "towers", MemType.IMAGE_ACTIV
+    IMAGE_FEATURES = "image features", MemType.IMAGE_ACTIV
     LOGITS = "logits", MemType.LOGITS
     GATHERED_WEIGHTS = "gathered weights", MemType.AG_COMM
     GATHER_BUFFERS = "gather buffers", MemType.AG_COMM

@@ -1,7 +1,8 @@
 """A model on the meta device, cut short after its last new kind of block."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.distributed.planning.activations import plan_activations
 from hyper_parallel.distributed.planning.planner import ShardingPlanner
 from hyper_parallel.errors import ConfigError, ModelError
+from hyper_parallel.models.analysis.unused_parts import unused_parts
 from hyper_parallel.models.preparation import build_described
 from hyper_parallel.models.projections import is_fused_experts
 from hyper_parallel.models.quant.held import formats_of, stored_bytes
@@ -45,10 +47,14 @@ class TruncatedModel:
         self.trainable = sum(param.numel() for param in self.model.parameters() if param.requires_grad)
         self.frozen_bytes = stored_bytes(self.model)
         self.blocks = tuple(blocks)
-        self.kinds = _kinds(self.model, list(blocks.values()))
+        stock = stock_model(self.model)
+        towers = map(stock.get_submodule, unused_parts(stock) if settings.towers is True else ())
+        self.trains_towers = any(param.requires_grad for each in towers for param in each.parameters())
+        """Or their projectors. Backward then passes through all blocks."""
+        self.kinds = _kinds(self.model, list(blocks.values()), self.trains_towers)
         """For each block, the first that is like it."""
         self.experts = {kind: _count_experts(blocks[self.blocks[kind]]) for kind in set(self.kinds)}
-        self._overrides = overrides
+        self._overrides, self._holder, self._cut_off = overrides, nn.ModuleList(), list[nn.Module]()
         if not overrides:
             self._shorten(max(*self.kinds, 1) + 1)
         self._findings: dict[Any, Any] = {}
@@ -105,7 +111,17 @@ class TruncatedModel:
         holders = {name.rpartition(".")[0] for name in self.blocks}
         holder = self.model.get_submodule(holders.pop())
         if not holders and isinstance(holder, nn.ModuleList) and len(holder) == len(self.blocks):
+            self._holder, self._cut_off = holder, list(holder)[length:]
             del holder[length:]
+
+    @contextmanager
+    def with_all_blocks(self) -> Iterator[None]:
+        length = len(self._holder)
+        self._holder.extend(self._cut_off)
+        try:
+            yield
+        finally:
+            del self._holder[length:]
 
 
 def has_special_attention(settings: ModelConfig) -> bool:
@@ -117,13 +133,14 @@ def _count_experts(block: Any) -> int:
     return max((len(module.down_proj) for module in block.modules() if is_fused_experts(module)), default=0)
 
 
-def _kinds(model: nn.Module, blocks: list[nn.Module]) -> tuple[int, ...]:
+def _kinds(model: nn.Module, blocks: list[nn.Module], trains_towers: bool) -> tuple[int, ...]:
     stock = stock_model(model)
     types = getattr(stock.config.get_text_config(decoder=True), "layer_types", None) or ()
     trains = (
         any(param.requires_grad for param in each.parameters()) for each in (stock.get_input_embeddings(), *blocks)
     )
-    first_trained = next((index for index, each in enumerate(trains) if each), 1)  # no input before it has a gradient
+    # No input before it has a gradient.
+    first_trained = next((index for index, each in enumerate(trains) if each or trains_towers), 1)
     firsts: dict[Any, int] = {}
     return tuple(
         firsts.setdefault((_signature(block), tuple(types[index : index + 1]), index < first_trained), index)

@@ -52,6 +52,7 @@ class Walk:
     def run(self) -> Allocations:
         passes = {Kind.FORWARD: self._forward, Kind.BACKWARD: self._backward, Kind.WEIGHTS: self._weights}
         self._holder.load()
+        self._hold_pixels()
         for _ in range(1 if self._engine.device.is_accelerator else 2):  # the first step fills the pools
             self._allocations.begin_step()
             with ExitStack() as kept:
@@ -64,6 +65,13 @@ class Walk:
             self._update()
             self._holder.clear_gradients()
         return self._allocations
+
+    def _hold_pixels(self) -> None:
+        for layer in self._holder.layers:
+            if self._engine.device.is_accelerator:
+                self._allocations.hold_on_host(layer.pixels)
+            else:
+                self._holder.hold(layer, Term.PIXELS, layer.pixels)
 
     def _forward(self, action: Action) -> None:
         allocations, holder, layers = self._allocations, self._holder, self._stages[action.stage]

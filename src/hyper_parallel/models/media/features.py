@@ -1,6 +1,6 @@
 """What the towers make of a forward's images. The model's own forward runs on each image alone."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -24,14 +24,21 @@ class Features(NamedTuple):
     there are blocks is for the last one's result."""
 
 
-def features_of(wrapper: Wrapper, media: MediaTokens, embedded: Tensor, of_text: Collection[str]) -> Features:
+def features_of(
+    wrapper: Wrapper,
+    media: MediaTokens,
+    embedded: Tensor,
+    of_text: Collection[str],
+    send: Callable[[Tensor], Tensor] | None = None,
+) -> Features:
     """Only the images that have a token here are encoded.
 
     Args:
         embedded: The embedding's output for this forward. Another lookup would get a gradient of the table's size.
         of_text: The names of the inputs that the language model gets without any image.
+        send: From the host to the model's device, if that is not the platform's.
     """
-    send, items = get_platform().send, [media.items[number] for number in media.present]
+    send, items = send or get_platform().send, [media.items[number] for number in media.present]
     sizes = [item.inputs["input_ids"].numel() for item in items]
     # From a place among `media.items` to that among the tokens of all their own inputs.
     in_inputs, first = torch.zeros(int(media.bounds[-1]), dtype=torch.int64, device="cpu"), 0

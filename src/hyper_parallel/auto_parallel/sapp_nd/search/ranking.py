@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -48,6 +48,7 @@ class Ranking:
     budget_gib: float
     devices_needed: int | None = None
     """If nothing fits: the first doubling of the devices on which something does, if there is one."""
+    notes: list[str] = field(default_factory=list)
 
 
 def search(
@@ -63,7 +64,9 @@ def search(
         raise run.refusal
     more = (devices * 2**n for n in range(1, 1 + (_MOST_DEVICES // devices).bit_length()) if not candidates)
     needed = next((size for size in more if _searched(estimator, size, 0)[1]), None)
-    return Ranking(candidates, start.global_batch, start.budget / GIB, needed)
+    return Ranking(
+        candidates, start.global_batch, start.budget / GIB, needed, list(filter(None, [estimator.model.images.note]))
+    )
 
 
 def _searched(estimator: Estimator, devices: int, top: int) -> tuple["_Search", list[Candidate]]:

@@ -54,9 +54,12 @@ class Sketch:
         self._least_swapped = min(size for _, _, size in self._ways)
         if may_swap:
             self._ways += [(0.0, max(time, 2 * host_link_s(job.device, size)), size) for size, time, _ in self._ways]
-        ends = pricing.embedding, pricing.head
-        self._end_seconds = [seconds(layer) for layer in ends]
+        entry = pricing.entry(memory.recompute_by_block(len(kinds)))
+        ends = *entry, pricing.head
+        self._end_seconds = [sum(map(seconds, entry)), seconds(pricing.head)]
         self._working = max(map(working, (pricing.head, *(layer for layer, _ in ways[0]))))
+        for towers in pricing.entry(setting for _, setting in settings[-1])[1:]:
+            self._working = max(self._working + kept(towers), sum(towers.activations.forward_peak.values()))
         self._postponed = sum(pricing.block(len(kinds) - 1, "none").activations.kept.values())
         self._boundary = pricing.ends.hidden_bytes + pricing.ends.shared_bytes
         self._resident = self._once = self._ends_once = 0.0

@@ -17,6 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from hyper_parallel.auto_parallel.sapp_nd.terms import Term
 from hyper_parallel.auto_parallel.sapp_nd.tracing.head import LossKind, head_outputs, output_gradients, traceable
 from hyper_parallel.auto_parallel.sapp_nd.tracing.kernels import Kernels, unmasked_attention
+from hyper_parallel.auto_parallel.sapp_nd.tracing.passes import End, begin_pass, refusing, run_backward
 from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import (
     EvenlyRouted,
     TensorGroup,
@@ -25,13 +26,12 @@ from hyper_parallel.auto_parallel.sapp_nd.tracing.ranks import (
     split_tensors,
 )
 from hyper_parallel.auto_parallel.sapp_nd.tracing.recorder import Recorder
-from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape, WorkKind
+from hyper_parallel.auto_parallel.sapp_nd.tracing.tape import Tape
 from hyper_parallel.auto_parallel.sapp_nd.tracing.teacher import TracedTeacher
 from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.frozen_weights import keep_frozen_weights_small
 from hyper_parallel.distributed.plan import Parts, Plan
-from hyper_parallel.errors import ModelError
 from hyper_parallel.models.context import ForwardContext, let_context_run
 from hyper_parallel.models.projections import find_projections, is_fused_experts
 from hyper_parallel.models.structure import configs_of
@@ -85,10 +85,12 @@ class Tracer:
         conditions: Conditions,
         objective: Objective,
         teacher_width: int = 0,
+        trains_towers: bool = False,
     ) -> None:
         self._model, self._plan, self._kinds, self._conditions = copy.deepcopy(model), plan, kinds, conditions
         self._recorder, self._objective = Recorder(conditions.length), objective
         self._teacher_width, self._trains = teacher_width, any(param.requires_grad for param in model.parameters())
+        self._trains_towers = trains_towers
         self._weights: list[Tensor] = []
         self._results: dict[int, Any] = {}
         self._ends: dict[tuple[int, int, int], Ends] = {}
@@ -100,15 +102,8 @@ class Tracer:
     def ends(self, rows: int, length: int, parts: int = 1) -> Ends:
         """Traced at their real size, since the head works in chunks. The rank has one of `parts` parts of the rows."""
         if (rows, length, parts) not in self._ends:
-            try:
-                with self._running():
-                    self._ends[rows, length, parts] = self._trace(rows, length, parts)
-            except Exception as error:  # the model's own code, run in a way that it was not written for
-                reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-                raise ModelError(
-                    f"{self._plan.architecture} cannot be estimated, because it does not run without weights and data "
-                    f"({reason}). Measure a few steps with two layers instead."
-                ) from error
+            with refusing(self._plan.architecture), self._running():
+                self._ends[rows, length, parts] = self._trace(rows, length, parts)
         return self._ends[rows, length, parts]
 
     def _adapt(self) -> None:
@@ -163,19 +158,20 @@ class Tracer:
 
         def stand_in(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             hidden, kind = tensors_in((args, kwargs))[0], self._kinds[index]
+            has_gradient = hidden.requires_grad or self._trains_towers
             if not index:
                 shared = {embedding.buffer_of(tensor) for tensor in tensors_in((args, kwargs))[1:]}
-                entry.append((_End.apply(embedding, hidden), hidden.nbytes, sum(each.nbytes for each in shared)))
+                entry.append((End.apply(embedding, hidden), hidden.nbytes, sum(each.nbytes for each in shared)))
                 embedding.begin_backward()
             with recorder.writing_to(Tape(())):
                 if kind not in self.blocks:
-                    self._trace_block(kind, forward, with_first_tensor(_like, (args, kwargs)), hidden.requires_grad)
+                    self._trace_block(kind, forward, with_first_tensor(_like, (args, kwargs)), has_gradient)
                 result = map_tensors(lambda traced: _resized(traced, hidden), self._results[kind])
             recorder.tape = head if index == last else Tape(())
             block = self._model.get_submodule(self._plan.blocks[index])
-            needs_gradient = hidden.requires_grad or any(param.requires_grad for param in block.parameters())
+            needs_gradient = has_gradient or any(param.requires_grad for param in block.parameters())
             return with_first_tensor(
-                partial(_begin, recorder.tape, self._trains if index == last else needs_gradient), result
+                partial(begin_pass, recorder.tape, self._trains if index == last else needs_gradient), result
             )
 
         with ExitStack() as undo, recorder.writing_to(embedding):
@@ -194,14 +190,14 @@ class Tracer:
         tp, tape = self._plan.strategy.tp if self._plan.strategy.sp else 1, Tape(self._weights)
 
         def own_tokens(hidden: Tensor) -> Tensor:
-            return _begin(tape, needs_gradient, hidden[:, : -(-hidden.size(1) // tp)] if tp > 1 else hidden)
+            return begin_pass(tape, needs_gradient, hidden[:, : -(-hidden.size(1) // tp)] if tp > 1 else hidden)
 
         def run() -> Tensor:
             args, kwargs = with_first_tensor(own_tokens, map_tensors(Tensor.detach, arguments))
             result = forward(*args, **kwargs)
             with self._recorder.writing_to(Tape(())):
                 self._results[kind] = map_tensors(_like, result)
-            return _End.apply(tape, tensors_in(result)[0])
+            return End.apply(tape, tensors_in(result)[0])
 
         with self._recorder.writing_to(tape):
             self._backward(tape, [run()])
@@ -224,15 +220,7 @@ class Tracer:
         return list(outputs.values()), output_gradients(outputs, formula, rows, parts), formula
 
     def _backward(self, tape: Tape, ends: Sequence[Tensor], given: Sequence[Tensor] | None = None) -> None:
-        if not tape.is_in_backward:
-            tape.begin_backward()
-        if ends[0].requires_grad:
-            torch.autograd.backward(ends, given or [torch.ones_like(each) for each in ends])
-        gradients = [tape.buffer_of(weight.grad) for weight in self._weights if weight.grad is not None]
-        for buffer in gradients:
-            buffer.term, buffer.is_fixed = Term.WHOLE_GRADIENTS, True
-        tape.close()
-        self._model.zero_grad()
+        run_backward(tape, self._weights, ends, given)
 
 
 def _terms_by_module(block: nn.Module, parts: Parts) -> dict[str, Term]:
@@ -254,37 +242,3 @@ def _resized(traced: Tensor, hidden: Tensor) -> Tensor:
     """A block's result for as many tokens as `hidden` has."""
     is_alike = traced.ndim == hidden.ndim and traced.size(-1) == hidden.size(-1)
     return traced.new_empty(1).expand(hidden.shape) if is_alike else traced
-
-
-def _begin(tape: Tape, needs_gradient: bool, like: Tensor) -> Tensor:
-    """Not a leaf, which the graph would keep alive whether or not backward needs it."""
-    return _Begin.apply(torch.empty((), requires_grad=needs_gradient, device="cpu"), tape, like.shape, like.dtype)
-
-
-class _Begin(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _anchor: Tensor, tape: Tape, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        ctx.tape, hidden = tape, torch.empty(shape, dtype=dtype, device="meta")
-        tape.note("begin", WorkKind.BOUNDARY, [], [hidden]).writes[0][0].term = Term.HIDDEN
-        return hidden
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.tape.note("end", WorkKind.BOUNDARY, [gradient], [])
-        return None, None, None, None
-
-
-class _End(torch.autograd.Function):
-    """A scalar, whose backward makes the gradient of `hidden` arrive."""
-
-    @staticmethod
-    def forward(ctx: Any, tape: Tape, hidden: Tensor) -> Tensor:
-        ctx.tape, ctx.form = tape, (hidden.shape, hidden.dtype)
-        tape.note("end", WorkKind.BOUNDARY, [hidden], [])
-        return torch.empty((), device="meta")
-
-    @staticmethod
-    def backward(ctx: Any, _one: Tensor) -> tuple[None, Tensor]:
-        gradient = torch.empty(ctx.form[0], dtype=ctx.form[1], device="meta")
-        ctx.tape.note("begin", WorkKind.BOUNDARY, [], [gradient])
-        return None, gradient

@@ -1,0 +1,1 @@
+"""The images of a run, and what the towers take for them."""
