@@ -1,6 +1,7 @@
 """Steps of our engine on real CPU ranks: the bytes of their live tensors, and their time."""
 
 import gc
+import itertools
 import json
 import statistics
 import tempfile
@@ -15,17 +16,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hyper_parallel import forward_backward, plan_of
 from hyper_parallel.auto_parallel import estimate
+from hyper_parallel.auto_parallel.sapp_nd.images.found import find_images
+from hyper_parallel.batch import PlacedMedia
 from hyper_parallel.blueprint import Blueprint, resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.core.optimizer.clip import clip_grad_norm_
 from hyper_parallel.core.torch_private import OperatorMode, local_of
+from hyper_parallel.data import load_processor, load_tokenizer
 from hyper_parallel.frozen_models import frozen_blueprint, frozen_needs
 from hyper_parallel.models.quant.formats import Mxfp4
 from hyper_parallel.objectives import objective_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.trainer.optimizers import build_optimizers
 from tests.support.ranks import run_on_ranks
+from tests.support.vision import save_vlm
 
 _DECODER = {
     "hidden_size": 64,
@@ -166,7 +171,40 @@ OBJECTIVE_CASES = {
     "distill, large vocabulary, tp": (2, "wide", f"{_WIDE_DISTILL} parallel.tp=2"),
 }
 
+_TOWER = {"hidden_size": 128, "intermediate_size": 512}
+TOWERS = {
+    "qwen3_vl": _TOWER | {"depth": 4},
+    **dict.fromkeys(("gemma3", "gemma4", "mistral3", "llava", "smolvlm"), _TOWER | {"num_hidden_layers": 4}),
+}
+_IMAGES = "model.towers=true estimate.images=4 estimate.image_size=[48,48] data.packing=true"
+_TRAINED = f"{_IMAGES} model.freeze=[]"
+_STAGES = "parallel.pp=2 parallel.pp_layers=[1,2] train.global_batch=4"
+IMAGE_CASES = {
+    "frozen tower": (2, "qwen3_vl", f"{_IMAGES} {_SENT} train.global_batch=4"),
+    "frozen tower, LoRA": (2, "qwen3_vl", f"{_IMAGES} model.lora.r=4"),
+    "frozen tower, cp": (2, "qwen3_vl", f"{_IMAGES} parallel.cp=2"),
+    "frozen tower, pp": (2, "qwen3_vl", f"{_IMAGES} {_STAGES}"),
+    "frozen tower, dpo": (2, "qwen3_vl", f"{_IMAGES} {_DPO} estimate.images=2"),
+    "frozen tower, one large image": (2, "gemma4", f"{_IMAGES} estimate.images=1 data.seq_len=96"),
+    "trained tower": (2, "qwen3_vl", f"{_TRAINED} {_SENT} train.global_batch=4"),
+    "trained tower, bf16-mixed": (2, "qwen3_vl", f"{_TRAINED} train.precision=bf16-mixed"),
+    "trained tower, recomputed": (2, "qwen3_vl", f"{_TRAINED} memory.recompute=full train.micro_batch=2"),
+    "trained tower, LoRA": (2, "qwen3_vl", f"{_TRAINED} model.lora.r=4"),
+    "trained tower, tp, sp": (2, "qwen3_vl", f"{_TRAINED} parallel.tp=2 parallel.sp=true"),
+    "trained tower, ulysses": (2, "qwen3_vl", f"{_TRAINED} parallel.cp=2"),
+    "trained tower, ring": (2, "qwen3_vl", f"{_TRAINED} parallel.cp=2 parallel.cp_mode=ring estimate.images=3"),
+    "trained tower, pp": (2, "qwen3_vl", f"{_TRAINED} {_STAGES}"),
+    "trained projector alone": (2, "llava", f"{_IMAGES} model.freeze=[vision_tower,language_model,lm_head]"),
+    "Gemma 3, trained": (2, "gemma3", _TRAINED),
+    "Gemma 3, not packed": (2, "gemma3", f"{_IMAGES} data.packing=false"),
+    "Gemma 4, trained": (2, "gemma4", f"{_TRAINED} estimate.images=2"),
+    "Mistral 3, trained": (2, "mistral3", _TRAINED),
+    "LLaVA, trained": (2, "llava", _TRAINED),
+    "SmolVLM, trained": (2, "smolvlm", f"{_TRAINED} estimate.images=2"),
+}
+
 _SMALL_BYTES = 2048
+_BYTE_TOKENS = 256
 
 _folder = tempfile.TemporaryDirectory()
 
@@ -184,6 +222,8 @@ def config_of(model, settings):
 
 def _folder_of(model):
     folder = Path(_folder.name, model)
+    if model in TOWERS and not folder.exists():
+        save_vlm(model, folder, vision_config=TOWERS[model])
     if not folder.exists():
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(MODELS[model]))
@@ -252,14 +292,21 @@ def _stepper(config):
     for batch in () if "cross_entropy" in objective.needs else batches:  # its outputs line up with the tokens
         batch["labels"] = batch.pop("shift_labels")
     for batch in batches if config.data.packing or documents > 1 else ():
-        positions = torch.arange(documents * length).remainder(documents * length // 2)
+        longest = length if config.model.towers is True else documents * length // 2  # no image is cut
+        positions = torch.arange(documents * length).remainder(longest)
         batch["position_ids"] = positions.expand_as(batch["input_ids"])
     for batch in batches if objective.records == "judged" else ():
         batch["label"] = torch.ones(len(batch["input_ids"]))
     for batch in batches if needs.is_cached else ():
         batch["reference_logprobs"] = torch.zeros(batch["input_ids"].shape)
 
-    def step():
+    ahead = []
+    if config.model.towers is True:  # a run also holds the next step's pixels
+        batches, ahead = (_with_images(config, objective, batches) for _ in range(2))
+        forward_backward(model, ahead, objective=objective, **frozen)
+        model.zero_grad()
+
+    def step(_ahead=ahead):
         forward_backward(model, batches, objective=objective, **frozen)
         clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
@@ -267,6 +314,21 @@ def _stepper(config):
         model.zero_grad()
 
     return step
+
+
+def _with_images(config, objective, batches):
+    """Each another, of the size and in the places that the estimate assumes."""
+    processor = load_processor(config.model, config.data, load_tokenizer(config.model, config.data))
+    (row,), seeds, changed = find_images(config, objective).rows, itertools.count(), []
+    for batch in batches:
+        ids = batch["input_ids"] % _BYTE_TOKENS
+        labels = {name: each % _BYTE_TOKENS for name, each in batch.items() if name.endswith("labels")}
+        changed.append(batch | labels | {"input_ids": ids, "media": [[] for _ in ids]})
+        for number, (start, _) in itertools.product(range(len(ids)), row.media):
+            tokens, ((first, media),) = processor.made_up([config.estimate.image_size], next(seeds))
+            ids[number, start : start + len(media)] = torch.tensor(tokens[first : first + len(media)])
+            changed[-1]["media"][number].append(PlacedMedia(start, media))
+    return changed
 
 
 def _storages():

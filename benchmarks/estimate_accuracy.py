@@ -62,6 +62,7 @@ def against_formulas():
 def against_live_tensors():
     yield "our engine's live tensor bytes on CPU ranks", "worst 3%", live_ratios(cpu_runs.MEMORY_CASES)
     yield "the same for dpo, kto, reward and distill", "worst 3%", live_ratios(cpu_runs.OBJECTIVE_CASES)
+    yield "the same with images", "worst 3%", live_ratios(cpu_runs.IMAGE_CASES)
 
 
 def live_ratios(cases):

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from hyper_parallel.auto_parallel.sapp_nd.images.load import Images, RowImages
 from hyper_parallel.batch import PlacedMedia
 from hyper_parallel.config import RunConfig
-from hyper_parallel.data import PreparedData, Row, load_processor, load_tokenizer
-from hyper_parallel.data.sample import sample_rows
+from hyper_parallel.data import PreparedData, Row, load_processor, load_tokenizer, sample_rows
 from hyper_parallel.errors import ConfigError, InputError
 from hyper_parallel.models.building.build import load_model_config
 from hyper_parallel.models.building.stored_adapter import with_model_settled
@@ -98,9 +97,9 @@ def _made_up(config: RunConfig, objective: Objective) -> Images:
     processor = load_processor(config.model, config.data, load_tokenizer(config.model, config.data))
     if processor is None:
         raise ConfigError(
-            f"{_stated(config)} needs the processor and the tokenizer of {config.model.path}, which say what the towers "
-            "get of an image. Put their files beside its config.json, or set model.towers=true in its place to count "
-            "only the towers' weights."
+            f"{_stated(config)} needs the processor and the tokenizer of {config.model.path}, which say what the "
+            "towers get of an image. Put their files beside its config.json, or set model.towers=true in its place "
+            "to count only the towers' weights."
         )
     ((_, media),) = processor.made_up([size])[1]
     described = f"{count:,} x {len(media):,} tokens, for images of {size[0]} x {size[1]} pixels"
