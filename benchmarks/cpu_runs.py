@@ -173,10 +173,10 @@ OBJECTIVE_CASES = {
 
 _TOWER = {"hidden_size": 128, "intermediate_size": 512}
 TOWERS = {
-    "qwen3_vl": _TOWER | {"depth": 4},
-    **dict.fromkeys(("gemma3", "gemma4", "mistral3", "llava", "smolvlm"), _TOWER | {"num_hidden_layers": 4}),
+    "qwen3_vl": _TOWER | {"depth": 3},
+    **dict.fromkeys(("gemma3", "gemma4", "mistral3", "llava", "smolvlm"), _TOWER | {"num_hidden_layers": 3}),
 }
-_IMAGES = "model.towers=true estimate.images=4 estimate.image_size=[48,48] data.packing=true"
+_IMAGES = "model.towers=true estimate.images=2 estimate.image_size=[48,48] data.packing=true"
 _TRAINED = f"{_IMAGES} model.freeze=[]"
 _STAGES = "parallel.pp=2 parallel.pp_layers=[1,2] train.global_batch=4"
 IMAGE_CASES = {
@@ -184,11 +184,11 @@ IMAGE_CASES = {
     "frozen tower, LoRA": (2, "qwen3_vl", f"{_IMAGES} model.lora.r=4"),
     "frozen tower, cp": (2, "qwen3_vl", f"{_IMAGES} parallel.cp=2"),
     "frozen tower, pp": (2, "qwen3_vl", f"{_IMAGES} {_STAGES}"),
-    "frozen tower, dpo": (2, "qwen3_vl", f"{_IMAGES} {_DPO} estimate.images=2"),
+    "frozen tower, dpo": (2, "qwen3_vl", f"{_IMAGES} {_DPO}"),
     "frozen tower, one large image": (2, "gemma4", f"{_IMAGES} estimate.images=1 data.seq_len=96"),
     "trained tower": (2, "qwen3_vl", f"{_TRAINED} {_SENT} train.global_batch=4"),
     "trained tower, bf16-mixed": (2, "qwen3_vl", f"{_TRAINED} train.precision=bf16-mixed"),
-    "trained tower, recomputed": (2, "qwen3_vl", f"{_TRAINED} memory.recompute=full train.micro_batch=2"),
+    "trained tower, recomputed": (2, "qwen3_vl", f"{_TRAINED} memory.recompute=full"),
     "trained tower, LoRA": (2, "qwen3_vl", f"{_TRAINED} model.lora.r=4"),
     "trained tower, tp, sp": (2, "qwen3_vl", f"{_TRAINED} parallel.tp=2 parallel.sp=true"),
     "trained tower, ulysses": (2, "qwen3_vl", f"{_TRAINED} parallel.cp=2"),
@@ -197,10 +197,10 @@ IMAGE_CASES = {
     "trained projector alone": (2, "llava", f"{_IMAGES} model.freeze=[vision_tower,language_model,lm_head]"),
     "Gemma 3, trained": (2, "gemma3", _TRAINED),
     "Gemma 3, not packed": (2, "gemma3", f"{_IMAGES} data.packing=false"),
-    "Gemma 4, trained": (2, "gemma4", f"{_TRAINED} estimate.images=2"),
+    "Gemma 4, trained": (2, "gemma4", f"{_TRAINED}"),
     "Mistral 3, trained": (2, "mistral3", _TRAINED),
     "LLaVA, trained": (2, "llava", _TRAINED),
-    "SmolVLM, trained": (2, "smolvlm", f"{_TRAINED} estimate.images=2"),
+    "SmolVLM, trained": (2, "smolvlm", f"{_TRAINED}"),
 }
 
 _SMALL_BYTES = 2048
@@ -348,7 +348,8 @@ class _Watch(OperatorMode):
         output = operator(*args, **kwargs)
         if new := [s for tensor in tensors_in(output) if (s := local_of(tensor).untyped_storage()) not in self._alive]:
             self._alive.update(storage for storage in new if storage.device.type == "cpu")
-        if any(storage.nbytes() > _SMALL_BYTES for storage in new):
+        is_large = any(storage.nbytes() > _SMALL_BYTES for storage in new)
+        if is_large and sum(map(torch.UntypedStorage.nbytes, self._alive)) > self.peak:
             total = reached = 0
             for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in self._alive):
                 total += max(start + size - max(start, reached), 0)

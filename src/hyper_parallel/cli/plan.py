@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     shards = int(plan.strategy.dp_shard) * plan.strategy.cp
     experts = f", and its experts over {shards // plan.strategy.ep}" * (plan.strategy.ep > 1)
     say("\n".join([f"\nEach rank's part is sharded over {shards} ranks{experts}.", *plan.notes]))
-    for line in filter(None, (note, config.model.towers is True and _towers_line(plan))):
+    for line in filter(None, (note, _towers_line(plan) if config.model.towers is True else None)):
         say(line)
     for role, each in frozen.items():
         say(_frozen_line(role, each))

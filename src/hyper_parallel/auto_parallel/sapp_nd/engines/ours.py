@@ -104,7 +104,7 @@ class _Scheduler(Holder):
         largest: dict[bool, tuple[int, Layer]] = {}
         for layer, unit in (each for each in _units(self.layers) if self.engine.shares_memory(each[1])):
             bucket = [unit] if layer.is_block else [each for _, each in _units(self.ends)]
-            whole = sum(each.gather_buffer for each in bucket)  # any of it may be thawed
+            whole = sum(max(each.gather_buffer, each.reduce_buffer) for each in bucket)  # any of it may be thawed
             if (size := 2 * (unit.shards - 1) * whole) > largest.get(unit.is_experts, (0,))[0]:
                 largest[unit.is_experts] = size, layer
         for size, layer in largest.values():

@@ -7,7 +7,7 @@ from hyper_parallel.batch import PlacedMedia
 from hyper_parallel.config import RunConfig
 from hyper_parallel.data import PreparedData, Row, load_processor, load_tokenizer, sample_rows
 from hyper_parallel.errors import ConfigError, InputError
-from hyper_parallel.models.building.build import load_model_config
+from hyper_parallel.models.building.build import has_towers
 from hyper_parallel.models.building.stored_adapter import with_model_settled
 from hyper_parallel.objectives import Objective, objective_for
 from hyper_parallel.objectives.base import data_needs
@@ -66,15 +66,11 @@ def _may_have_images(config: RunConfig) -> bool:
         if stated:
             raise ConfigError(f"{stated} needs the towers, and model.towers=false leaves them out. Remove either.")
         return False
-    if not (stated or model.towers is True or config.data.train):
-        return False
-    described = load_model_config(model)
-    has_towers = described.get_text_config(decoder=True) is not described
-    if not has_towers and (stated or model.towers is True):
-        raise ConfigError(
-            f"{stated or model.setting('towers')} is for images, and {model.path} takes only text. Remove it."
-        )
-    return has_towers
+    if not (asked := stated or (model.towers is True and model.setting("towers"))):
+        return bool(config.data.train) and has_towers(model)
+    if not has_towers(model):
+        raise ConfigError(f"{asked} is for images, and {model.path} takes only text. Remove it.")
+    return True
 
 
 def _of_rows(config: RunConfig, rows: Iterable[Row], source: str) -> Images:
