@@ -9,7 +9,7 @@ from hyper_parallel.auto_parallel.sapp_nd.terms import Bytes, Term
 from hyper_parallel.config import Strategy
 from hyper_parallel.errors import ConfigError, one_of
 
-KINDS = ("embedding", "towers", "dense", "moe", "head")
+KINDS = ("towers", "embedding", "dense", "moe", "head")
 SCHEDULES = ("1f1b", "gpipe", "interleaved", "zbv")
 
 
