@@ -226,15 +226,17 @@ def test_a_processor_that_cannot_work_is_refused_at_the_first_image(processor_of
         processor.mark("image")
 
 
-def check_videos(processor, stock, fps):
-    shown = [FRAMES, PICTURES[0], FRAMES[::-1]]
+def check_videos(processor, stock, fps, images=PICTURES[:1]):
+    shown = [FRAMES, *images, FRAMES[::-1]]
     timing = [
         {"total_num_frames": count, "frames_indices": [*range(count)], "fps": fps, "duration": count / fps}
         for count in ((3, 3) if fps else ())
     ]
     text, ids, placed = document(processor, shown, fps)
     options = {"do_sample_frames": False} | ({"video_metadata": timing} if fps else {})
-    assert_matches(processor, ids, placed, called(stock, text, images=[[shown[1]]], videos=[shown[::2]], **options))
+    options |= {"images": [images]} if images else {}
+    assert_matches(processor, ids, placed, called(stock, text, videos=[[shown[0], shown[-1]]], **options))
+    assert len(placed) == len(shown)
     return processor.stock.tokenizer.decode(ids), placed
 
 
@@ -250,7 +252,20 @@ def test_a_video_has_its_timestamps(processor_of, fps, last):
 @pytest.mark.parametrize("fps", [None, 0.5])
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4", "smolvlm"])
 def test_videos_get_the_stock_processors_tokens_and_pixels(processor_of, family, fps):
-    check_videos(processor_of(family), stock_processor(folder_of(family)), fps)
+    check_videos(processor_of(family), stock_processor(folder_of(family)), fps, PICTURES[: family != "smolvlm"])
+
+
+@stand_in_videos()
+def test_a_processor_that_loses_an_image_beside_a_video_is_refused(processor_of):
+    """As SmolVLM's does, whose two kinds of pixels have one name."""
+    processor, usual = processor_of(), Caller.__call__
+
+    def with_one_name(*arguments):
+        text, tensors = usual(*arguments)
+        return Outputs(text, {name.removesuffix("_videos"): each for name, each in tensors.items()})
+
+    with mock.patch.object(Caller, "__call__", with_one_name), pytest.raises(DataError, match="loses the pixels"):
+        document(processor, [PICTURES[0], FRAMES])
 
 
 @needs_torchvision

@@ -61,6 +61,11 @@ class Measurer:
             together = self.outputs(BETWEEN.join(marks), shown)
             if len(joint := list(map(sys.intern, together.text.split(BETWEEN)))) != len(marks):
                 raise DataError(f"{self._name} rewrites the text between images. Give a record only one.")
+            if joint == texts and _values(together) < sum(map(_values, alone)):
+                raise DataError(
+                    f"{self._name} loses the pixels of some of this record's images or videos when it gets them "
+                    "together. Give a record only one kind, or give the frames as images."
+                )
             if joint != texts or not are_independent(together, alone, self.roles(each.kind for each in shown)):
                 return Measured(joint, None)
         return Measured(texts, [self.layout(outputs, [each]) for outputs, each in zip(alone, shown, strict=True)])
@@ -81,3 +86,7 @@ class Measurer:
     def _of_shapes(self, shapes: tuple[Shape, ...]) -> Measured:
         shown = [Pixels(s.kind, [made_up(seed, s.size)] * s.frames, s.fps) for seed, s in enumerate(shapes)]
         return self.of_pixels([each.mark for each in shapes], shown)
+
+
+def _values(outputs: Outputs) -> int:
+    return sum(each.numel() for each in outputs.tensors.values() if each.is_floating_point())
