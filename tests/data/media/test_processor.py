@@ -13,7 +13,7 @@ from transformers.utils import is_torchvision_available
 from hyper_parallel.batch import PlacedMedia
 from hyper_parallel.config import DataConfig, ModelConfig
 from hyper_parallel.data import load_processor, load_tokenizer
-from hyper_parallel.data.media.calls import Caller, Outputs
+from hyper_parallel.data.media.calls import Processed, ProcessorCall
 from hyper_parallel.data.media.items import are_independent
 from hyper_parallel.data.media.marks import Roles
 from hyper_parallel.data.reading.records import Record
@@ -114,7 +114,7 @@ def test_images_that_the_processor_treats_together_are_one_media(processor_of, c
 
 def test_equal_tokens_do_not_make_images_independent():
     def outputs(*shape, value=1.0, **others):
-        return Outputs("", {"pixel_values": torch.full(shape, value), **others})
+        return Processed("", {"pixel_values": torch.full(shape, value), **others})
 
     roles, one, two = Roles(*[frozenset()] * 3), torch.ones(1), torch.ones(2)
     assert are_independent(outputs(2, 4), [outputs(1, 4), outputs(1, 4)], roles)
@@ -125,7 +125,7 @@ def test_equal_tokens_do_not_make_images_independent():
 
 def test_a_size_is_measured_once(processor_of):
     document(processor := processor_of(), PICTURES[:1])
-    with mock.patch.object(Caller, "__call__", side_effect=AssertionError):
+    with mock.patch.object(ProcessorCall, "__call__", side_effect=AssertionError):
         document(processor, PICTURES[3:])
 
 
@@ -258,13 +258,16 @@ def test_videos_get_the_stock_processors_tokens_and_pixels(processor_of, family,
 @stand_in_videos()
 def test_a_processor_that_loses_an_image_beside_a_video_is_refused(processor_of):
     """As SmolVLM's does, whose two kinds of pixels have one name."""
-    processor, usual = processor_of(), Caller.__call__
+    processor, usual = processor_of(), ProcessorCall.__call__
 
     def with_one_name(*arguments):
         text, tensors = usual(*arguments)
-        return Outputs(text, {name.removesuffix("_videos"): each for name, each in tensors.items()})
+        return Processed(text, {name.removesuffix("_videos"): each for name, each in tensors.items()})
 
-    with mock.patch.object(Caller, "__call__", with_one_name), pytest.raises(DataError, match="loses the pixels"):
+    with (
+        mock.patch.object(ProcessorCall, "__call__", with_one_name),
+        pytest.raises(DataError, match="loses the pixels"),
+    ):
         document(processor, [PICTURES[0], FRAMES])
 
 

@@ -16,7 +16,7 @@ from hyper_parallel.data.labelling.kinds import Chat, Completion, Text
 from hyper_parallel.data.labelling.messages import Message
 from hyper_parallel.data.labelling.visuals import visuals_of
 from hyper_parallel.data.media.items import Item, Reference
-from hyper_parallel.data.media.processor import Edit, MediaProcessor
+from hyper_parallel.data.media.processor import MarkEdit, MediaProcessor
 from hyper_parallel.data.reading.records import Record
 from hyper_parallel.data.tokenizer import Tokenizer
 from hyper_parallel.errors import DataError
@@ -25,7 +25,7 @@ from hyper_parallel.errors import DataError
 @dataclass(frozen=True, eq=False)
 class Expanded:
     text: str
-    edits: Sequence[Edit] = ()
+    edits: Sequence[MarkEdit] = ()
     items: Sequence[Item] = field(default=(), repr=False)
 
     def moved(self, ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:

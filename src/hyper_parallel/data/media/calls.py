@@ -17,7 +17,7 @@ class Pixels(NamedTuple):
     fps: float | None = None
 
 
-class Outputs(NamedTuple):
+class Processed(NamedTuple):
     text: str
     """What the processor gave its tokenizer."""
     tensors: dict[str, Tensor]
@@ -42,13 +42,13 @@ class _Watched:
             return self.tokenizer(text, *args, **options)
 
 
-class Caller:
+class ProcessorCall:
     def __init__(self, stock: Any) -> None:
         """The tokenizer of `stock` must be its alone."""
         self.stock = stock
         self.tokenizer = stock.tokenizer = _Watched(stock.tokenizer)
 
-    def __call__(self, text: str, shown: Sequence[Pixels]) -> Outputs:
+    def __call__(self, text: str, shown: Sequence[Pixels]) -> Processed:
         """As `apply_chat_template` calls it for one chat. A video keeps all its frames."""
         options: dict[str, Any] = {}
         if images := [each.frames[0] for each in shown if each.kind == "image"]:
@@ -61,7 +61,7 @@ class Caller:
         with torch.device("cpu"):
             given = self.stock(text=[text], add_special_tokens=False, return_tensors="pt", **options)
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor) and name != "attention_mask"}
-        return Outputs(self.tokenizer.last.text, tensors)
+        return Processed(self.tokenizer.last.text, tensors)
 
     def ids_of(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]

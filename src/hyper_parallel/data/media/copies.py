@@ -15,7 +15,7 @@ _turns = defaultdict[Path, threading.Lock](threading.Lock)  # a file's lock does
 
 
 @dataclass(frozen=True)
-class Copies:
+class KeptFiles:
     folder: Path
 
     def path(self, identity: Any) -> Path:

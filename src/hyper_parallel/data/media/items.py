@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hyper_parallel.batch.media import Media
-from hyper_parallel.data.media.calls import Kind, Outputs
+from hyper_parallel.data.media.calls import Kind, Processed
 from hyper_parallel.data.media.marks import Roles
 from hyper_parallel.data.media.references import Frame
 
@@ -46,7 +46,7 @@ class ProcessedMedia(Media):
     item: Item = field(kw_only=True, repr=False)
 
 
-def layout_of(outputs: Outputs, roles: Roles) -> TokenLayout:
+def layout_of(outputs: Processed, roles: Roles) -> TokenLayout:
     ids = outputs.tensors["input_ids"][0].numpy()
     places = np.flatnonzero(np.isin(ids, list(roles.placeholder_ids)))
     start, stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
@@ -79,7 +79,7 @@ def checksum_of(ids: Sequence[int] | NDArray[Any]) -> str:
     return xxhash.xxh3_64_hexdigest(np.asarray(ids, dtype="<i4").tobytes())
 
 
-def are_independent(together: Outputs, alone: Sequence[Outputs], roles: Roles) -> bool:
+def are_independent(together: Processed, alone: Sequence[Processed], roles: Roles) -> bool:
     """Whether each output of one call is those of the calls for each alone, end to end.
 
     Padding to a common shape is allowed where some other output can tell the model of it.
@@ -94,7 +94,7 @@ def are_independent(together: Outputs, alone: Sequence[Outputs], roles: Roles) -
     )
 
 
-def _pixel_outputs(outputs: Outputs, roles: Roles) -> Mapping[str, Tensor]:
+def _pixel_outputs(outputs: Processed, roles: Roles) -> Mapping[str, Tensor]:
     of_tokens = {"input_ids", *roles.token_inputs}
     return {name: each for name, each in outputs.tensors.items() if name not in of_tokens}
 

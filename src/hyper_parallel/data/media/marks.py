@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from PIL import Image
 
-from hyper_parallel.data.media.calls import Caller, Kind, Outputs, Pixels
+from hyper_parallel.data.media.calls import Kind, Pixels, Processed, ProcessorCall
 from hyper_parallel.data.media.decoding import made_up
 from hyper_parallel.errors import ModelError
 
@@ -39,7 +39,7 @@ class Marks(NamedTuple):
     """Whether images of one size get the same tokens."""
 
 
-def measure_marks(call: Caller, kind: Kind, template: Any) -> Marks:
+def measure_marks(call: ProcessorCall, kind: Kind, template: Any) -> Marks:
     frames = [made_up(seed, _SIZE) for seed in range(1 if kind == "image" else 2)]
     shown, written = [Pixels(kind, frames)], _written_for(call, kind, template)
     whole, declared = (
@@ -71,7 +71,7 @@ def measure_marks(call: Caller, kind: Kind, template: Any) -> Marks:
     return Marks(spellings, whole if whole.count(mark) == 1 else mark, roles, follows_size)
 
 
-def _objection(call: Caller, mark: str, shown: list[Pixels], alone: Outputs) -> str | None:
+def _objection(call: ProcessorCall, mark: str, shown: list[Pixels], alone: Processed) -> str | None:
     if alone.ids != call.ids_of(alone.text):
         return "it adds tokens of its own to those of the text"
     if alone.text == mark:
@@ -81,7 +81,7 @@ def _objection(call: Caller, mark: str, shown: list[Pixels], alone: Outputs) -> 
     return None
 
 
-def _written_for(call: Caller, kind: Kind, template: Any) -> list[str]:
+def _written_for(call: ProcessorCall, kind: Kind, template: Any) -> list[str]:
     """The added tokens that the template writes for such a part."""
     with suppress(Exception):  # it may have no such parts, and rendering records says what else is wrong with it
         parts = [{"type": "text", "text": _BEFORE}, {"type": kind}, {"type": "text", "text": _AFTER}]
@@ -97,7 +97,7 @@ def _written_for(call: Caller, kind: Kind, template: Any) -> list[str]:
     return []
 
 
-def _roles(call: Caller, alone: Outputs) -> Roles:
+def _roles(call: ProcessorCall, alone: Processed) -> Roles:
     others, added = dict(alone.tensors), call.tokenizer.added_tokens_decoder
     ids = others.pop("input_ids")
     token_inputs = {name for name, each in others.items() if each.shape == ids.shape}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.media.calls import Caller, Kind, Outputs, Pixels
+from hyper_parallel.data.media.calls import Kind, Pixels, Processed, ProcessorCall
 from hyper_parallel.data.media.decoding import Size, made_up
 from hyper_parallel.data.media.items import TokenLayout, are_independent, layout_of
 from hyper_parallel.data.media.marks import Marks, Roles, measure_marks
@@ -36,7 +36,7 @@ class Measured(NamedTuple):
 
 class Measurer:
     def __init__(self, stock: Any, template: Any) -> None:
-        self.call, self._template, self._name = Caller(stock), template, type(stock).__name__
+        self.call, self._template, self._name = ProcessorCall(stock), template, type(stock).__name__
         self._marks: dict[Kind, Marks] = {}
         self._turn = threading.Lock()
         self.of_shapes = lru_cache(maxsize=1 << 14)(self._of_shapes)
@@ -70,14 +70,14 @@ class Measurer:
                 return Measured(joint, None)
         return Measured(texts, [self.layout(outputs, [each]) for outputs, each in zip(alone, shown, strict=True)])
 
-    def outputs(self, text: str, shown: Sequence[Pixels]) -> Outputs:
+    def outputs(self, text: str, shown: Sequence[Pixels]) -> Processed:
         try:
             return self.call(text, shown)
         except Exception as error:  # each processor raises what it likes
             what = " with ".join("{} of {}x{}".format(each.kind, *each.frames[0].size) for each in shown)
             raise DataError(f"{self._name} refuses the {what} pixels: {error}") from error
 
-    def layout(self, outputs: Outputs, shown: Sequence[Pixels]) -> TokenLayout:
+    def layout(self, outputs: Processed, shown: Sequence[Pixels]) -> TokenLayout:
         layout = layout_of(outputs, self.roles(each.kind for each in shown))
         if layout["span"] == [0, 0]:
             raise DataError(f"{self._name} gives this {shown[0].kind} no tokens. Use a larger one.")
@@ -88,5 +88,5 @@ class Measurer:
         return self.of_pixels([each.mark for each in shapes], shown)
 
 
-def _values(outputs: Outputs) -> int:
+def _values(outputs: Processed) -> int:
     return sum(each.numel() for each in outputs.tensors.values() if each.is_floating_point())

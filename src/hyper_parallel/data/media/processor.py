@@ -38,7 +38,7 @@ MOST_FRAMES = 256
 _LARGEST_TRIED = 4_000_000  # pixels
 
 
-class Edit(NamedTuple):
+class MarkEdit(NamedTuple):
     start: int
     end: int
     text: str
@@ -47,7 +47,7 @@ class Edit(NamedTuple):
 class Expansion(NamedTuple):
     text: str
     """With each mark replaced."""
-    edits: list[Edit]
+    edits: list[MarkEdit]
     """For each mark: its characters in the text that was given, and what replaces them."""
     items: list[Item]
     """One for each mark, or one for all if the processor treats them otherwise together than alone."""
@@ -162,7 +162,7 @@ class MediaProcessor:
             covered, shown = text[matches[0].start() : matches[-1].end()], list(map(self._pixels, ordered))
             layout = measurer.layout(measurer.outputs(covered, shown), shown)
             items = [{**layout, "text": covered, "references": list(ordered)}]
-        edits = [Edit(match.start(), match.end(), each) for match, each in zip(matches, texts, strict=True)]
+        edits = [MarkEdit(match.start(), match.end(), each) for match, each in zip(matches, texts, strict=True)]
         for start, end, replacement in reversed(edits):
             text = text[:start] + replacement + text[end:]
         return Expansion(text, edits, items)

@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 from hyper_parallel.config import DataConfig
 from hyper_parallel.data.cache.folders import cache_root
 from hyper_parallel.data.media import decoding
-from hyper_parallel.data.media.copies import Copies
+from hyper_parallel.data.media.copies import KeptFiles
 from hyper_parallel.data.media.download import download
 from hyper_parallel.data.reading.again import Rereader
 from hyper_parallel.data.reading.records import Origin, Record
@@ -55,7 +55,7 @@ class Frames:
 
     def __init__(self, data: DataConfig) -> None:
         self._fetches = data.fetch_urls
-        self._copies = Copies(cache_root(data.cache_dir).absolute() / "images")
+        self._copies = KeptFiles(cache_root(data.cache_dir).absolute() / "images")
         self.records = Rereader(self._copies.made_once)
 
     def refer(self, value: Any, record: Record, is_streamed: bool) -> Frame:
