@@ -10,7 +10,7 @@ from hyper_parallel.models.mixers.stacks import Stacks
 from hyper_parallel.models.packing import why_prompts_repeat
 from tests.distributed.test_compile import compiled, graphs_compiled_by
 from tests.distributed.test_generation import shrunk
-from tests.support.models import document, micro_batch, uneven_rows
+from tests.support.models import document, micro_batch, uneven_rows, with_long_memory
 from tests.support.ranks import on_ranks
 from tests.support.steps import assert_step_matches, parallel_copy
 
@@ -24,7 +24,7 @@ ROWS = [*uneven_rows(), [document(41, 30, 7), document(3, 2, 8), document(22, 9,
 @pytest.mark.parametrize("strategy", [{}, {"cp": 2}, {"cp": 2, "cp_mode": "ring"}, {"pp": 2}], ids=str)
 @on_ranks(2)
 def test_hybrids_match_on_packed_rows(family, strategy):
-    stock = shrunk(family)
+    stock = with_long_memory(shrunk(family))
     model = parallel_copy(stock, **strategy)
     assert probe_on_ranks(model).attends_by_document
     assert_step_matches(model, stock, ROWS)
@@ -39,7 +39,7 @@ def test_hybrids_match_on_packed_rows(family, strategy):
 )
 @on_ranks(4)
 def test_cp_on_hybrids_combines_with_the_other_axes(family, strategy):
-    stock = shrunk(family)
+    stock = with_long_memory(shrunk(family))
     assert_step_matches(parallel_copy(stock, MemoryConfig(recompute="full"), **strategy), stock, ROWS)
 
 

@@ -16,7 +16,7 @@ from hyper_parallel.distributed.step.parts import own_media
 from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.objectives import DPO
 from tests.support.image_steps import folder_of, record, row_of, stock_backward, stock_logprobs
-from tests.support.models import tiny_model
+from tests.support.models import tiny_model, with_long_memory
 from tests.support.parity import assert_near, assert_same_gradients
 from tests.support.ranks import on_ranks
 from tests.support.steps import parallel_copy
@@ -68,7 +68,7 @@ def assert_step_matches(model, stock, rows):
 
 
 def stock_of(family):
-    return stock_model(folder_of(family)).train()
+    return with_long_memory(stock_model(folder_of(family)).train())
 
 
 @pytest.mark.one_case_in(4)

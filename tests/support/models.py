@@ -84,6 +84,14 @@ def perturbed(build):
     return model.train()
 
 
+def with_long_memory(model):
+    """As they are drawn, recurrences forget a token at once, and the gradients of their decay are mostly rounding."""
+    with torch.no_grad():
+        for name, param in model.named_parameters():
+            param -= 4 * name.endswith("A_log")
+    return model
+
+
 def document(length, labelled, seed):
     """A record whose last `labelled` tokens are trained on."""
     ids = torch.randint(3, VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
