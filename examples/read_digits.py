@@ -1,7 +1,7 @@
 """Draws coloured digits, and makes a tiny LLaVA that has never seen a picture. See read_digits.yaml.
 
-    python examples/read_digits.py draw runs/digits
-    python examples/read_digits.py score runs/digits runs/digits/untrained
+python examples/read_digits.py draw runs/digits
+python examples/read_digits.py score runs/digits runs/digits/untrained
 """
 
 import json
@@ -33,7 +33,10 @@ def draw(folder: Path, counts: dict[str, int]) -> None:
         for number in range(count):
             digit, colour, name = draws.randrange(10), draws.choice(COLOURS), f"pictures/{split}-{number}.png"
             picture = Image.new("RGB", (SIZE, SIZE), (draws.randint(215, 255),) * 3)
-            middle, font = [SIZE / 2 + draws.uniform(-2, 2) for _ in "xy"], ImageFont.load_default(draws.randint(26, 32))
+            middle, font = (
+                [SIZE / 2 + draws.uniform(-2, 2) for _ in "xy"],
+                ImageFont.load_default(draws.randint(26, 32)),
+            )
             ImageDraw.Draw(picture).text(middle, str(digit), colour, font, anchor="mm", stroke_width=1)
             picture.save(folder / name)
             chat = [
@@ -49,7 +52,10 @@ def save_untrained(folder: Path) -> None:
     by_word = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unknown>"))
     by_word.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=by_word, eos_token="<end>", pad_token="<unknown>", extra_special_tokens={"image_token": "<image>"}
+        tokenizer_object=by_word,
+        eos_token="<end>",
+        pad_token="<unknown>",
+        extra_special_tokens={"image_token": "<image>"},
     )
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size=SIZE)
     processor = transformers.LlavaProcessor(pixels, tokenizer, PATCH, "full", TEMPLATE, num_additional_image_tokens=1)
@@ -77,7 +83,9 @@ def accuracy(folder: Path, model_path: str) -> float:
         chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     answers = processor.batch_decode(model.generate(**inputs, max_new_tokens=2)[:, inputs["input_ids"].size(1) :])
-    return sum(answer == each["messages"][1]["content"] for answer, each in zip(answers, records, strict=True)) / len(records)
+    return sum(answer == each["messages"][1]["content"] for answer, each in zip(answers, records, strict=True)) / len(
+        records
+    )
 
 
 if __name__ == "__main__":

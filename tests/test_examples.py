@@ -27,7 +27,8 @@ from tests.support.ranks import run_on_ranks
 from tests.support.runs import RECORDS, launchers_store, metrics_of, settings, write_records
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in ("demo", "own_loss", "dpo"))
+_RUN_HERE = ("demo", "own_loss", "dpo", "read_digits")
+CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in _RUN_HERE)
 
 
 def answer_of(example, command, capfd, *overrides):

@@ -6,7 +6,7 @@ from hyper_parallel.blueprint import Blueprint
 from hyper_parallel.codegen.running import Bundle
 from hyper_parallel.config import DataConfig, RunConfig
 from hyper_parallel.core.communication.patience import on_first_rank_outside_timeout
-from hyper_parallel.data import load_tokenizer
+from hyper_parallel.data import load_processor, load_tokenizer
 from hyper_parallel.data.fetch import at_one_commit, fetch_on_ranks
 from hyper_parallel.distributed.step.frozen import MOST_PADDING
 from hyper_parallel.errors import ConfigError
@@ -25,6 +25,8 @@ from hyper_parallel.models.building.hub import snapshot_of
 
 __all__ = ["FrozenNeeds", "fetch_frozen", "frozen_blueprint", "frozen_needs"]
 
+_TRIED_SIZES = [(64, 96), (1200, 900)]
+
 
 def frozen_blueprint(
     config: RunConfig, path: str, model_config: Any = None, bundle: Bundle | None = None, is_shrunk: bool = False
@@ -42,6 +44,7 @@ def frozen_blueprint(
         own_config = model_config or load_model_config(settings)
         if model_config is None and path != STARTING_MODEL:
             check_vocabulary(config, path)
+            _check_processor(config, path)
         blueprint = Blueprint.of(frozen_config(config, path, own_config), own_config, bundle, is_shrunk=is_shrunk)
     blueprint.model.requires_grad_(False).eval()
     return blueprint
@@ -75,3 +78,23 @@ def check_vocabulary(config: RunConfig, path: str) -> None:
     is_padded = ours and theirs and max(ours.values()) < min(own_size, size) and abs(size - own_size) <= MOST_PADDING
     if size != own_size and not is_padded:
         raise ConfigError(f"{problem}: its head has {size:,} tokens, and the model's {own_size:,}. {way_out}")
+
+
+def _check_processor(config: RunConfig, path: str) -> None:
+    """The frozen model is given the tokens and pixels that the policy's processor makes."""
+    if config.model.towers is not True:
+        return
+    tokenizer = load_tokenizer(config.model, config.data)
+    models = config.model, frozen_model_settings(config, path)
+    processors = [load_processor(each, config.data, tokenizer) for each in models]
+    if not processors[0] or not processors[1] or processors[0].identity == processors[1].identity:
+        return
+    ours, theirs = ([media.inputs for _, media in each.made_up(_TRIED_SIZES)[1]] for each in processors if each)
+    if not all(
+        own.keys() == other.keys() and all(own[name].equal(other[name]) for name in own)
+        for own, other in zip(ours, theirs, strict=False)
+    ):
+        raise ConfigError(
+            f"{frozen_setting(config, path)} reads images otherwise than {config.model.path}, and both get the same "
+            "pixels. Use a model with the same processor."
+        )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from hyper_parallel import forward_backward, plan_of, token_logprobs
 from hyper_parallel.batch import Batch, PlacedMedia
@@ -162,6 +163,23 @@ def test_a_pair_shares_its_image_only_if_that_is_the_same(family, layout):
 def test_images_on_cards(family, layout):
     stock = stock_of(family).to(torch.accelerator.current_accelerator())
     assert_step_matches(parallel_copy(stock, **LAYOUTS[layout]), stock, rows_of(family))
+
+
+@pytest.mark.one_case_in(2)
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize(("layout", "side"), [("ring", "left"), ("pp", "right")])
+@on_ranks(2)
+def test_a_callers_own_batch_from_the_processor_is_split_too(family, layout, side):
+    stock, records = stock_of(family), [record(family, 2, 3), record(family), record(family, 1)]
+    batch = {"shift_labels": pad_sequence([each.targets for each in records], True, -100, side)}
+    for name in records[0].inputs:
+        given = [each.inputs[name] for each in records if name in each.inputs]
+        is_by_token = given[0].shape == records[0].inputs["input_ids"].shape
+        batch[name] = pad_sequence([each[0] for each in given], True, 0, side) if is_by_token else torch.cat(given)
+    model = parallel_copy(stock, **LAYOUTS[layout])
+    text = {**records[1].inputs, "shift_labels": records[1].targets[None]}
+    assert_near(forward_backward(model, [batch, text]), stock_backward(stock, [*records, records[1]]), "loss")
+    assert_same_gradients(model, stock)
 
 
 @on_ranks(1)

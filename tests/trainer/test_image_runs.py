@@ -126,6 +126,12 @@ def test_every_objective_trains_as_on_one_rank_and_feels_the_pixels(objective, k
 def test_what_images_cannot_pass_through_is_refused(vlm, saved_models, tmp_path):
     assert "model.towers" in job_on(vlm("llava"), tmp_path).refusal("model.towers=false")
     assert "frozen tower" in job_on(vlm("llava"), tmp_path).refusal("model.lora.target_modules=[q_proj,fc1]")
+    teacher = shutil.copytree(vlm("llava"), tmp_path / "teacher")
+    fields = json.loads((teacher / "processor_config.json").read_text())
+    fields["image_processor"]["image_mean"] = [0.1] * 3
+    (teacher / "processor_config.json").write_text(json.dumps(fields))
+    distilling = job_on(vlm("llava"), tmp_path, "objective.name=distill", f"objective.teacher={teacher}")
+    assert "reads images otherwise" in distilling.refusal()
     partial = shutil.copytree(vlm("llava"), tmp_path / "partial")
     weights = load_file(partial / "model.safetensors")
     save_file({key: each for key, each in weights.items() if "vision" not in key}, partial / "model.safetensors")

@@ -94,6 +94,10 @@ class MediaTokens:
         numbers = torch.searchsorted(self.bounds, places[starts])
         return [PlacedMedia(at, self.items[n]) for at, n in zip(starts.tolist(), numbers.tolist(), strict=True)]
 
+    def are_whole_in(self, tokens: Tensor) -> bool:
+        """Whether each item has all its tokens among these, or none."""
+        return sum(len(each.media) for each in self.placed(tokens)) == int((self.places.flatten()[tokens] >= 0).sum())
+
     def cut(self, cut: Callable[[Tensor, int], Tensor]) -> Self:
         """`cut` is given each tensor, and its value for padding."""
         return replace(

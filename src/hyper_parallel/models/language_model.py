@@ -23,7 +23,7 @@ from hyper_parallel.models.heads.divergence import Teacher
 from hyper_parallel.models.heads.head import Head, HeadOutputs, is_one_product, outputs_of_logits
 from hyper_parallel.models.heads.values import pooled_before
 from hyper_parallel.models.loads import Loads
-from hyper_parallel.models.media.layout import with_layout
+from hyper_parallel.models.media.layout import are_pixels, with_extras_as_media, with_layout
 from hyper_parallel.models.media.merging import Merging
 from hyper_parallel.models.media.wrapper import Wrapper
 from hyper_parallel.models.mixers.attention import attention_kernel
@@ -121,8 +121,17 @@ class LanguageModel:
         pad = getattr(self._stock.config.get_text_config(), "pad_token_id", None)
         return pooled_before(pad, batch) if self.has_value_head and pad is not None else batch
 
-    def with_layout(self, batch: Batch) -> Batch:
-        """With what its images change of positions and attention."""
+    def with_layout(self, batch: Batch, is_split: bool) -> Batch:
+        """With what its images change of positions and attention. `is_split` is for `cp` and pipelines."""
+        if any(map(are_pixels, batch.extras.values())) and self._wrapper:
+            if batch.media:
+                raise DataError("A micro-batch has both media and pixels of its own. Give its images in one way.")
+            if is_split:
+                self.check_inputs(batch)
+                return with_extras_as_media(self._wrapper, batch)
+        if is_split and self._wrapper:  # a processor gives these for text too
+            kept = {name: each for name, each in batch.extras.items() if "token_type_ids" not in name or each.any()}
+            batch = replace(batch, extras=kept) if len(kept) < len(batch.extras) else batch
         if batch.media and not self._wrapper:
             raise DataError(f"The data has images, and {self._name} takes only text. Use a vision-language model.")
         return with_layout(self._wrapper, batch) if self._wrapper else batch

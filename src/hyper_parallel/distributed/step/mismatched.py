@@ -17,6 +17,7 @@ from hyper_parallel.core.communication.collectives import groups_of, reduce_over
 from hyper_parallel.distributed.apply import parallelism_of, plan_of
 from hyper_parallel.distributed.step.frozen import as_reference, logprobs_at_head, scoring
 from hyper_parallel.errors import DataError
+from hyper_parallel.models.media.layout import are_pixels
 from hyper_parallel.platform import get_platform
 
 Labelled = tuple[list[int], list[int]]
@@ -58,8 +59,18 @@ def mismatched_total(model: nn.Module, reference: nn.Module | None, batches: Seq
     meshes, data_rank = parallelism_of(model).meshes, plan_of(model).data_rank(get_platform().get_rank())
     data_ranks = groups_of(meshes.named["dp_replicate", "dp_shard"])
     rows_by_batch = list(map(_rows_of, batches))
-    own = [each for rows in rows_by_batch for row in rows for each in row]
-    shares = dict(on_all_ranks(lambda: (data_rank, [_described(*each) for each in own]), data_ranks))
+
+    def own_share() -> tuple[int, list[tuple[Labelled, str]]]:
+        for batch in batches:
+            is_one = batch.media and not all(map(batch.media.are_whole_in, batch.places_by_document()))
+            if is_one or any(map(are_pixels, batch.extras.values())):
+                raise DataError(
+                    "Each prompt is to get another answer, and a micro-batch has the pixels of all its prompts in one "
+                    "tensor. Train with Run, which keeps images apart."
+                )
+        return data_rank, [_described(*each) for rows in rows_by_batch for row in rows for each in row]
+
+    shares = dict(on_all_ranks(own_share, data_ranks))
     # In one order on all ranks, since equal records take their places by it.
     everyones = [document for rank in sorted(shares) for document in shares[rank]]
     positions = positions_of(model, model if reference is None else reference)

@@ -62,7 +62,9 @@ class Cutter:
         parallelism.language_model.check_targets(batch)
         for name, extra in batch.extras.items() if parallelism.plan.strategy.pp > 1 else ():
             if isinstance(extra, Tensor) and extra.is_floating_point():
-                raise DataError(f"A pipeline takes only text, and a micro-batch has {name}. Use parallel.pp=1.")
+                raise DataError(
+                    f"A pipeline takes only text and images, and a micro-batch has {name}. Use parallel.pp=1."
+                )
         if "cross_entropy" not in self.needs and not batch.labels_are_in_documents:
             raise DataError(
                 "A micro-batch has a label on padding, or one in shift_labels at the end of a document, so the outputs "

@@ -54,7 +54,8 @@ class MicroBatches:
         def prepare() -> dict[str, Any]:
             language_model.check_needs(needs)
             pooled = list(map(language_model.pooled, batches))
-            self.given += map(language_model.with_layout, pooled)
+            is_split = max(self._strategy.cp, self._strategy.pp) > 1
+            self.given += (language_model.with_layout(batch, is_split) for batch in pooled)
             self._parts += [each for batch in self.given for each in cutter.parts_of(batch)]
             return {
                 "data_rank": self._parallelism.plan.data_rank(get_platform().get_rank()),

@@ -1,7 +1,7 @@
 """The positions and the attention that a model gives a document with images. Finding them takes no pixels or device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
-from hyper_parallel.batch import Batch, PlacedMedia
+from hyper_parallel.batch import Batch, Media, PlacedMedia
+from hyper_parallel.batch.media import MediaTokens
 from hyper_parallel.core.attention.masks import MaskFunction, first_keys, keys_ahead
+from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.media.wrapper import DecoderInputs, Wrapper
 
@@ -19,17 +21,37 @@ _OF_ALL_TEXT = ("input_ids", "attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
-class _Mask:
+class _MaskRule:
     function: MaskFunction
+
+
+Asked = Callable[[Mapping[str, Any]], DecoderInputs]
+Document = tuple[Tensor, DecoderInputs]
+"""Its places in the batch, and what the language model gets for it alone."""
 
 
 def with_layout(wrapper: Wrapper, batch: Batch) -> Batch:
     """`batch` has whole documents. The model is asked about each alone."""
-    if (media := batch.media) is None:
-        return batch
-    shifts: dict[str, Tensor] = {}
-    ahead: dict[str, Tensor] = {}
-    others: dict[str, Tensor] = {}
+    return batch if batch.media is None else _laid_out(wrapper, batch, partial(_each_alone, batch))
+
+
+def with_extras_as_media(wrapper: Wrapper, batch: Batch) -> Batch:
+    """For a processor's outputs for a whole micro-batch. Only the model can tell its images apart: they are one."""
+    inputs = {"input_ids": batch.input_ids, "attention_mask": batch.is_real.long(), **batch.extras}
+    whole = Media("", range(batch.input_ids.numel()), lambda: inputs)
+    places = torch.arange(len(whole), device="cpu").view_as(batch.input_ids).masked_fill(~batch.is_real, -1)
+    cuttable = replace(batch, extras={}, media=MediaTokens([whole], places))
+    without_pixels = {name: map_tensors(Tensor.cpu, each) for name, each in inputs.items() if not are_pixels(each)}
+    return _laid_out(wrapper, cuttable, partial(_all_at_once, batch, without_pixels))
+
+
+def are_pixels(value: Any) -> bool:
+    return any(each.is_floating_point() and each.ndim > 1 for each in tensors_in(value))
+
+
+def _laid_out(wrapper: Wrapper, batch: Batch, documents: Callable[[Asked], Iterator[Document]]) -> Batch:
+    assert batch.media is not None
+    shifts, ahead, others = (dict[str, Tensor]() for _ in range(3))
 
     def write(found: dict[str, Tensor], places: Tensor, values: Mapping[str, Tensor]) -> None:
         for name, own in values.items():
@@ -38,21 +60,52 @@ def with_layout(wrapper: Wrapper, batch: Batch) -> Batch:
             found[name].flatten(0, 1)[places] = own
 
     lookups = {name: partial(_zeros, table) for name, table in wrapper.tables.items()}
-    with torch.no_grad(), wrapper.until_decoder(lookups, _keep_function) as decoder_inputs:
-        for places in batch.places_by_document():
-            placed = media.placed(places)
-            if sum(len(each.media) for each in placed) != int((media.places.flatten()[places] >= 0).sum()):
-                raise DataError("A document ends inside an image. Keep each image's tokens in one document.")
-            if not placed:
-                continue
-            input_ids = batch.input_ids.flatten()[places][None]
-            text = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-            given = decoder_inputs(text | _without_pixels(placed, len(places)))
+    with torch.no_grad(), wrapper.until_decoder(lookups, _keep_function) as ask:
+        for places, given in documents(ask):
             write(shifts, places, _position_shifts(given, len(places)))
-            write(ahead, places, _ahead(wrapper, given, partial(decoder_inputs, text), len(places)))
+            write(ahead, places, _ahead(wrapper, given, partial(ask, _text_at(batch, places)), len(places)))
             write(others, places, _by_token(given, len(places)))
-    laid_out = replace(media, position_shifts=shifts.get("position_ids"), ahead=ahead, decoder_inputs=others)
+    laid_out = replace(batch.media, position_shifts=shifts.get("position_ids"), ahead=ahead, decoder_inputs=others)
     return replace(batch, media=laid_out)
+
+
+def _each_alone(batch: Batch, ask: Asked) -> Iterator[Document]:
+    assert batch.media is not None
+    for places in batch.places_by_document():
+        if not batch.media.are_whole_in(places):
+            raise DataError("A document ends inside an image. Keep each image's tokens in one document.")
+        if placed := batch.media.placed(places):
+            yield places, ask(_text_at(batch, places) | _without_pixels(placed, len(places)))
+
+
+def _all_at_once(batch: Batch, inputs: Mapping[str, Any], ask: Asked) -> Iterator[Document]:
+    given, length = ask(inputs), batch.input_ids.size(1)
+    for places in batch.places_by_document():
+        row, start = divmod(int(places[0]), length)
+        own = {
+            name: each[row, None, places % length]
+            if isinstance(each, Tensor) and each.shape[:2] == batch.is_real.shape
+            else each
+            for name, each in given.items()
+            if name != "position_ids"
+        }
+        if isinstance(masks := own.get("attention_mask"), dict):
+            own["attention_mask"] = {kind: _within(each, row, start) for kind, each in masks.items()}
+        if (positions := given.get("position_ids")) is not None:
+            positions = positions.expand(*positions.shape[:-2], *batch.is_real.shape)[..., row, None, places % length]
+            own["position_ids"] = positions - positions[..., :1]
+        yield places, own
+
+
+def _within(mask: Any, row: int, start: int) -> Any:
+    if not isinstance(mask, _MaskRule):
+        return mask
+    return _MaskRule(lambda zero, head, query, key: mask.function(zero + row, head, query + start, key + start))
+
+
+def _text_at(batch: Batch, places: Tensor) -> dict[str, Tensor]:
+    input_ids = batch.input_ids.flatten()[places][None]
+    return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
 
 def _zeros(table: nn.Module, input_ids: Tensor) -> Tensor:
@@ -60,8 +113,8 @@ def _zeros(table: nn.Module, input_ids: Tensor) -> Tensor:
     return torch.zeros((), device="cpu").expand(*input_ids.shape, width)
 
 
-def _keep_function(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _Mask:
-    return _Mask(mask_function)
+def _keep_function(mask_function: MaskFunction = causal_mask_function, **_: Any) -> _MaskRule:
+    return _MaskRule(mask_function)
 
 
 def _without_pixels(placed: Sequence[PlacedMedia], length: int) -> dict[str, Tensor]:
@@ -88,10 +141,10 @@ def _ahead(
     masks = given.get("attention_mask")
     if not isinstance(masks, dict):
         is_dense = isinstance(masks, Tensor) and masks.ndim > 2
-        if is_dense or (isinstance(masks, _Mask) and keys_ahead(masks.function, length).any()):
+        if is_dense or (isinstance(masks, _MaskRule) and keys_ahead(masks.function, length).any()):
             raise wrapper.refusal("it makes an attention mask of its own for them")
         return {}
-    functions = {kind: each.function for kind, each in masks.items() if isinstance(each, _Mask)}
+    functions = {kind: each.function for kind, each in masks.items() if isinstance(each, _MaskRule)}
     found = {kind: keys_ahead(each, length) for kind, each in functions.items() if each is not causal_mask_function}
     found = {kind: counts for kind, counts in found.items() if counts.any()}
     plain, starts = as_text()["attention_mask"] if found else {}, torch.zeros(length, dtype=torch.int64, device="cpu")
