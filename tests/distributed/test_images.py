@@ -32,14 +32,7 @@ LAYOUTS = {
     "ep": {"ep": 2},
     "pp": {"pp": 2},
 }
-# As on text.
-REFUSED = {"gemma4": "sp pp"}
-CASES = [
-    (family, layout)
-    for family in FAMILIES
-    for layout in LAYOUTS
-    if layout not in REFUSED.get(family, "").split() and (layout != "ep" or family.endswith("moe"))
-]
+CASES = [(family, layout) for family in FAMILIES for layout in LAYOUTS if layout != "ep" or family.endswith("moe")]
 
 
 def rows_of(family, is_packed=True):
@@ -83,7 +76,7 @@ def test_every_gradient_matches_packed_and_not(family, layout):
 
 
 @pytest.mark.one_case_in(4)
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4", "gemma4_moe"])
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -97,7 +90,7 @@ def test_every_gradient_matches_packed_and_not(family, layout):
 )
 @on_ranks(4)
 def test_axes_combine_and_recompute(family, strategy):
-    stock = stock_of(family)
+    stock, strategy = stock_of(family), strategy if family.endswith("moe") else strategy | {"ep": 1}
     model = parallel_copy(stock, MemoryConfig(recompute="full"), **strategy)
     assert_step_matches(model, stock, rows_of(family))
 

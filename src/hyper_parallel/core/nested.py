@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+
+Argument = int | str
+"""A position or a keyword, as the caller has it."""
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -39,6 +42,17 @@ def with_first_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """The hidden states are the first tensor among a layer's arguments, and among its results."""
     changes = iter([change])
     return map_tensors(lambda tensor: next(changes, lambda same: same)(tensor), value)
+
+
+def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Argument, Any]:
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+def with_arguments(
+    changes: Mapping[Argument, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    changed = tuple(changes.get(place, each) for place, each in enumerate(args))
+    return changed, {name: changes.get(name, each) for name, each in kwargs.items()}
 
 
 def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:

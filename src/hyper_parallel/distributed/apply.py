@@ -21,7 +21,7 @@ from hyper_parallel.distributed.data_parallel import Sharding, agree_on_weights,
 from hyper_parallel.distributed.expert_parallel.apply import split_experts
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.frozen_weights import keep_frozen_weights_small
-from hyper_parallel.distributed.generation import agree_in_generate
+from hyper_parallel.distributed.generation import agree_in_generate, keep_all_tokens
 from hyper_parallel.distributed.kernels import KernelChoice
 from hyper_parallel.distributed.mesh import Meshes, build_meshes, resolve_degrees
 from hyper_parallel.distributed.pipeline.apply import Pipeline, keep_pipeline_stages
@@ -119,6 +119,7 @@ def parallelize(
     ep = split_experts(model, plan, meshes, products)
     connect(model, plan, Peers(tp, ep, plan.chunks_of(platform.get_rank())))
     let_context_run(map(model.get_submodule, plan.recurrent_mixers))
+    keep_all_tokens(model, plan)
     kernels = KernelChoice(model, plan, mp_policy.param_dtype, vocabulary_range(plan, meshes))
     activations = manage_activations(model, plan, meshes, compile, wrapper.trained_tower_blocks() if wrapper else ())
     if pipeline:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hyper_parallel.core.nested import with_first_tensor
+from hyper_parallel.core.nested import Argument, arguments_of, with_arguments, with_first_tensor
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.expert_parallel.layer import RoutedExperts
 from hyper_parallel.distributed.plan import Plan
@@ -61,4 +61,10 @@ def _hook(module: nn.Module, collective: BoundaryCollective, tp: TensorRanks) ->
         module.register_forward_hook(lambda _module, _args, output: move(output))
         return
     move_arguments = move if collective.side == "inputs" else partial(with_first_tensor, move)
+    if collective.argument is not None:
+        move_arguments = partial(_with_moved, move, collective.argument)
     module.register_forward_pre_hook(lambda _, *both: move_arguments(both), with_kwargs=True, prepend=True)
+
+
+def _with_moved(move: Callable[[Any], Any], argument: Argument, both: Any) -> Any:
+    return with_arguments({argument: move(arguments_of(*both)[argument])}, *both)

@@ -13,6 +13,8 @@ from transformers import MaxTimeCriteria, StoppingCriteriaList
 
 from hyper_parallel.core.communication.collectives import broadcast_over, groups_of, reduce_over
 from hyper_parallel.core.fully_shard.module import HSDPModule, scheduler_of
+from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.distributed.mesh import Meshes
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError
 from hyper_parallel.distributed.plan import Plan
@@ -37,6 +39,19 @@ def agree_in_generate(model: nn.Module, plan: Plan, meshes: Meshes) -> None:
             return run(*args, **kwargs)
 
     vars(model)["generate"] = agreeing
+
+
+def keep_all_tokens(model: nn.Module, plan: Plan) -> None:
+    """Given the places of the logits in place of their number, a model drops no token before its head."""
+
+    def with_places(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(count := kwargs.get("logits_to_keep"), int) and count:
+            tokens = tensors_in((args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")))[0]
+            kwargs["logits_to_keep"] = torch.arange(tokens.size(1), device=tokens.device)[-count:]
+        return forward(*args, **kwargs)
+
+    if plan.drops_tokens:
+        wrap(plan.anatomy.stock_in(model), with_places, Order.PARALLEL)
 
 
 class _PipelinedGenerate:

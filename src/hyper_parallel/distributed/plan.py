@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from hyper_parallel.config import MemoryConfig, Strategy
 from hyper_parallel.config.memory import BlockPart
 from hyper_parallel.core.dtensor.split import Split
+from hyper_parallel.core.nested import Argument
 from hyper_parallel.distributed.mesh import AXES
 from hyper_parallel.distributed.recipe_spec import ModuleShardingSpec, NamedPlacement
 from hyper_parallel.models.analysis import Anatomy, Behaviour
@@ -72,6 +73,37 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class TokenInput:
+    """A trained tensor with values for each token, which the first stage makes for blocks of any stage."""
+
+    argument: Argument
+    readers: tuple[int, ...]
+    """The numbers of the blocks that are given it."""
+    size: float
+    """Over that of the hidden states."""
+
+    def crosses(self, cut: int) -> bool:
+        """Whether it passes from the blocks before number `cut` to the others."""
+        return cut <= self.readers[-1]
+
+
+@dataclass(frozen=True)
+class SharedEntry:
+    """What a block leaves for later ones in a mapping that all are given, such as its keys and values."""
+
+    argument: Argument
+    key: str | int
+    length: int | None
+    """Of the tuple of tensors, or `None` for a bare one."""
+    writer: int
+    readers: tuple[int, ...]
+    size: float
+
+    def crosses(self, cut: int) -> bool:
+        return self.writer < cut <= self.readers[-1]
+
+
+@dataclass(frozen=True)
 class Cuts:
     """A model's blocks, cut into stages."""
 
@@ -80,6 +112,8 @@ class Cuts:
     """For each block, the length of the tuple that it returns, or `None` for a bare tensor."""
     carries_whole_result: bool
     """Whether later blocks need more of it than the hidden states."""
+    token_inputs: tuple[TokenInput, ...] = ()
+    shared_entries: tuple[SharedEntry, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -162,6 +196,10 @@ class Plan(PlanData):
     """What the `tp` ranks split, each with the name of the module that owns it."""
     whole_sequence: tuple[str, ...] = ()
     """With `sp`: the modules in the blocks that are given all tokens."""
+    token_arguments: dict[str, tuple[Argument, ...]] = {}
+    """With `sp`: what is split with the hidden states for a block, and gathered with them for one of those modules."""
+    drops_tokens: bool = False
+    """With `sp` or `pp`: whether the model leaves out tokens between its blocks, if it is asked for few logits."""
     experts: tuple[ExpertLayer, ...] = ()
     """What the `ep` ranks split."""
     pipeline: PipelinePlan | None = None
@@ -229,4 +267,5 @@ class Plan(PlanData):
 
     def fuses_token_split(self, owner: str, region: Region) -> bool:
         """Whether the transfers of sequence parallelism are also this region's own."""
-        return owner in self.whole_sequence and region.entries == ("",) and region.ends_at_exit
+        ends_at_exit = region.ends_at_exit or region.kind == "experts"
+        return owner in self.whole_sequence and region.entries == ("",) and ends_at_exit

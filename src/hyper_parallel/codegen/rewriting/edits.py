@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hyper_parallel.codegen.rewriting.callers import Caller, Trace
 from hyper_parallel.codegen.rewriting.source import ModelingFile, UntransformableError
 from hyper_parallel.core.modules import joined
-from hyper_parallel.core.nested import tensors_in
+from hyper_parallel.core.nested import arguments_of, tensors_in
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.tensor_parallel.boundaries import BoundaryCollective, collectives_of, ends_of_stage
 from hyper_parallel.models.analysis.proxy import ProxyModel
@@ -156,7 +156,7 @@ class _Finder:
             method, flag = f"tp.{collective.method}", _FLAGS.get(collective.method, "")
             if collective.side == "output":
                 self._add(instance, Edit(holder, callee, "after", method, (), layer, flag))
-            for argument in () if collective.side == "output" else self._arguments(name, collective.side):
+            for argument in () if collective.side == "output" else self._arguments(name, collective):
                 self._add(instance, Edit(holder, callee, "before", method, (argument,), layer, flag))
 
     def _reachable(self, collective: BoundaryCollective) -> tuple[str, str]:
@@ -208,16 +208,19 @@ class _Finder:
         self._add(caller.module, Edit(*place, "before", "cp.all_to_all_to_own_heads", traded))
         self._add(caller.module, Edit(*place, "after", "cp.all_to_all_to_own_tokens"))
 
-    def _arguments(self, name: str, side: str) -> list[Argument]:
+    def _arguments(self, name: str, collective: BoundaryCollective) -> list[Argument]:
         module, call = self._model.get_submodule(name), self._trace.calls[name][0]
         if as_projection(module):
             return [Argument("input", 0)]
         signature = inspect.signature(type(stacked_experts(module)).forward)
         given: dict[str, Any] = signature.bind_partial(module, *call.args, **call.kwargs).arguments
         positions = {own: place - 1 for place, own in enumerate(signature.parameters)}
-        if side == "inputs":
+        moved = (
+            call.hidden if collective.argument is None else arguments_of(call.args, call.kwargs)[collective.argument]
+        )
+        if collective.side == "inputs":
             wanted = [own for own, value in given.items() if any(each.requires_grad for each in tensors_in(value))]
-        elif not (wanted := [own for own, value in given.items() if value is call.hidden][:1]):
+        elif not (wanted := [own for own, value in given.items() if value is moved][:1]):
             self._refuse(f"{type(module).__name__}.forward has no parameter of its own for the hidden states")
         is_positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return [Argument(n, positions[n] if signature.parameters[n].kind is is_positional else None) for n in wanted]

@@ -42,8 +42,10 @@ class Pipeline:
         upward, downward = (self._group(range(plan.strategy.pp), use) for use in ("upward", "downward"))
         assert upward is not None
         assert downward is not None
-        self._wires = Wires(upward, downward, get_platform())
-        self._wires.connect([stage.rank for stage in plan.pipeline.cuts.stages])
+        cuts = plan.pipeline.cuts
+        side_inputs = len(cuts.token_inputs) + sum(each.length or 1 for each in cuts.shared_entries)
+        self._wires = Wires(upward, downward, get_platform(), side_inputs)
+        self._wires.connect([stage.rank for stage in cuts.stages])
         self._pipelined = PipelinedForward(model, plan, self._wires, meshes.named["pp"].get_group())
         wrap(plan.anatomy.stock_in(model), self._call, Order.PARALLEL)
         plan.anatomy.stock_in(model).get_input_embeddings().register_forward_pre_hook(self._refuse_inner_call)

@@ -28,12 +28,13 @@ class UnknownCacheError(ConfigError):
         self.what = what
 
 
-def check_cache(cache: Cache, blocks: int) -> None:
+def check_cache(cache: Cache, blocks: int, borrowing: Collection[int]) -> None:
+    """The last blocks need no layer if they are `borrowing` the keys of others."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise UnknownCacheError("an offloaded cache" if type(cache) is DynamicCache else f"a {type(cache).__name__}")
     if not cache.layers:  # one that was made without a config
         cache.layers += [DynamicLayer() for _ in range(blocks)]
-    if len(cache.layers) != blocks:
+    if len(cache.layers) > blocks or any(index not in borrowing for index in range(len(cache.layers), blocks)):
         raise UnknownCacheError(f"a cache with {len(cache.layers)} layers for {blocks} blocks")
     for name in (type(layer).__name__ for layer in cache.layers):
         if name not in _KNOWN_LAYERS:
@@ -43,7 +44,7 @@ def check_cache(cache: Cache, blocks: int) -> None:
 def count_tokens(cache: Cache, layers: Collection[int], hidden: Tensor) -> None:
     """Tell `layers`, whose blocks ran elsewhere, of the tokens in `hidden`."""
     marks = hidden.new_zeros(hidden.size(0), 1, hidden.size(1))
-    for layer in (cache.layers[index] for index in layers):
+    for layer in (cache.layers[index] for index in layers if index < len(cache.layers)):
         if isinstance(layer, CacheLayerMixin):
             layer.update(marks[..., None], marks[..., None])
         if isinstance(layer, LinearAttentionLayer):

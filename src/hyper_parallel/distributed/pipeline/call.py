@@ -19,7 +19,7 @@ from hyper_parallel.core.communication.collectives import broadcast_over, sendab
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.distributed.pipeline.cache import UnknownCacheError, check_cache, count_tokens
 from hyper_parallel.distributed.pipeline.links import Wires
-from hyper_parallel.distributed.pipeline.stage import Carried, through_stages, until_the_end
+from hyper_parallel.distributed.pipeline.stage import Carried, side_inputs_of, through_stages, until_the_end
 from hyper_parallel.distributed.plan import Plan
 from hyper_parallel.errors import ConfigError, DataError
 from hyper_parallel.platform import get_platform
@@ -75,13 +75,15 @@ class PipelinedForward:
 
     def _run_own_stages(self, forward: Callable[[], Any], seen: _Seen) -> Any:
         send, receive = partial(self._send, seen), partial(self._receive, seen)
+        is_first_and_more = self._own[0] == 0 and len(self._own) > 1
+        side = side_inputs_of(self._cuts, self._model, self._blocks, forward) if is_first_and_more else None
         with ExitStack() as hooks:
             for name, place in self._routers.outputs if self._routers else ():
                 router = self._model.get_submodule(name)
                 hooks.enter_context(router.register_forward_hook(partial(_note_router, seen, place)))
             if self._routers:
                 hooks.enter_context(self._stock.base_model.register_forward_hook(partial(_with_all_routers, seen)))
-            hooks.enter_context(through_stages(self._cuts, self._own, self._model, self._blocks, send, receive))
+            hooks.enter_context(through_stages(self._cuts, self._own, self._model, self._blocks, send, receive, side))
             first = self._model.get_submodule(self._blocks[0])
             hooks.enter_context(first.register_forward_pre_hook(partial(self._note_inputs, seen), with_kwargs=True))
             return until_the_end(forward)
@@ -91,7 +93,7 @@ class PipelinedForward:
         seen.hidden = tensors_in((args, kwargs))[0]
         seen.cache = next((each for each in (*args, *kwargs.values()) if isinstance(each, Cache)), None)
         if seen.cache is not None:
-            check_cache(seen.cache, len(self._blocks))
+            check_cache(seen.cache, len(self._blocks), {i for each in self._cuts.shared_entries for i in each.readers})
         elif seen.wants_cache:
             raise UnknownCacheError(f"the state of {type(self._stock).__name__}")
 

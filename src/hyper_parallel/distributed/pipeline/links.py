@@ -17,6 +17,7 @@ from hyper_parallel.distributed.pipeline.schedule import Action, Kind, Schedule
 from hyper_parallel.platform import Platform
 
 _HEADER_BYTES = 1024
+_BYTES_OF_A_FORM = 64
 
 
 class StageMessage(NamedTuple):
@@ -31,7 +32,8 @@ class Wires:
     A header with the shapes goes ahead on the host, so that no device has to be waited for.
     """
 
-    def __init__(self, upward: ProcessGroup, downward: ProcessGroup, platform: Platform) -> None:
+    def __init__(self, upward: ProcessGroup, downward: ProcessGroup, platform: Platform, side_inputs: int = 0) -> None:
+        self._header_bytes = _HEADER_BYTES + _BYTES_OF_A_FORM * side_inputs
         self.rank, self._groups, self._platform = upward.rank(), (downward, upward), platform
         self.receives_early = platform.is_accelerator  # on the host that only adds waiting
         self._stream = torch.Stream(platform.device) if platform.is_accelerator else None
@@ -50,13 +52,13 @@ class Wires:
         forms = [
             None if t is None else (str(t.dtype).removeprefix("torch."), t.shape, t.requires_grad) for t in tensors
         ]
-        header = torch.frombuffer(bytearray(json.dumps(forms).ljust(_HEADER_BYTES), "ascii"), dtype=torch.uint8)
+        header = torch.frombuffer(bytearray(json.dumps(forms).ljust(self._header_bytes), "ascii"), dtype=torch.uint8)
         parts = [sendable(header, group), *(tensor.detach().contiguous() for tensor in tensors if tensor is not None)]
         return transfer_of(*(dist.isend(part, group=group, group_dst=peer) for part in parts), holding=parts)
 
     def receive(self, peer: int) -> StageMessage:
         group = self._groups[self.rank > peer]
-        header = sendable(torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu"), group)
+        header = sendable(torch.empty(self._header_bytes, dtype=torch.uint8, device="cpu"), group)
         dist.recv(header, group=group, group_src=peer)
         forms = json.loads(header.cpu().numpy().tobytes())
         device = self._platform.device

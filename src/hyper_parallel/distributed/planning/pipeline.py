@@ -21,6 +21,7 @@ from hyper_parallel.distributed.planning.dry_run import (
     failure_means,
     refusing,
 )
+from hyper_parallel.distributed.planning.side_inputs import find_shared_entries, find_token_inputs
 from hyper_parallel.errors import ConfigError
 from hyper_parallel.models.analysis import (
     Behaviour,
@@ -64,7 +65,9 @@ def plan_pipeline(
     bounds = pairwise(accumulate(strategy.pp_layers, initial=0))
     stages = tuple(Stage(rank, *bound) for rank, bound in zip(ranks, bounds, strict=True))
     with refusing(f"parallel.pp={strategy.pp}", flow.proxy, "parallel.pp=1, and parallel.dp_shard to spread it"):
-        cuts = Cuts(stages, _result_lengths(flow), carries_whole_result=_passes_on_more(flow))
+        cuts = Cuts(
+            stages, _result_lengths(flow), _passes_on_more(flow), find_token_inputs(flow), find_shared_entries(flow)
+        )
         try:
             needs = _dry_run(flow, cuts)
         except MismatchError:

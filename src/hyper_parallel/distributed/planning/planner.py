@@ -16,6 +16,7 @@ from hyper_parallel.distributed.planning.experts import plan_experts
 from hyper_parallel.distributed.planning.overrides import as_plain_data, match_modules, wanted_splits
 from hyper_parallel.distributed.planning.pipeline import plan_pipeline, resolve_layers
 from hyper_parallel.distributed.planning.quantised import check_blocks
+from hyper_parallel.distributed.planning.side_inputs import drops_tokens
 from hyper_parallel.distributed.planning.tensor.infer import Inference
 from hyper_parallel.distributed.planning.tensor.report import report_replicated
 from hyper_parallel.distributed.planning.tensor.sequence_check import plan_sequence_split
@@ -80,8 +81,9 @@ class ShardingPlanner:
                 order = {name: index for index, (name, _) in enumerate(model.named_modules())}
                 plan = _with(plan, regions=tuple(sorted(found.regions, key=lambda owned: order[owned[0]])))
             if found and self.strategy.sp:
-                whole_sequence, on_own_tokens = once(("sp", strategy.tp), plan_sequence_split, found.flow, plan.regions)
-                plan = _with(plan, whole_sequence=whole_sequence)
+                split = once(("sp", strategy.tp), plan_sequence_split, found.flow, plan.regions)
+                plan = _with(plan, whole_sequence=split.whole_sequence, token_arguments=split.token_arguments)
+                on_own_tokens = split.partial
             if found:
                 let_context_run(map(found.flow.proxy.model.get_submodule, plan.recurrent_mixers))
             if found and self.strategy.cp > 1:
@@ -92,6 +94,8 @@ class ShardingPlanner:
                 cuts = strategy.pp, strategy.pp_schedule, strategy.pp_layers
                 pipeline, stages = once(cuts, plan_pipeline, model, found.flow, strategy)
                 plan = _with(plan, pipeline=pipeline)
+            if found and (self.strategy.sp or self.strategy.pp > 1):
+                plan = _with(plan, drops_tokens=once("drops tokens", drops_tokens, found.flow))
         plan = _with(plan, activations=plan_activations(model, blocks, plan.regions, self.memory))
         plan = _with(plan, parameters=describe_parameters(model, plan, on_own_tokens, stages))
         if found and self.strategy.tp > 1 and self.derive:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from hyper_parallel.core.modules import joined
+from hyper_parallel.core.nested import Argument
 from hyper_parallel.distributed.plan import Plan, Region
 from hyper_parallel.distributed.tensor_parallel.layers import LAYER_FORWARDS
 from hyper_parallel.models.projections import as_projection
@@ -19,6 +20,8 @@ class BoundaryCollective(NamedTuple):
     """Of `TensorRanks`."""
     takes_layer: bool = False
     """Whether the method is also given the module."""
+    argument: Argument | None = None
+    """The `input`, if that is not the first tensor."""
 
 
 def collectives_of(model: nn.Module, plan: Plan) -> Iterator[BoundaryCollective]:
@@ -33,6 +36,10 @@ def collectives_of(model: nn.Module, plan: Plan) -> Iterator[BoundaryCollective]
         if name not in fused:
             yield BoundaryCollective(name, "input", "all_gather_tokens")
             yield BoundaryCollective(name, "output", "keep_own_tokens")
+    for name, arguments in plan.token_arguments.items():
+        gather = "all_gather_tokens_into_region" if name in fused else "all_gather_tokens"
+        method = gather if name in plan.whole_sequence else "keep_own_tokens"
+        yield from (BoundaryCollective(name, "input", method, argument=each) for each in arguments)
 
 
 def ends_of_stage(first_block: str, last_block: str) -> list[BoundaryCollective]:

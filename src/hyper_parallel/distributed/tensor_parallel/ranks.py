@@ -1,5 +1,6 @@
 """What the `tp` ranks do at a module's input or output. Hooks and generated code both call these methods."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ class TensorRanks:
     """Where a method takes `hidden`, that is a tensor, or a module's results with the hidden states first.
 
     Where it takes a `layer`, that has a `tp_split`, which says what features each rank has.
+
+    Tokens are `[rows, tokens, ...]`, or flat: `[rows * tokens, features]`.
     """
 
     def __init__(self, group: ProcessGroup, length: int = 0) -> None:
@@ -53,18 +56,18 @@ class TensorRanks:
 
     @torch.compiler.disable
     def keep_own_tokens(self, hidden: Any) -> Any:
-        return with_first_tensor(partial(transfers.split_along, dim=_TOKENS, group=self._group), hidden)
+        return with_first_tensor(partial(self._from_all_tokens, transfers.split_along), hidden)
 
     @torch.compiler.disable
     def all_gather_tokens(self, hidden: Tensor) -> Tensor:
-        return transfers.gather_along(hidden, _TOKENS, self._length, self._group)
+        return self._from_own_tokens(transfers.gather_along, hidden)
 
     @torch.compiler.disable
     def all_gather_tokens_into_region(self, hidden: Tensor) -> Tensor:
-        return transfers.gather_into_region(hidden, _TOKENS, self._length, self._group)
+        return self._from_own_tokens(transfers.gather_into_region, hidden)
 
     def reduce_scatter_tokens(self, hidden: Any) -> Any:
-        return with_first_tensor(partial(transfers.sum_and_split, dim=_TOKENS, group=self._group), hidden)
+        return with_first_tensor(partial(self._from_all_tokens, transfers.sum_and_split), hidden)
 
     def split_features(self, whole: Tensor, layer: nn.Module) -> Tensor:
         own_length = _split_of(layer).local_length(self._group.rank())
@@ -99,6 +102,17 @@ class TensorRanks:
         if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
             ((start, size),) = split.ranges[rank]
             layer.padding_idx = layer.padding_idx - start if 0 <= layer.padding_idx - start < size else None
+
+    def _from_all_tokens(self, transfer: Callable[..., Tensor], whole: Tensor) -> Tensor:
+        if whole.ndim > 2:
+            return transfer(whole, _TOKENS, self._group)
+        return transfer(whole.unflatten(0, (-1, self._length)), _TOKENS, self._group).flatten(0, 1)
+
+    def _from_own_tokens(self, transfer: Callable[..., Tensor], own: Tensor) -> Tensor:
+        if own.ndim > 2:
+            return transfer(own, _TOKENS, self._length, self._group)
+        rows = own.unflatten(0, (-1, -(-self._length // self._group.size())))
+        return transfer(rows, _TOKENS, self._length, self._group).flatten(0, 1)
 
 
 def _split_of(layer: Any) -> Split:

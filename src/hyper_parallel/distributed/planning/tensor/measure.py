@@ -6,7 +6,9 @@ projections, shared KV heads and per-head parameters with no rule for any of the
 would run it, and must reproduce that rank's part.
 """
 
+import copy
 import re
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,7 +23,8 @@ from torch.overrides import TorchFunctionMode
 from hyper_parallel.core.dtensor.split import Split
 from hyper_parallel.core.graph import leaves_among, upstream
 from hyper_parallel.core.modules import joined
-from hyper_parallel.core.nested import map_tensors, tensors_in
+from hyper_parallel.core.nested import arguments_of, map_tensors, tensors_in, with_arguments
+from hyper_parallel.core.torch_private import next_node_number, node_number
 from hyper_parallel.core.wrap import Order, instead, wrap
 from hyper_parallel.distributed.plan import Region
 from hyper_parallel.distributed.tensor_parallel.sizes import Heads, candidate_sizes, sizes_set
@@ -58,7 +61,9 @@ class Measurement:
         self._sources = sorted(map(self._relative, candidate.sources))
         self._private = sorted(map(self._relative, candidate.private))
         call = flow.calls[candidate.owner][0]
-        self._arguments = map_tensors(_as_leaf, (call.args, call.kwargs))
+        given = arguments_of(call.args, call.kwargs)
+        written_to = {name: copy.copy(each) for name, each in given.items() if isinstance(each, UserDict)}
+        self._arguments = map_tensors(_as_leaf, with_arguments(written_to, call.args, call.kwargs))
         names = type(self._owner).__name__ + candidate.owner.rpartition(".")[2]
         is_attention = re.search("attn|attention", names, re.IGNORECASE) and candidate.owner not in flow.proxy.blocks
         config = flow.proxy.stock.config.get_text_config(decoder=True)
@@ -89,6 +94,7 @@ class Measurement:
 
     def _outline(self) -> tuple[Region, list[str], list[str]]:
         """The region without its splits; the parameters between columns and row; the norms across features there."""
+        first_node = next_node_number()
         with recorded(self._owner.named_modules()) as calls:
             results = tensors_in(self._owner(*self._arguments[0], **self._arguments[1]))
         produced = {calls[name][0].output.grad_fn: name for name in self._projections if name in calls}
@@ -101,8 +107,12 @@ class Measurement:
 
         arguments = set(tensors_in(self._arguments))
         inner = {produced[node] for node in before if node in produced}
+        # What came in past the arguments, as an earlier block's keys do, would get only this rank's part of a gradient.
+        borrowed = {node for node in before if node_number(node) < first_node}
+        if borrowed & between:
+            raise NotUnderstoodError("it reads what other blocks have computed")
         entries: tuple[str, ...]
-        if self._is_closed(inner) and not before & after and not arguments & leaves_among(after):
+        if self._is_closed(inner) and not before & (after | borrowed) and not arguments & leaves_among(after):
             entries, inside = ("",), before
         elif self._sources == self._private and not leaves_among(between) & (arguments | leaves_among(after - before)):
             entries, inside, inner = tuple(self._private), between, set(self._private)
