@@ -28,9 +28,7 @@ LAYOUTS = ["parallel.zero=3", "parallel.tp=2", "parallel.pp=2"]
 
 
 def layout_for(family, shift=0):
-    """Gemma 4's later blocks read the keys of earlier ones, so it has no pipeline."""
-    layouts = LAYOUTS[: 2 if family == "gemma4" else 3]
-    return layouts[(FAMILIES.index(family) + shift) % len(layouts)]
+    return LAYOUTS[(FAMILIES.index(family) + shift) % len(LAYOUTS)]
 
 
 def as_bytes(tensors):

@@ -115,7 +115,9 @@ def test_with_lora(family, strategy, lora, tmp_path):
     assert dist.get_rank() or verdict["ok"]
 
 
-@pytest.mark.parametrize(("family", "axis"), [("qwen3_vl", "tp"), ("gemma4", "ring")])
+@pytest.mark.parametrize(
+    ("family", "axis"), [("qwen3_vl", "tp"), ("gemma4", "ring"), ("gemma4", "sp"), ("gemma4_moe", "sp")]
+)
 @on_ranks(2)
 @pytest.mark.one_case_in(4)
 def test_a_wrapped_model_matches_without_its_towers(family, axis, tmp_path):

@@ -8,15 +8,18 @@ from peft import LoraConfig, get_peft_model
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
 from hyper_parallel import Strategy
-from hyper_parallel.config import MemoryConfig
+from hyper_parallel.auto_parallel import estimate
+from hyper_parallel.config import MemoryConfig, load_config
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.errors import ConfigError
 from tests.distributed.test_generation import assert_answers_alike, assert_generates_alike
+from tests.support.image_steps import folder_of
 from tests.support.logs import warnings_heard
 from tests.support.models import perturbed
 from tests.support.published_configs import GEMMA4, GEMMA4_MOE
 from tests.support.ranks import on_ranks
 from tests.support.steps import assert_matches, parallel_copy
+from tests.support.vision import stock_model
 
 SP = {"tp": 2, "sp": True}
 EXPERTS = {
@@ -118,6 +121,28 @@ def test_all_axes_at_once():
 def test_on_cards_with_swapping(strategy):
     stock = gemma(4, **EXPERTS).to(torch.accelerator.current_accelerator())
     assert_matches(parallel_copy(stock, MemoryConfig(recompute="full", swap="blocks"), **strategy), stock, steps=1)
+
+
+def test_embeddings_that_would_lack_their_images_on_a_later_stage_are_refused():
+    model, seen = stock_model(folder_of("llava")), []
+    model.get_input_embeddings().register_forward_hook(lambda *call: seen.append(call[-1]))
+    model.model.language_model.norm.register_forward_hook(lambda *call: call[-1] + seen[-1])
+    with pytest.raises(ConfigError, match="a later stage reads the embeddings"):
+        plan(model, pp=2)
+
+
+@pytest.mark.one_case_in(2)
+def test_an_estimate_counts_what_crosses_each_cut_of_the_whole_model(tmp_path):
+    model = gemma(8)
+    model.config.save_pretrained(tmp_path)
+    cuts = plan(model, pp=2).pipeline.cuts
+    results = []
+    for layers in ([1, 7], [7, 1]):
+        settings = [f"model.path={tmp_path}", "parallel.pp=2", f"parallel.pp_layers={layers}", "data.seq_len=64"]
+        results.append(estimate(load_config(None, settings), 2, "h100").placement)
+        crossing = sum(each.size for each in (*cuts.token_inputs, *cuts.shared_entries) if each.crosses(layers[0]))
+        assert results[-1].side_bytes[1] == pytest.approx(crossing * results[-1].pricing.ends.hidden_bytes)
+    assert results[0].transfer_s > results[1].transfer_s
 
 
 def test_tokens_that_meet_in_a_flat_module_are_refused():

@@ -44,7 +44,8 @@ class FrozenWalk:
     def _forwards(self) -> None:
         holder, job, ends = self._holder, self._pricing.job, self._pricing.ends
         # A rank hears nothing back from the next stage, so it holds all that it has sent until the last has left.
-        sent = ends.hidden_bytes * job.micro_batches * job.pieces
+        side_bytes = max(map(self._pricing.side_bytes, range(len(self._pricing.truncated.blocks))))
+        sent = (ends.hidden_bytes + side_bytes) * job.micro_batches * job.pieces
         senders = [layers[-1] for layers in self._stages.values() if layers[-1].shape.kind != "head"]
         for layer in senders:
             holder.hold(layer, Term.PIPELINE_BUFFERS, sent)

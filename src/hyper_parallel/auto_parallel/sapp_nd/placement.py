@@ -71,9 +71,14 @@ class Placement:
         return {number: stage for number, stage in enumerate(stages) if self.stage_ranks[number] == rank}
 
     @cached_property
+    def side_bytes(self) -> list[float]:
+        """What each stage receives beside the hidden states, and last what the last one sends."""
+        return [0.0, *map(self.pricing.side_bytes, accumulate(self.counts[:-1])), 0.0]
+
+    @cached_property
     def allocations(self) -> list[Allocations]:
         """Of each rank of the pipeline."""
-        walk = partial(Walk, self.pricing.engine, self.pricing.model.formulas, self.pricing.ends)
+        walk = partial(Walk, self.pricing.engine, self.pricing.model.formulas, self.pricing.ends, self.side_bytes)
         return [walk(rank, self.stages_of(rank), self.frozen_on(rank)).run() for rank in range(self.job.strategy.pp)]
 
     @cached_property
@@ -161,6 +166,7 @@ class Placement:
     def transfer_s(self) -> float:
         job, size = self.job, float(self.pricing.ends.hidden_bytes)
         size /= 1 if self.pricing.engine.sends_whole_hidden else job.strategy.tp
+        size += max(self.side_bytes)
         stride = job.device.devices_per_node if job.devices > job.device.devices_per_node else 1
         return transfer_s(job.device, WorkKind.RING, Group(min(job.strategy.pp, 2), stride), size)
 

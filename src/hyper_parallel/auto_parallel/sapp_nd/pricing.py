@@ -112,6 +112,10 @@ class Pricing:
             self._blocks[kind, recompute] = self._block(kind, recompute)
         return self._blocks[kind, recompute]._replace(name=self.truncated.blocks[index])
 
+    def side_bytes(self, cut: int) -> float:
+        """Of what passes with the hidden states from the blocks before number `cut` to the others."""
+        return self.truncated.side_sizes[cut] * self.ends.hidden_bytes if self.job.strategy.pp > 1 else 0.0
+
     def units(self, layer: int | str, place: RankIndex) -> tuple[UnitBytes, ...]:
         """Of a block by its number, or of `embedding`, `towers` or `head`."""
         if isinstance(layer, str):

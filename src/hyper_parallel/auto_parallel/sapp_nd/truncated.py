@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -86,6 +87,22 @@ class TruncatedModel:
             for stage in () if alias.startswith(in_blocks) else staged[names[param]].stages if staged else (end,):
                 ends[stage].append(names[param])
         return tuple(tuple(dict.fromkeys(each)) for each in ends)
+
+    @cached_property
+    def side_sizes(self) -> tuple[float, ...]:
+        """For a cut before each block and after the last: what crosses it beside the hidden states, over their size."""
+        pipeline = self._plan(pp=2).pipeline
+        assert pipeline is not None
+        sizes, last_of_kind = [0.0] * (len(self.blocks) + 1), {kind: index for index, kind in enumerate(self.kinds)}
+        spans = [(each.writer, each.readers, each.size) for each in pipeline.cuts.shared_entries]
+        spans += [(-1, each.readers, each.size) for each in pipeline.cuts.token_inputs if len(each.readers) > 1]
+        ends = [(writer, max(last_of_kind[self.kinds[i]] for i in readers), size) for writer, readers, size in spans]
+        for each in pipeline.cuts.token_inputs:
+            ends += [(-1, index, each.size) for index, kind in enumerate(self.kinds) if each.readers == (kind,)]
+        for writer, last_reader, size in ends:
+            for cut in range(writer + 1, last_reader + 1):
+                sizes[cut] += size
+        return tuple(sizes)
 
     def _plan(self, **degrees: Any) -> Plan:
         key = tuple(degrees.items())

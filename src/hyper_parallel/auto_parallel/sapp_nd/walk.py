@@ -27,13 +27,14 @@ class Walk:
         engine: Engine,
         formulas: Formulas,
         ends: Ends,
+        side_bytes: Sequence[float],
         rank: int,
         stages: Mapping[int, Sequence[Layer]],
         frozen: Sequence[tuple[Scorer, Mapping[int, Sequence[Layer]]]] = (),
     ) -> None:
         """`frozen` has the models that are in memory beside this one, each with its stages on the rank."""
         job = engine.job
-        self._engine, self._ends, self._stages = engine, ends, stages
+        self._engine, self._ends, self._side_bytes, self._stages = engine, ends, side_bytes, stages
         schedule = job.schedule(job.walked_micro_batches)
         self._actions, self._last_stage = schedule.actions[rank], len(schedule.stage_ranks) - 1
         self._last_micro_batch = job.walked_micro_batches * job.pieces - 1
@@ -95,7 +96,8 @@ class Walk:
         swapping = [layer for layer in layers if self._swaps and layer.activations.swapped]
         reached = fetched = 0
         is_sending = self._engine.holds_sent_gradient and action.stage > 0 and action.micro_batch > 0
-        gradients = {Term.PIPELINE_BUFFERS: self._boundary_bytes * ((action.stage != self._last_stage) + is_sending)}
+        boundaries = self._boundary_bytes * ((action.stage != self._last_stage) + is_sending)
+        gradients = {Term.PIPELINE_BUFFERS: boundaries + self._side_bytes_around(action.stage)}
         allocations.hold(layers[0].name, gradients)
         for layer, following in zip_longest(layers, layers[1:]):
             allocations.begin(f"backward of {layer.name}")
@@ -127,12 +129,17 @@ class Walk:
     def _boundary_bytes(self) -> float:
         return self._ends.hidden_bytes * self._engine.sends_whole_hidden
 
+    def _side_bytes_around(self, stage: int) -> float:
+        return sum(self._side_bytes[stage : stage + 2])
+
     def _hold_around(self, stage: int, times: float) -> None:
         """What a micro-batch's pass through a stage holds outside its layers."""
         layers = self._stages[stage]
         self._holder.hold(layers[0], Term.HIDDEN, self._ends.shared_bytes, times)
         if stage != self._last_stage:
             self._holder.hold(layers[-1], Term.PIPELINE_BUFFERS, self._boundary_bytes, times)
+        if side_bytes := self._side_bytes_around(stage):
+            self._holder.hold(layers[0], Term.PIPELINE_BUFFERS, side_bytes, times)
 
     def _move(self, layer: Layer, to_host: int) -> None:
         self._allocations.hold(layer.name, layer.activations.swapped, -to_host * self._times)

@@ -111,8 +111,13 @@ def _dry_run(flow: Dataflow, cuts: Cuts) -> list[set[Tensor]]:
     proxy, needs = flow.proxy, []
     blocks, carried = list(proxy.blocks.values()), list[Tensor | None]()
     for number, stage in enumerate(cuts.stages):
-        with recorded((name, each.module) for name, each in proxy.projections.items()) as calls:
+        with (
+            recorded((name, each.module) for name, each in proxy.projections.items()) as calls,
+            recorded([("", proxy.stock.get_input_embeddings())]) as lookups,
+        ):
             reached = upstream(each.grad_fn for each in _run(flow, cuts, number, carried) if each is not None)
+        if number and _is_wrapper(proxy) and any(call.output.grad_fn in reached for call in lookups.get("", ())):
+            raise MismatchError("a later stage reads the embeddings, and only the first has images among them")
         # The proxy model's linear layers do not read their weights.
         used = [
             proxy.projections[name].module for name in calls if any(c.output.grad_fn in reached for c in calls[name])
@@ -160,14 +165,16 @@ def _blanks_but_for(proxy: ProxyModel, kept: set[Tensor]) -> Iterator[None]:
 def _stages_by_name(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
     """What no stage needs goes to the nearer end. Towers and all else for images are on the first."""
     stages_of, nearer_end = {}, 0
-    config = proxy.stock.config
-    is_wrapper = config.get_text_config(decoder=True) is not config
-    of_text = set((find_language_model(proxy.model) if is_wrapper else proxy.model).parameters())
+    of_text = set((find_language_model(proxy.model) if _is_wrapper(proxy) else proxy.model).parameters())
     for name, param in proxy.model.named_parameters():
         nearer_end = len(needs) - 1 if enclosing(name, proxy.blocks) else nearer_end
         needing = tuple(number for number, needed in enumerate(needs) if param in needed)
         stages_of[name] = needing or (nearer_end if param in of_text else 0,)
     return stages_of
+
+
+def _is_wrapper(proxy: ProxyModel) -> bool:
+    return proxy.stock.config.get_text_config(decoder=True) is not proxy.stock.config
 
 
 def _behaviour(model: nn.Module, proxy: ProxyModel) -> Behaviour:
