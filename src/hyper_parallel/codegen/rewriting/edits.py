@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hyper_parallel.codegen.rewriting.callers import Caller, Trace
 from hyper_parallel.codegen.rewriting.source import ModelingFile, UntransformableError
 from hyper_parallel.core.modules import joined
-from hyper_parallel.core.nested import arguments_of, tensors_in
+from hyper_parallel.core.nested import tensors_in
 from hyper_parallel.distributed import Plan
 from hyper_parallel.distributed.tensor_parallel.boundaries import BoundaryCollective, collectives_of, ends_of_stage
 from hyper_parallel.models.analysis.proxy import ProxyModel
@@ -215,12 +215,12 @@ class _Finder:
         signature = inspect.signature(type(stacked_experts(module)).forward)
         given: dict[str, Any] = signature.bind_partial(module, *call.args, **call.kwargs).arguments
         positions = {own: place - 1 for place, own in enumerate(signature.parameters)}
-        moved = (
-            call.hidden if collective.argument is None else arguments_of(call.args, call.kwargs)[collective.argument]
-        )
         if collective.side == "inputs":
             wanted = [own for own, value in given.items() if any(each.requires_grad for each in tensors_in(value))]
-        elif not (wanted := [own for own, value in given.items() if value is moved][:1]):
+        elif collective.argument is not None:
+            if not (wanted := [own for own in given if collective.argument in (own, positions[own])]):
+                self._refuse(f"{type(module).__name__}.forward has no parameter of its own for {collective.argument}")
+        elif not (wanted := [own for own, value in given.items() if value is call.hidden][:1]):
             self._refuse(f"{type(module).__name__}.forward has no parameter of its own for the hidden states")
         is_positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return [Argument(n, positions[n] if signature.parameters[n].kind is is_positional else None) for n in wanted]
