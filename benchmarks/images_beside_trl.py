@@ -1,7 +1,7 @@
 """One epoch on chats with images of mixed sizes, on CPU ranks, beside TRL's SFTTrainer with DDP.
 
-The model is a Qwen3-VL with random weights: SmolLM2-135M's shapes and tokenizer, and a tower of a quarter of its size, as
-Qwen3-VL-2B has. Both sides freeze the tower, train on the answers in fp32 with clipping and fused AdamW, and take about
+The model is a Qwen3-VL with random weights: SmolLM2-135M's shapes and tokenizer, and a tower a quarter of its size, as
+in Qwen3-VL-2B. Both sides freeze the tower, train on the answers in fp32 with clipping and fused AdamW, and take about
 as many steps. TRL runs once for each of `--trl`.
 """
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 SIZE, PATCH = 32, 16
-COLOURS = ("red", "green", "blue", "orange")
+COLOURS = ("red", "lime", "blue", "yellow")
 QUESTION = "what is this ?"
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }} {% for part in message.content %}"
@@ -32,9 +32,9 @@ def draw(folder: Path, counts: dict[str, int]) -> None:
         lines = []
         for number in range(count):
             digit, colour, name = draws.randrange(10), draws.choice(COLOURS), f"pictures/{split}-{number}.png"
-            picture = Image.new("RGB", (SIZE, SIZE), (draws.randint(215, 255),) * 3)
+            picture = Image.new("RGB", (SIZE, SIZE), (draws.randint(0, 30),) * 3)
             middle, font = (
-                [SIZE / 2 + draws.uniform(-2, 2) for _ in "xy"],
+                [SIZE / 2 + draws.uniform(-1.5, 1.5) for _ in "xy"],
                 ImageFont.load_default(draws.randint(26, 32)),
             )
             ImageDraw.Draw(picture).text(middle, str(digit), colour, font, anchor="mm", stroke_width=1)
@@ -57,9 +57,9 @@ def save_untrained(folder: Path) -> None:
         pad_token="<unknown>",
         extra_special_tokens={"image_token": "<image>"},
     )
-    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size=SIZE)
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size=SIZE, image_mean=0.0, image_std=1.0)
     processor = transformers.LlavaProcessor(pixels, tokenizer, PATCH, "full", TEMPLATE, num_additional_image_tokens=1)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "initializer_range": 0.1}
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=SIZE, patch_size=PATCH),
         text_config=transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=len(words), eos_token_id=1),

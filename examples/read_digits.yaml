@@ -15,7 +15,7 @@ train:
   global_batch: 2
   eval_every: 50
 optimizer:
-  lr: 2e-3
+  lr: 1e-3
   warmup_steps: 10
 output:
   dir: runs/digits/run
