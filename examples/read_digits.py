@@ -57,7 +57,9 @@ def save_untrained(folder: Path) -> None:
         pad_token="<unknown>",
         extra_special_tokens={"image_token": "<image>"},
     )
-    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIZE}, crop_size=SIZE, image_mean=0.0, image_std=1.0)
+    pixels = transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": SIZE}, crop_size=SIZE, image_mean=0.0, image_std=1.0
+    )
     processor = transformers.LlavaProcessor(pixels, tokenizer, PATCH, "full", TEMPLATE, num_additional_image_tokens=1)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "initializer_range": 0.1}
     config = transformers.LlavaConfig(

@@ -27,8 +27,8 @@ from tests.support.ranks import run_on_ranks
 from tests.support.runs import RECORDS, launchers_store, metrics_of, settings, write_records
 
 ROOT = Path(__file__).parents[1]
-_RUN_HERE = ("demo", "own_loss", "dpo", "read_digits")
-CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in _RUN_HERE)
+SMALL = ("demo", "own_loss", "dpo", "read_digits")
+CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in SMALL)
 
 
 def answer_of(example, command, capfd, *overrides):
@@ -139,3 +139,20 @@ def test_the_policy_gradient_saves_a_model_with_a_higher_reward(strategy, tmp_pa
         return sum(map(example["reward"], tokenizer.batch_decode(tokens[:, -12:]))) / 100
 
     assert reward_of(tmp_path / "after") > reward_of(tmp_path / "before") + 0.1
+
+
+@pytest.mark.one_case_in(3)
+def test_a_model_learns_to_read_the_digits_that_the_example_draws(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/read_digits.py"))
+    example["draw"](tmp_path, {"train": 2000, "held-out": 100})
+    example["save_untrained"](tmp_path / "untrained")
+    paths = {"model.path": "untrained", "data.train": "train.jsonl", "output.dir": "run"}
+    overrides = [
+        *(f"{key}={tmp_path / name}" for key, name in paths.items()),
+        "data.eval=null",
+        "train.eval_every=null",
+    ]
+    config = load_config(ROOT / "examples/read_digits.yaml", [*overrides, "train.epochs=1", "train.check=false"])
+    run_on_ranks(2, train, config=config)
+    before, after = (example["accuracy"](tmp_path, tmp_path / name) for name in ("untrained", "run/model"))
+    assert before < 0.1 < 0.3 < after
