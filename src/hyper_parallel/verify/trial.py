@@ -286,7 +286,8 @@ class Trial(TrialModels):
             loss, metrics = self._forward_backward(model, frozen, rows)
         place, places = plan.data_rank(rank), plan.data_ranks
         of_earlier_ranks = {row for index, row in enumerate(rows) if index % places < place}
-        has_news = rank % plan.strategy.tp == 0 and not of_earlier_ranks.issuperset(rows[place::places])
+        may_route_others = plan.strategy.sp or rank % plan.strategy.tp == 0  # a router may get only a rank's tokens
+        has_news = may_route_others and not of_earlier_ranks.issuperset(rows[place::places])
         of_ranks = gathered({role: dict(each) for role, each in choices.items() if has_news}, dist.group.WORLD)
         return StepOutcome(loss, whole_gradients(model), metrics), of_ranks, behaviour, plan.summary
 
