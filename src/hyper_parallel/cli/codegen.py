@@ -43,9 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
         if config is None or action == "clean":
             answer, text = _clean(out, arguments.force)
         else:
+            from hyper_parallel.auto_parallel.sapp_nd.images.found import with_towers_settled
             from hyper_parallel.objectives import objective_for
 
             objective_for(config.objective)  # a bundle serves any, but it must exist
+            config, _ = with_towers_settled(config)  # they shape no code, but the audit plan and what may be trained
             answer, text = (_generate if action == "generate" else _check)(config, out, arguments)
     if arguments.json:
         print_json(answer)

@@ -20,7 +20,7 @@ def chosen_by_train(config: RunConfig, data: PreparedData | None) -> dict[str, A
     config = resolve_auto(config, get_platform(), ranks if fits_these else strategy.fewest_ranks)
 
     def with_compiling() -> dict[str, Any]:
-        chosen, forecast = choose(config)
+        chosen, forecast = choose(config, data=data)
         if data and forecast.compiling_pays(config, data):
             logger.info("auto chose train.compile=true")
             chosen["train.compile"] = True
