@@ -174,7 +174,8 @@ OBJECTIVE_CASES = {
 _TOWER = {"hidden_size": 128, "intermediate_size": 512}
 TOWERS = {
     "qwen3_vl": _TOWER | {"depth": 3},
-    **dict.fromkeys(("gemma3", "gemma4", "mistral3", "llava", "smolvlm"), _TOWER | {"num_hidden_layers": 3}),
+    "mistral3": _TOWER | {"head_dim": 64},
+    **dict.fromkeys(("gemma3", "gemma4", "llava", "smolvlm"), _TOWER | {"num_hidden_layers": 3}),
 }
 _IMAGES = "model.towers=true estimate.images=2 estimate.image_size=[48,48] data.packing=true"
 _TRAINED = f"{_IMAGES} model.freeze=[]"

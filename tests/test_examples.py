@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import chdir
@@ -22,6 +23,7 @@ from hyper_parallel.cli import main
 from hyper_parallel.config import load_config
 from hyper_parallel.trainer.run import train
 from hyper_parallel.verify.trial import verify_shrunk
+from tests.support.image_steps import folder_of
 from tests.support.models import VOCABULARY, tiny_model
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RECORDS, launchers_store, metrics_of, settings, write_records
@@ -31,6 +33,18 @@ SMALL = ("demo", "own_loss", "dpo", "read_digits")
 CONFIGS = sorted(path.name for path in ROOT.glob("examples/*.yaml") if path.stem not in SMALL)
 
 
+def add_processor(folder):
+    """The tiny model's tokenizer, and its processor with the real model's patches."""
+    tiny, config = folder_of("qwen3_vl"), json.loads((folder / "config.json").read_text())
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(tiny / name, folder)
+    ids = {key: value for key, value in json.loads((tiny / "config.json").read_text()).items() if "token_id" in key}
+    (folder / "config.json").write_text(json.dumps(config | ids))
+    processor = json.loads((tiny / "processor_config.json").read_text())
+    processor["image_processor"] |= {"patch_size": 16, "size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
+    (folder / "processor_config.json").write_text(json.dumps(processor))
+
+
 def answer_of(example, command, capfd, *overrides):
     """With the model's shapes in place of its name on the Hub."""
     path = ROOT / "examples" / example
@@ -38,7 +52,9 @@ def answer_of(example, command, capfd, *overrides):
     _, _, _, named, *arguments = shlex.split(line)
     assert ROOT / named == path
     shapes = model_folder(Path(load_config(path).model.path).name.removesuffix("-Instruct").lower())
-    assert main([command, str(path), *arguments, f"model.path={shapes}", *overrides, "--json"]) == 0
+    if example == "qwen3_vl_8b.yaml":
+        add_processor(shapes)
+    assert main([command, str(path), *overrides, f"model.path={shapes}", *arguments, "--json"]) == 0
     return json.loads(capfd.readouterr().out)
 
 

@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch.distributed as dist
+from torch import nn
 
 from hyper_parallel.cli import main
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import load_config
+from hyper_parallel.models.structure import left_out
 from hyper_parallel.verify.trial import verify
 from tests.distributed.test_images import LAYOUTS, assert_step_matches, rows_of
 from tests.support.image_steps import folder_of
@@ -42,7 +44,10 @@ def with_bundle_for_text(family, layout, folder):
 @pytest.mark.one_case_in(12)
 def test_a_bundle_made_for_text_trains_on_images(family, layout, tmp_path):
     model = blueprint_of(folder_of(family), *with_bundle_for_text(family, layout, tmp_path)).build()
-    assert_step_matches(model, stock_model(folder_of(family)), rows_of(family))
+    stock = stock_model(folder_of(family))
+    for name in left_out(model):  # for sound
+        stock.set_submodule(name, nn.Identity())
+    assert_step_matches(model, stock, rows_of(family))
 
 
 @pytest.mark.parametrize(("family", "layout", "shrink"), [("qwen3_vl", "sp", True), ("gemma3", "ring", False)])
