@@ -179,7 +179,7 @@ TOWERS = {
 }
 _IMAGES = "model.towers=true estimate.images=2 estimate.image_size=[48,48] data.packing=true"
 _TRAINED = f"{_IMAGES} model.freeze=[]"
-_STAGES = "parallel.pp=2 parallel.pp_layers=[1,2] train.global_batch=4"
+_STAGES = f"{_PIPELINE} parallel.pp_layers=[1,2] model.overrides.text_config.intermediate_size=1024"
 IMAGE_CASES = {
     "frozen tower": (2, "qwen3_vl", f"{_IMAGES} {_SENT} train.global_batch=4"),
     "frozen tower, LoRA": (2, "qwen3_vl", f"{_IMAGES} model.lora.r=4"),

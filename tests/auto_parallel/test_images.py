@@ -117,8 +117,8 @@ def test_the_balancer_gives_the_first_stage_fewer_blocks():
 
 def test_features_travel_as_far_as_the_blocks_that_get_them():
     settings = f"{FOUR} model.overrides.text_config.num_hidden_layers=6 parallel.pp=3 parallel.pp_layers=[1,4,1]"
-    stages = estimate(config_with(settings, deepstack=(0, 1, 2))).placement.stages
-    assert [stage[0].activations.kept.get("pp buffers") for stage in stages] == [None, 3 * 4 * 36 * 64 * 2, None]
+    placement = estimate(config_with(settings, deepstack=(0, 1, 2))).placement
+    assert placement.side_bytes == [0, 3 * 4 * 36 * 64 * 2, 0, 0]
 
 
 def test_auto_has_a_large_tower_recomputed_by_the_least_recomputation():

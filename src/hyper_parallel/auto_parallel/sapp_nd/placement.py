@@ -183,8 +183,6 @@ def _stages(pricing: Pricing, counts: Sequence[int], recompute: Sequence[BlockRe
     stages = [blocks[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
     stages[0][:0] = pricing.entry(recompute)
     stages[-1].append(pricing.head)
-    for stage, start in zip(stages[1:], accumulate(counts), strict=False):
-        stage[0] = pricing.receiving_features(stage[0], start)
     return stages
 
 

@@ -97,10 +97,6 @@ class Pricing:
             self._entries[recomputes] = [self.embedding, layer._replace(activations=activations)]
         return self._entries[recomputes]
 
-    def receiving_features(self, layer: Layer, first_block: int) -> Layer:
-        """As the first of a later stage."""
-        return self._towers.received_by(layer, first_block, self.job) if self.model.images.rows else layer
-
     @property
     def _towers(self) -> Towers:
         model, conditions = self.model, self.engine.conditions()
@@ -114,7 +110,10 @@ class Pricing:
 
     def side_bytes(self, cut: int) -> float:
         """Of what passes with the hidden states from the blocks before number `cut` to the others."""
-        return self.truncated.side_sizes[cut] * self.ends.hidden_bytes if self.job.strategy.pp > 1 else 0.0
+        if self.job.strategy.pp == 1:
+            return 0.0
+        features = self._towers.features_beyond(cut, self.job) if self.model.images.rows else 0.0
+        return self.truncated.side_sizes[cut] * self.ends.hidden_bytes + features
 
     def units(self, layer: int | str, place: RankIndex) -> tuple[UnitBytes, ...]:
         """Of a block by its number, or of `embedding`, `towers` or `head`."""

@@ -46,13 +46,9 @@ class Towers:
         pixels = _STEPS_DECODED * job.micro_batches * job.pieces * count * self._typical.pixel_bytes
         return Layer("towers", shape, units, self._activations(job, recomputes), seconds, *flops, pixels=pixels)
 
-    def received_by(self, layer: Layer, first_block: int, job: Job) -> Layer:
-        """A later stage's first layer, which also holds the features that are still to be added."""
-        if (left := self._largest.between_blocks - first_block) <= 0:
-            return layer
-        own, held = layer.activations, {Term.PIPELINE_BUFFERS: left * self._feature_bytes(job)}
-        parts = {name: _sum(getattr(own, name), held) for name in ("kept", "forward_peak", "backward_peak")}
-        return layer._replace(activations=replace(own, **parts))
+    def features_beyond(self, cut: int, job: Job) -> float:
+        """The bytes of those that are added to the blocks from number `cut` on."""
+        return max(self._largest.between_blocks - cut, 0) * self._feature_bytes(job)
 
     def _activations(self, job: Job, recomputes: bool) -> ActivationBytes:
         first, later = self._one_image(recomputes)
