@@ -98,7 +98,7 @@ def test_a_model_that_ignores_restarting_positions_is_found_in_bf16():
     )
 
 
-@pytest.mark.parametrize(("family", "cause"), [("mamba", "its convolutions"), ("bloom", "takes no position_ids")])
+@pytest.mark.parametrize(("family", "cause"), [("mamba", "takes no position_ids"), ("bloom", "takes no position_ids")])
 @on_ranks(1)
 def test_the_warning_gives_the_cause(family, cause):
     model = parallel_copy(tiny_model(family))
