@@ -27,11 +27,22 @@ def random_case(seed, device="cpu", lengths=(1, 2, 7, 30)):
     return documents, operands, draw.choice([None, sinks]), Kernel(0.3, draw.choice([None, None, 2.0]))
 
 
+def with_images(documents, seed):
+    """Runs of tokens that see each other."""
+    starts, draws = documents.starts.flatten(), torch.Generator().manual_seed(seed)
+    index = torch.arange(len(starts))
+    runs = ((starts == index) | (torch.rand(len(starts), generator=draws) < 0.1)).cumsum(0)
+    lasts = runs.new_zeros(len(runs) + 1).scatter_reduce(0, runs, index, "amax")[runs]
+    return documents._replace(ahead=((lasts - index) * (runs % 3 != 0)).view_as(documents.starts))
+
+
 def dense_weights(documents, query, key, sinks, kernel):
     starts = documents.starts.flatten().to(query.device)
     index = torch.arange(len(starts), device=query.device)
     distance = index[:, None] - index
     is_seen = (starts[:, None] == starts) & (distance >= 0) & (distance < (documents.window or len(starts)))
+    if documents.ahead is not None:
+        is_seen |= (distance < 0) & (-distance <= documents.ahead.flatten()[:, None].to(query.device))
     scores = kernel.scale * by_head(query, query) @ by_head(key, query).mT
     scores = (scores / kernel.softcap).tanh() * kernel.softcap if kernel.softcap else scores
     scores = scores.masked_fill(~is_seen, -torch.inf)
@@ -70,10 +81,11 @@ def dropout_case(device="cpu", dtype=torch.float32):
     return zip(with_gradients(attend(*operands), operands), with_gradients(expected, operands), strict=True)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_documents_window_heads_cap_and_sinks(seed):
     torch.manual_seed(seed)
     documents, operands, sinks, kernel = random_case(seed)
+    documents = with_images(documents, seed) if seed >= 20 else documents
     with mock.patch.multiple(tiles, _MAX_QUERIES=4, _MAX_KEYS=6):
         ours, theirs = (
             with_gradients(attend(documents, *operands, sinks, kernel), [*operands, sinks])
@@ -111,14 +123,16 @@ def like_flash(operands, bounds, key_bounds, longest, window, scale, dropout, ra
     return (joined[0], joined[1].T, torch.zeros(2, dtype=torch.uint64)) if is_forward else joined
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_path_of_the_variable_length_kernel_with_a_stand_in(seed):
     torch.manual_seed(seed)
     documents, operands, sinks, _ = random_case(seed)
+    documents = Documents(documents.starts)
+    documents = with_images(documents, seed) if seed >= 12 else documents
     stand_in = mock.Mock(forward=like_flash, backward=like_flash)
     with mock.patch.multiple(by_document, fastest_varlen=lambda *_: stand_in, suits_flash=lambda _: True):
         ours, theirs = (
-            with_gradients(attend(Documents(documents.starts), *operands, sinks, Kernel(0.3)), [*operands, sinks])
+            with_gradients(attend(documents, *operands, sinks, Kernel(0.3)), [*operands, sinks])
             for attend in (attend_within, dense_attention)
         )
     for actual, expected in zip(ours, theirs, strict=True):

@@ -18,7 +18,7 @@ from hyper_parallel.errors import DataError, ModelError
 from hyper_parallel.objectives import DPO
 from tests.support.image_steps import folder_of, record, row_of, stock_backward, stock_logprobs
 from tests.support.models import tiny_model, with_long_memory
-from tests.support.parity import assert_near, assert_same_gradients
+from tests.support.parity import assert_near, assert_same_gradients, whole
 from tests.support.ranks import on_ranks
 from tests.support.steps import parallel_copy
 from tests.support.vision import FAMILIES, stock_model
@@ -173,6 +173,26 @@ def test_a_callers_own_batch_from_the_processor_is_split_too(family, layout, sid
     text = {**records[1].inputs, "shift_labels": records[1].targets[None]}
     assert_near(forward_backward(model, [batch, text]), stock_backward(stock, [*records, records[1]]), "loss")
     assert_same_gradients(model, stock)
+
+
+@pytest.mark.one_case_in(2)
+@pytest.mark.parametrize("layout", ["dp", "ulysses", "ring"])
+@on_ranks(2, device="cuda")
+def test_attention_inside_an_image_beside_the_flash_kernel(layout):
+    stock = stock_of("gemma3").to(torch.accelerator.current_accelerator(), torch.bfloat16)
+    model, rows = parallel_copy(stock, **LAYOUTS[layout]), rows_of("gemma3")
+    forward_backward(model, own_batches(model, rows))
+    stock_backward(stock.float(), [each for row in rows for each in row])
+    name = "model.multi_modal_projector.mm_input_projection_weight"
+    ours, exact = (whole(each.get_parameter(name).grad).float() for each in (model, stock))
+    assert (ours - exact).norm() < 0.1 * exact.norm()  # with causal attention it is off by 0.3
+
+
+@on_ranks(1)
+def test_a_step_leaves_no_positions_behind_for_generate():
+    model = parallel_copy(stock_of("qwen3_vl"))
+    token_logprobs(model, own_batches(model, rows_of("qwen3_vl")))
+    assert model.model.rope_deltas is None
 
 
 @on_ranks(1)

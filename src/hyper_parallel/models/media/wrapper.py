@@ -1,6 +1,6 @@
 """Running a vision-language model's own forward up to its language model, to see what that is given."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
@@ -29,6 +29,7 @@ class Wrapper:
             name: each for name, each in tables.items() if name != anatomy.head and not enclosing(name, tables)
         }
         outside_towers(model)  # settled now, while a pipeline's rank still has all blocks to tell the towers from
+        self._around_decoder = [each for each in self.stock.modules() if self.decoder in each.children()]
         self._for_media = [each for name, each in model.named_modules() if anatomy.is_for_media(name)]
 
     @classmethod
@@ -75,10 +76,22 @@ class Wrapper:
             raise self.refusal("its forward does not call its language model")
 
         with (
+            _forgetting(self._around_decoder),
             attention_functions(self.model, "until_decoder", _reach, make_mask),
             standing_in(self.model, {**lookups, self.anatomy.language_model: _reach}),
         ):
             yield run
+
+
+@contextmanager
+def _forgetting(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A model may keep its last positions for `generate`, and use them on the next text."""
+    before = [dict(vars(each)) for each in modules]
+    try:
+        yield
+    finally:
+        for module, state in zip(modules, before, strict=True):
+            vars(module).update(state)
 
 
 class _Reached(BaseException):
