@@ -1,9 +1,12 @@
-"""Verify a tiny version of every causal language model in the installed transformers, and write docs/models.md.
+"""Verify a tiny version of every causal and vision-language model in the installed transformers, and write docs/models.md.
 
 python -m tests.model_table             # all of them
 python -m tests.model_table gpt2 llama  # only these rows
+python -m tests.model_table :images     # the rows that end so
+python -m tests.model_table --missing   # those that the page lacks; it is written after each row
 
 The row `gpt_oss:release` is of a copy from `tests/support/published.py`, and `gpt_oss:lora` the same with adapters.
+`gemma3:images` trains on images.
 """
 
 import json
@@ -33,6 +36,7 @@ from hyper_parallel.models.structure import find_blocks, random_tokens
 from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import verify
 from tests import conftest  # noqa: F401  (it keeps the ranks on loopback)
+from tests import model_table_images as with_images
 from tests.support import published
 from tests.support.ranks import run_on_ranks
 
@@ -53,6 +57,7 @@ ROWS = [
     *sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS]),
     *(f"{name}:release" for name in published.FAMILIES),
     *(f"{name}:lora" for name in published.QUANTISED),
+    *with_images.ROWS,
 ]
 # What a default config lacks, although its model cannot be built without it.
 COMPLETIONS = {
@@ -90,17 +95,22 @@ FAMILIES = [
 
 
 def main(chosen):
-    rows = rows_of(PAGE.read_text()) if chosen else {}
-    for name in chosen or ROWS:
-        row = try_model(name)
+    rows = rows_of(PAGE.read_text())
+    if chosen == ["--missing"]:
+        names = [name for name in ROWS if name not in rows]
+    else:
+        names = [name for name in ROWS if not chosen or {name, f":{name.partition(':')[2]}"} & set(chosen)]
+    for name in names:
+        row = try_on_images(name.partition(":")[0]) if name in with_images.ROWS else try_model(name)
         print(name, row, flush=True)
-        rows[name] = [*(outcome for outcome, _ in row.values()), reasons(row)]
-    PAGE.write_text(page(dict(sorted(rows.items()))))
+        rows = rows_of(PAGE.read_text()) | {name: [*(outcome for outcome, _ in row.values()), reasons(row)]}
+        PAGE.write_text(page(dict(sorted(rows.items()))))
     return any(outcome in (FAILS, WRONG) for cells in rows.values() for outcome in cells)
 
 
 def rows_of(text):
-    return {name: cells.split(" | ") for name, cells in re.findall(r"^\| `(.+?)` \| (.*) \|$", text, re.MULTILINE)}
+    found = re.findall(r"^\| `(.+?)` \| (.*) \|$", text, re.MULTILINE)
+    return {name: cells.split(" | ") for name, cells in found if name in ROWS}
 
 
 def try_model(name):
@@ -117,6 +127,41 @@ def try_model(name):
             for way, value in STRATEGIES.items()
         }
         return row | {"codegen": try_generated(model, {way for way in row if row[way][0] == MATCHES})}
+
+
+def try_on_images(kind):
+    with tempfile.TemporaryDirectory() as folder:
+        settings = outcome_on(1, save_tiny_with_images, model_type=kind, folder=folder)
+        if isinstance(settings, tuple):
+            return dict.fromkeys(STRATEGIES, settings)
+        is_dense, row = not has_experts(transformers.AutoConfig.from_pretrained(folder)), {}
+        for way, value in STRATEGIES.items():
+            is_moot = way == "ep" and is_dense
+            row[way] = (
+                (DENSE, "") if is_moot else outcome_on(2, check_or_stop, model=[folder, *settings], strategy=value)
+            )
+            if row["sharding"][0] == REFUSED:  # every layout shards
+                return dict.fromkeys(STRATEGIES, row["sharding"])
+        return row
+
+
+def save_tiny_with_images(model_type, folder):
+    try:
+        return with_images.save_with_data(model_type, folder)
+    except with_images.EncoderDecoderError:
+        return REFUSED, "it is an encoder-decoder model"
+    except Exception as error:
+        if library := with_images.missing_library(" ".join(str(error).split())):
+            return NOT_BUILT, f"it needs the {library} library, which is not installed"
+        return NOT_BUILT, f"{type(error).__name__}: {error}"
+
+
+def check_or_stop(model, strategy):
+    """Only the ranks with an image may refuse it. An error ends the others, as it does under the launcher."""
+    outcome, message = check(model, strategy)
+    if outcome == REFUSED:
+        raise RuntimeError(f"{REFUSED}: {' '.join(message.split())}")
+    return outcome, message
 
 
 def on_meta(config):
@@ -145,7 +190,10 @@ def outcome_on(ranks, function, **arguments):
     try:
         return run_on_ranks(ranks, function, **arguments)[0]
     except pytest.fail.Exception as failure:
-        return FAILS, str(failure).strip().splitlines()[-1]
+        last = str(failure).strip().splitlines()[-1]
+        if os.environ.get("DEBUG_TABLE") and REFUSED not in last:
+            print(str(failure)[-2200:])
+        return (REFUSED, cause) if (cause := last.partition(f"RuntimeError: {REFUSED}: ")[2]) else (FAILS, last)
 
 
 def save_tiny(model_type, folder):
@@ -211,8 +259,8 @@ def check(model, strategy, generated="null"):
 
 def page(results):
     types = {name: cells for name, cells in results.items() if ":" not in name}
-    releases = {name: cells for name, cells in results.items() if name not in types}
-    counts = [Counter(cells[column] for cells in types.values()) for column in range(len(COLUMNS))]
+    images = {name: cells for name, cells in results.items() if name in with_images.ROWS}
+    releases = {name: cells for name, cells in results.items() if name not in types | images}
     lines = [
         "# Models",
         "",
@@ -236,7 +284,7 @@ def page(results):
         "those of `tp`, `sp`, `cp` and `ep` at once that match in its row, on 4 ranks if need be. *n/a* is `ep` on a",
         "model without experts. An *unsuited* model is one that transformers itself cannot train on rows of text.",
         "",
-        *table(["outcome", *COLUMNS], [[outcome, *(count[outcome] for count in counts)] for outcome in OUTCOMES]),
+        *totals(types, COLUMNS),
         "",
         *table(["model type", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in types.items()]),
         "",
@@ -246,8 +294,19 @@ def page(results):
         "language model, dequantised if need be. Under `:lora` the frozen weights stay quantised.",
         "",
         *table(["copy", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in releases.items()]),
+        "",
+        "## With images",
+        "",
+        *totals(images, STRATEGIES),
+        "",
+        *table(["model type", *STRATEGIES, "why not"], [[f"`{name}`", *cells] for name, cells in images.items()]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def totals(rows, columns):
+    counts = [Counter(cells[column] for cells in rows.values()) for column in range(len(columns))]
+    return table(["outcome", *columns], [[outcome, *(count[outcome] for count in counts)] for outcome in OUTCOMES])
 
 
 def families(results):

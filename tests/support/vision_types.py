@@ -9,6 +9,7 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
 from hyper_parallel.config import ModelConfig
@@ -30,7 +31,7 @@ def save_type(model_type, folder):
     """Write the weights, the tokenizer, the processor and a chat template."""
     own, folder = SETTINGS.get(model_type, Settings()), Path(folder)
     like = own.like or model_type
-    kind = processor_class(own.processor_class, like)
+    kind = processor_class(own.processor_class or PROCESSOR_MAPPING_NAMES[like])
     config = without_dropout(shrink_config(whole_config(model_type)))
     tokenizer, named = _tokenizer(kind, config, own)
     for part in (config, config.get_text_config(decoder=True)):
