@@ -49,6 +49,7 @@ STRATEGIES = {
     "ep": "{ep: 2}",
     "pp": "{pp: 2}",
 }
+WITH_IMAGES = [way for way in STRATEGIES if way != "sp"]
 COLUMNS = [*STRATEGIES, "codegen"]
 OUTCOMES = "matches", "refused", "n/a", "unsuited", "not built small", "FAILS", "WRONG"
 MATCHES, REFUSED, DENSE, UNSUITED, NOT_BUILT, FAILS, WRONG = OUTCOMES
@@ -99,7 +100,11 @@ def main(chosen):
     if chosen == ["--missing"]:
         names = [name for name in ROWS if name not in rows]
     else:
-        names = [name for name in ROWS if not chosen or {name, f":{name.partition(':')[2]}"} & set(chosen)]
+        names = (
+            [name for each in chosen for name in ROWS if each in (name, f":{name.partition(':')[2]}")]
+            if chosen
+            else ROWS
+        )
     for name in names:
         row = try_on_images(name.partition(":")[0]) if name in with_images.ROWS else try_model(name)
         print(name, row, flush=True)
@@ -133,15 +138,15 @@ def try_on_images(kind):
     with tempfile.TemporaryDirectory() as folder:
         settings = outcome_on(1, save_tiny_with_images, model_type=kind, folder=folder)
         if isinstance(settings, tuple):
-            return dict.fromkeys(STRATEGIES, settings)
+            return dict.fromkeys(WITH_IMAGES, settings)
         is_dense, row = not has_experts(transformers.AutoConfig.from_pretrained(folder)), {}
-        for way, value in STRATEGIES.items():
-            is_moot = way == "ep" and is_dense
+        for way in WITH_IMAGES:
+            is_moot, value = way == "ep" and is_dense, STRATEGIES[way]
             row[way] = (
                 (DENSE, "") if is_moot else outcome_on(2, check_or_stop, model=[folder, *settings], strategy=value)
             )
-            if row["sharding"][0] == REFUSED:  # every layout shards
-                return dict.fromkeys(STRATEGIES, row["sharding"])
+            if row["sharding"][0] in (REFUSED, FAILS):  # every layout shards
+                return dict.fromkeys(WITH_IMAGES, row["sharding"])
         return row
 
 
@@ -297,9 +302,9 @@ def page(results):
         "",
         "## With images",
         "",
-        *totals(images, STRATEGIES),
+        *totals(images, WITH_IMAGES),
         "",
-        *table(["model type", *STRATEGIES, "why not"], [[f"`{name}`", *cells] for name, cells in images.items()]),
+        *table(["model type", *WITH_IMAGES, "why not"], [[f"`{name}`", *cells] for name, cells in images.items()]),
     ]
     return "\n".join(lines) + "\n"
 

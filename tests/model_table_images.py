@@ -33,8 +33,8 @@ def save_with_data(model_type, folder):
     def train_on(numbers):
         parts = [*({"type": "image"} for _ in numbers), {"type": "text", "text": "What is it?"}]
         text = tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
-        inputs = processor(text=[text], images=[[picture(n, *_SIZES[n]) for n in numbers]], return_tensors="pt")
-        stock(**{**inputs, "labels": inputs["input_ids"]}, use_cache=False).loss.backward()
+        inputs = processor(text=[text], images=[picture(n, *_SIZES[n]) for n in numbers], return_tensors="pt")
+        stock(**{**inputs.to(torch.float32), "labels": inputs["input_ids"]}, use_cache=False).loss.backward()
         return inputs["input_ids"].size(1)
 
     tokens, most = train_on([0]), 2

@@ -15,6 +15,8 @@ class Settings(NamedTuple):
     """Of the image processor."""
     tokens: dict = {}  # noqa: RUF012
     """Those that the processor spells itself, by the attribute that names them."""
+    ids: dict = {}  # noqa: RUF012
+    """Other fields of the config that hold a token's id, with that token."""
     more_tokens: tuple = ()
     mark: str = "{image_token}"
     """What the chat template writes for an image."""
@@ -44,6 +46,12 @@ _IDEFICS3 = Settings(
     processor={"image_seq_len": 4},
     pixels={"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
     more_tokens=tuple(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+)
+_ROWS_AND_COLUMNS = tuple(f"<|img_row_{row}_col_{column}|>" for row in (1, 2) for column in (1, 2))
+_VISION_START = {"vision_start_token_id": "<image_start>"}
+_PROJECTOR = {"projector_hidden_size": 64}
+_QUERIES = Settings(
+    processor={"num_query_tokens": 32}, tokens={"image_token": None}, ids={"image_token_index": "<image>"}, mark=""
 )
 _TILES = {"crop_to_patches": True, "max_patches": 2}
 _INTERNVL = Settings(
@@ -79,7 +87,11 @@ SETTINGS = {
         pixels={"size": {"shortest_edge": 8, "longest_edge": 16}},
     ),
     "paligemma": Settings(pixels={"image_seq_length": 16}),
-    "aria": Settings(config=_tower(image_size=490, patch_size=14), pixels={"max_image_size": 490}),
+    "aria": Settings(
+        config=_tower(image_size=490, patch_size=70) | {"projector_patch_to_query_dict": {49: 4}},
+        processor={"size_conversion": {490: 4}},
+        pixels={"max_image_size": 490},
+    ),
     "aya_vision": Settings(
         config=_tower(num_attention_heads=16),
         processor={"patch_size": 8, "img_size": 16, "image_token": "<mark>"},
@@ -90,6 +102,7 @@ SETTINGS = {
     ),
     "cohere_compass": _QWEN._replace(
         start={"text_config": {"rope_parameters": {"full_attention": _rope(24, 20, 20)}}},
+        tokens={"image_token": "<|IMAGE_PAD|>", "video_token": "<|VIDEO_PAD|>"},
     ),
     "cosmos3_edge": _QWEN._replace(processor={"return_mm_token_type_ids": True}),
     "deepseek_vl_hybrid": Settings(
@@ -97,13 +110,14 @@ SETTINGS = {
         processor={"num_image_tokens": 16},
         pixels={"min_size": 4, "high_res_size": {"height": 64, "width": 64}},
     ),
-    "dots3_note": _QWEN._replace(tokens={"image_token": "<|imgpad|>"}),
+    "dots3_note": _QWEN._replace(tokens={"image_token": "<|imgpad|>"}, pixels={"temporal_patch_size": 1}),
     "ernie4_5_vl_moe": _QWEN._replace(config={"text_config": {"rope_parameters": _rope(22, 22, 20)}}),
     "fuyu": Settings(
         config={"patch_size": 4},
         pixels={"patch_size": {"height": 4, "width": 4}},
         tokens={"image_token": "|SPEAKER|"},
         more_tokens=("|NEWLINE|", "<0x04>"),
+        mark="",
     ),
     "gemma4": Settings(start={"vision_config": {}}, pixels={"max_soft_tokens": 70}),
     "granite4_vision": _ANY_RESOLUTION._replace(
@@ -132,9 +146,64 @@ SETTINGS = {
         ["minicpmv4_6", "minicpmv4_7"],
         Settings(config={"patch_size": 4}, pixels={"scale_resolution": 32, "max_slice_nums": 2}),
     ),
+    "minicpm_ocr": Settings(pixels={"scale_resolution": 32, "max_slice_nums": 2}),
     "fast_vlm": Settings(like="llava"),
-    "qwen2_5_omni_thinker": _QWEN._replace(like="qwen2_5_vl", processor_class="Qwen2_5OmniProcessor"),
-    "qwen3_omni_moe_thinker": _QWEN._replace(like="qwen2_5_vl", processor_class="Qwen3OmniMoeProcessor"),
+    "cohere2_vision": Settings(pixels={"patch_size": 2, "max_patches": 2}),
+    "gemma4_unified": Settings(start={"vision_config": {}}, pixels={"max_soft_tokens": 70}),
+    "kimi_k25": _QWEN._replace(pixels={"size": {"max_height": 8, "max_width": 8}, "max_patches": 64}),
+    "lfm2_vl": Settings(
+        pixels={
+            "encoder_patch_size": 4,
+            "tile_size": 32,
+            "min_image_tokens": 4,
+            "max_image_tokens": 16,
+            "max_tiles": 2,
+        },
+        more_tokens=_ROWS_AND_COLUMNS,
+    ),
+    "llama4": Settings(
+        config=_tower(intermediate_size=3072, vision_output_dim=4096),
+        pixels={"max_patches": 2},
+        tokens={"image_token": "<|patch|>"},
+        mark="<|image|>",
+    ),
+    "minimax_m3_vl": Settings(
+        tokens={"image_token": "]<]image[>[", "video_token": "]<]video[>["},
+        more_tokens=("]<]start of image[>[", "]<]end of image[>["),
+    ),
+    **dict.fromkeys(
+        ["muse_glimmer", "muse_spark"],
+        Settings(config=_PROJECTOR, pixels={"size": None, "max_image_tokens": 16}, tokens={"image_token": "<|patch|>"}),
+    ),
+    **dict.fromkeys(["inkling2", "inkling2_loop"], Settings(pixels={"size": {"height": 8, "width": 8}})),
+    "step3p7": Settings(
+        config=_tower(image_size=112, patch_size=14, max_position_embeddings=64),
+        pixels={"size": {"height": 112, "width": 112}, "patch_size": 56},
+        tokens={"image_token": "<im_patch>"},
+    ),
+    **dict.fromkeys(
+        ["molmo2", "molmo3"],
+        Settings(
+            config=_tower(image_size=[16, 16], num_position_embeddings=16)
+            | {"adapter_config": {"text_hidden_size": 4096}},
+            pixels={"overlap_margins": [1, 1], "max_crops": 2},
+            ids={"image_patch_id": "<im_patch>"},
+        ),
+    ),
+    "nemotron_h_omni": Settings(
+        config=_tower(patch_dim=48, video_patch_dim=96) | _PROJECTOR,
+        pixels={"min_num_patches": 16, "max_num_patches": 64},
+    ),
+    "deepseek_ocr2": Settings(start={"text_config": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}}),
+    "blip-2": _QUERIES,
+    "instructblip": _QUERIES,
+    "mllama": Settings(config=_tower(intermediate_layers_indices=[1], vision_output_dim=2560)),
+    "qwen2_5_omni_thinker": _QWEN._replace(
+        like="qwen2_5_vl", processor_class="Qwen2_5OmniProcessor", ids=_VISION_START
+    ),
+    "qwen3_omni_moe_thinker": _QWEN._replace(
+        like="qwen2_5_vl", processor_class="Qwen3OmniMoeProcessor", ids=_VISION_START
+    ),
     "kosmos-2": Settings(processor_class="Kosmos2Processor"),
     "kosmos-2.5": Settings(processor_class="Kosmos2_5Processor"),
 }

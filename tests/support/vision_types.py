@@ -35,10 +35,17 @@ def save_type(model_type, folder):
     config = without_dropout(shrink_config(whole_config(model_type)))
     tokenizer, named = _tokenizer(kind, config, own)
     for part in (config, config.get_text_config(decoder=True)):
-        part.update({name: _VOCABULARY for name in vars(part) if re.fullmatch("vocab_size(_per_layer_input)?", name)})
+        part.update(
+            {
+                name: _VOCABULARY
+                for name, size in vars(part).items()
+                if size and re.fullmatch("(unpadded_)?vocab_size(_per_layer_input)?", name)
+            }
+        )
         for name in list(vars(part)):
             if (found := re.fullmatch(r"(\w+_token)_(id|index)", name)) and found[1] in named:
                 setattr(part, name, tokenizer.convert_tokens_to_ids(named[found[1]]))
+    config.update({name: tokenizer.convert_tokens_to_ids(token) for name, token in own.ids.items()})
     save_perturbed(config, ModelConfig(path=str(folder)), folder, seed=0)
     tokenizer.save_pretrained(folder)
     settings = json.loads((folder / "tokenizer_config.json").read_text()) | named | {"extra_special_tokens": named}
@@ -67,10 +74,10 @@ def _tokenizer(kind, config, own):
     names |= {found[1] for name in vars(config) if (found := re.fullmatch(r"([a-z]\w*)_token_(?:id|index)", name))}
     names -= {"bos", "eos", "pad", "unk", "add_bos", "add_eos", "num_special", "decoder_start"}
     named = {f"{name}_token": f"<{_SAME_TOKEN.get(name, name)}>" for name in sorted(names)} | own.tokens
-    tokenizer = byte_tokenizer()
+    named, tokenizer = {name: token for name, token in named.items() if token}, byte_tokenizer()
     spelled = sorted(set(re.findall(_LITERAL, code)))
-    tokenizer.add_tokens([*named.values(), *spelled, *own.more_tokens], special_tokens=True)
-    return tokenizer, named | {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    tokenizer.add_tokens([*named.values(), *spelled, *own.more_tokens, *own.ids.values()], special_tokens=True)
+    return tokenizer, named | {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<end>"}
 
 
 def _processor_fields(kind, like, config, own):

@@ -177,10 +177,8 @@ def _shrink(config: PreTrainedConfig, cut: _Cut, least_blocks: int, moved_tokens
     fields = _cut_sizes(fields, cut, whole=fields) | _move_tokens(fields, moved_tokens) | _first_blocks(fields) | kept
     small = {name: _shrink(part, cut, least_blocks, moved_tokens) for name, part in parts.items()}
     _join_parts(parts, small)
-    if "text_config" in parts:  # A wrapper may repeat its language model's width.
-        hidden, small_hidden = (_first(vars(each["text_config"]), _HIDDEN) for each in (parts, small))
-        repeated = _numbers(vars(config), f"{_HIDDEN}|{_OTHERS_HIDDEN}")
-        fields |= {name: small_hidden for name, width in repeated.items() if width == hidden}
+    if "text_config" in parts:
+        fields |= _widths_of_parts(vars(config), parts, small)
     # The constructor validates, and recomputes what it derives, just as loading the saved config will.
     return type(config)(**fields, **small, attn_implementation=config._attn_implementation)
 
@@ -192,6 +190,16 @@ def _join_parts(parts: dict[str, PreTrainedConfig], small: dict[str, PreTrainedC
         for field, width in _numbers(vars(parts[name]), outputs).items():
             if width == _first(vars(parts[other]), _HIDDEN):
                 setattr(small[name], field, _first(vars(small[other]), _HIDDEN))
+
+
+def _widths_of_parts(wrapper: Fields, parts: Fields, small: Fields) -> Fields:
+    """A wrapper may repeat a part's width, or that of four of its patches side by side."""
+    widths = {
+        times * _first(vars(parts[name]), _HIDDEN): times * _first(vars(small[name]), _HIDDEN)
+        for times in (4, 1)
+        for name in (*parts, "text_config")
+    }
+    return {name: widths[n] for name, n in _numbers(wrapper, ".*hidden_size|projection_dim").items() if n in widths}
 
 
 def _own_width(fields: Fields) -> str:
@@ -275,6 +283,8 @@ def _cut_sizes(fields: Fields, cut: _Cut, whole: Fields) -> Fields:
     for name, value in fields.items():
         if re.fullmatch(_FEED_FORWARD, name):
             small[name] = _each(value, lambda width: _feed_forward(width, degrees))
+    if "pixel_shuffle_ratio" in fields:  # Its projector is as wide as its MLP, and takes several patches side by side.
+        small["intermediate_size"] = fields["intermediate_size"] * small["hidden_size"] // fields["hidden_size"]
     for pattern, limit in _LIMITS.items():
         small |= {name: min(n, limit) for name, n in _numbers(fields, pattern).items()}
     if fields.get("rope_parameters"):  # Its length stays: it costs nothing, and scaled rope derives factors from it.
@@ -316,7 +326,7 @@ def _cut_widths(fields: Fields, cut: _Cut, whole: Fields) -> Fields:
     hidden = _first(whole, _own_width(whole))
     if not hidden or cut.keep == "heads and hidden":
         return {}
-    heads = _first(whole, "num_attention_heads", "(num_)?decoder_attention_heads", _HEADS) or 4
+    heads = _first(whole, "num_attention_heads", "(num_)?decoder_attention_heads", _HEADS, ".*attention_heads") or 4
     head = _first(whole, "v_head_dim", "head_dim") or hidden / heads
 
     def narrow(width: float) -> int:
