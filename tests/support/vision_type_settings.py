@@ -17,6 +17,8 @@ class Settings(NamedTuple):
     """Those that the processor spells itself, by the attribute that names them."""
     ids: dict = {}  # noqa: RUF012
     """Other fields of the config that hold a token's id, with that token."""
+    window: int | None = None
+    """A sliding window that holds an image, where the model's mask depends on that."""
     more_tokens: tuple = ()
     mark: str = "{image_token}"
     """What the chat template writes for an image."""
@@ -131,6 +133,7 @@ SETTINGS = {
         config={"hidden_size": 4096},
         processor={"image_seq_length": 16},
         tokens={"image_token": "<IMG_ATOM>"},
+        ids={"visual_indicator_token_ids": ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]},
         mark="<image>",
     ),
     "paddleocr_vl": _QWEN._replace(config={"text_config": {"rope_parameters": _rope(16, 24, 24)}}),
@@ -149,7 +152,7 @@ SETTINGS = {
     "minicpm_ocr": Settings(pixels={"scale_resolution": 32, "max_slice_nums": 2}),
     "fast_vlm": Settings(like="llava"),
     "cohere2_vision": Settings(pixels={"patch_size": 2, "max_patches": 2}),
-    "gemma4_unified": Settings(start={"vision_config": {}}, pixels={"max_soft_tokens": 70}),
+    "gemma4_unified": Settings(start={"vision_config": {}}, window=72, pixels={"max_soft_tokens": 70}),
     "kimi_k25": _QWEN._replace(pixels={"size": {"max_height": 8, "max_width": 8}, "max_patches": 64}),
     "lfm2_vl": Settings(
         pixels={

@@ -46,6 +46,8 @@ def save_type(model_type, folder):
             if (found := re.fullmatch(r"(\w+_token)_(id|index)", name)) and found[1] in named:
                 setattr(part, name, tokenizer.convert_tokens_to_ids(named[found[1]]))
     config.update({name: tokenizer.convert_tokens_to_ids(token) for name, token in own.ids.items()})
+    if own.window:
+        config.text_config.sliding_window = own.window
     save_perturbed(config, ModelConfig(path=str(folder)), folder, seed=0)
     tokenizer.save_pretrained(folder)
     settings = json.loads((folder / "tokenizer_config.json").read_text()) | named | {"extra_special_tokens": named}
@@ -76,7 +78,10 @@ def _tokenizer(kind, config, own):
     named = {f"{name}_token": f"<{_SAME_TOKEN.get(name, name)}>" for name in sorted(names)} | own.tokens
     named, tokenizer = {name: token for name, token in named.items() if token}, byte_tokenizer()
     spelled = sorted(set(re.findall(_LITERAL, code)))
-    tokenizer.add_tokens([*named.values(), *spelled, *own.more_tokens, *own.ids.values()], special_tokens=True)
+    tokenizer.add_tokens(
+        [*named.values(), *spelled, *own.more_tokens, *(each for each in own.ids.values() if isinstance(each, str))],
+        special_tokens=True,
+    )
     return tokenizer, named | {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<end>"}
 
 

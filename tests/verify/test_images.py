@@ -13,7 +13,7 @@ import transformers
 from hyper_parallel.blueprint import resolve_auto
 from hyper_parallel.config import load_config
 from hyper_parallel.data import load_processor, load_tokenizer
-from hyper_parallel.errors import RunError
+from hyper_parallel.errors import ModelError, RunError
 from hyper_parallel.models.media import layout, merging
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import preflight, trial
@@ -21,6 +21,7 @@ from hyper_parallel.verify.images import Images
 from hyper_parallel.verify.rows import split, synthetic_rows
 from tests.support import vision
 from tests.support.ranks import on_ranks
+from tests.support.vision_types import save_type
 
 WHOLE = "model.towers=true model.freeze=[] data.packing=true"
 
@@ -131,6 +132,13 @@ def test_a_model_whose_images_depend_on_each_other_is_stopped(family, folder):
         pytest.raises(RunError, match="differs from the stock model's"),
     ):
         check_alone(config_of(folder, "model.towers=true"))
+
+
+@pytest.mark.skipif("ovis2_5" not in transformers.CONFIG_MAPPING, reason="a newer transformers has it")
+@on_ranks(1)
+def test_a_model_that_changes_the_tokens_around_an_image_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="tokens around an image"):
+        check_alone(config_of(save_type("ovis2_5", tmp_path), "model.towers=true"))
 
 
 def test_made_up_images_are_in_prompts_and_spare_the_second_rank(saved):

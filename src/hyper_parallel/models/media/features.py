@@ -59,7 +59,7 @@ def features_of(
     embeddings, additions = [], []
     lookups = {name: look_up for name, table in wrapper.tables.items() if table is wrapper.embedding}
     with wrapper.until_decoder(lookups, lambda **_: None) as decoder_inputs:
-        for item, rows in zip(items, looked_up, strict=True):  # noqa: B007
+        for item, rows in zip(items, looked_up, strict=True):
             ids = item.inputs["input_ids"]
             text = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(ids.size(1)).expand_as(ids)}
             given = decoder_inputs(map_tensors(to_model, {**text, **item.inputs}))
@@ -70,6 +70,9 @@ def features_of(
             ]
             if "inputs_embeds" not in given:
                 raise wrapper.refusal("it does not put them among the embeddings of the text")
+            if not wrapper.keeps_to_span and len(item) < ids.numel():  # once, since it waits for the device
+                as_text = decoder_inputs(map_tensors(to_model, {**text, "input_ids": ids}))
+                _check_span(wrapper, item.span, given["inputs_embeds"][0], as_text.get("inputs_embeds", rows))
             additions.append(_between_blocks(wrapper, given, extra) if extra else [])
             embeddings.append(given["inputs_embeds"].flatten(0, 1))
     own = send(own)
@@ -80,6 +83,14 @@ def features_of(
         for each, like in zip(additions, embeddings, strict=True)
     ]
     return Features(torch.cat(embeddings).index_select(0, own), torch.cat(stacks, 1).index_select(1, own))
+
+
+def _check_span(wrapper: Wrapper, span: range, embeddings: Tensor, as_text: Tensor) -> None:
+    """The tokens before an image's first placeholder and after its last get the embeddings of text."""
+    around = slice(span.start), slice(span.stop, None)
+    if not embeddings.is_meta and not all(embeddings[each].equal(as_text.view_as(embeddings)[each]) for each in around):
+        raise wrapper.refusal("it changes the embeddings of the tokens around an image too")
+    wrapper.keeps_to_span = True
 
 
 def _between_blocks(wrapper: Wrapper, given: DecoderInputs, extra: Collection[Tensor]) -> list[Tensor]:

@@ -28,6 +28,8 @@ class Wrapper:
         self.tables = {
             name: each for name, each in tables.items() if name != anatomy.head and not enclosing(name, tables)
         }
+        self.keeps_to_span = False
+        """Whether an image has been seen to leave the tokens around it as they are."""
         outside_towers(model)  # settled now, while a pipeline's rank still has all blocks to tell the towers from
         self._around_decoder = [each for each in self.stock.modules() if self.decoder in each.children()]
         self._for_media = [each for name, each in model.named_modules() if anatomy.is_for_media(name)]
