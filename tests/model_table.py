@@ -1,4 +1,4 @@
-"""Verify a tiny version of every causal and vision-language model in the installed transformers, and write docs/models.md.
+"""Verify a tiny version of each causal and vision-language model in transformers, and write docs/models.md.
 
 python -m tests.model_table             # all of them
 python -m tests.model_table gpt2 llama  # only these rows
@@ -26,6 +26,7 @@ import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import is_torchvision_available
 
 from hyper_parallel.codegen.bundle import generate
 from hyper_parallel.config import ModelConfig, load_config
@@ -108,7 +109,11 @@ def main(chosen):
     for name in names:
         row = try_on_images(name.partition(":")[0]) if name in with_images.ROWS else try_model(name)
         print(name, row, flush=True)
-        rows = rows_of(PAGE.read_text()) | {name: [*(outcome for outcome, _ in row.values()), reasons(row)]}
+        rows, cells = rows_of(PAGE.read_text()), [*(outcome for outcome, _ in row.values()), reasons(row)]
+        if name in with_images.ROWS and is_torchvision_available():
+            cells[-1] = f"† {cells[-1]}".strip()
+        if not ("torchvision" in cells[-1] and rows.get(name, [""])[-1].startswith("†")):
+            rows[name] = cells
         PAGE.write_text(page(dict(sorted(rows.items()))))
     return any(outcome in (FAILS, WRONG) for cells in rows.values() for outcome in cells)
 
@@ -156,9 +161,11 @@ def save_tiny_with_images(model_type, folder):
     except with_images.EncoderDecoderError:
         return REFUSED, "it is an encoder-decoder model"
     except Exception as error:
+        if model_type in with_images.UNSUITED:
+            return UNSUITED, with_images.UNSUITED[model_type]
         if library := with_images.missing_library(" ".join(str(error).split())):
             return NOT_BUILT, f"it needs the {library} library, which is not installed"
-        return NOT_BUILT, f"{type(error).__name__}: {error}"
+        return NOT_BUILT, with_images.NOT_BUILT.get(model_type, f"{type(error).__name__}: {error}")
 
 
 def check_or_stop(model, strategy):
@@ -301,6 +308,13 @@ def page(results):
         *table(["copy", *COLUMNS, "why not"], [[f"`{name}`", *cells] for name, cells in releases.items()]),
         "",
         "## With images",
+        "",
+        f"Each of transformers' {len(images)} image-text-to-text types, from its default config and with its own processor",
+        "class, set for small images. It trains with its towers, on packed chats that have none, one or two images.",
+        "*Matches* includes the towers' gradients. `python -m tests.model_table :images` writes these rows.",
+        "",
+        "They ran without torchvision, on the processors' PIL back ends. Those marked † ran with torchvision's",
+        "transforms. Where it is not installed, `make models` leaves the rows that need it as they are.",
         "",
         *totals(images, WITH_IMAGES),
         "",

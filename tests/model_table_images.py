@@ -18,6 +18,21 @@ from tests.support.vision_type_settings import SETTINGS, Settings
 from tests.support.vision_types import save_type
 
 ROWS = [f"{name}:images" for name in sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)]
+# Why the stock model cannot be built small, or has no use for a chat with images. It is said only if that is so.
+UNSUITED = {
+    "evolla": "it reads proteins, and no images",
+    "instructblipvideo": "it reads only videos",
+    "mistral4": "it has no tower and no processor",
+    "pi0": "it predicts a robot's actions, and no text",
+    "pi05": "it predicts a robot's actions, and no text",
+}
+NOT_BUILT = {
+    "chameleon": "its default config lacks the names of the codes that it turns an image into",
+    "cosmos3_edge": "its processor does not give the mm_token_type_ids that its model demands",
+    "deepseek_ocr2": "shrinking does not keep the widths of its two towers equal",
+    "diffusion_gemma": "its default config lacks the number of its experts",
+    "emu3": "shrinking does not keep the widths inside its image tokenizer equal",
+}
 _SIZES = [(48, 32), (32, 56), (40, 40)]
 _IMAGES_BY_RECORD = [[0], [1, 2], [], [2], [], [0, 1], [1], [], [2, 0]]
 

@@ -90,9 +90,8 @@ SETTINGS = {
     ),
     "paligemma": Settings(pixels={"image_seq_length": 16}),
     "aria": Settings(
-        config=_tower(image_size=490, patch_size=70) | {"projector_patch_to_query_dict": {49: 4}},
-        processor={"size_conversion": {490: 4}},
-        pixels={"max_image_size": 490},
+        config=_tower(image_size=980, patch_size=140) | {"projector_patch_to_query_dict": {49: 4}},
+        processor={"size_conversion": {980: 4}},
     ),
     "aya_vision": Settings(
         config=_tower(num_attention_heads=16),
@@ -208,5 +207,7 @@ SETTINGS = {
         like="qwen2_5_vl", processor_class="Qwen3OmniMoeProcessor", ids=_VISION_START
     ),
     "kosmos-2": Settings(processor_class="Kosmos2Processor"),
-    "kosmos-2.5": Settings(processor_class="Kosmos2_5Processor"),
+    "kosmos-2.5": Settings(
+        processor_class="Kosmos2_5Processor", pixels={"patch_size": {"height": 16, "width": 16}, "max_patches": 16}
+    ),
 }

@@ -70,7 +70,7 @@ def features_of(
             ]
             if "inputs_embeds" not in given:
                 raise wrapper.refusal("it does not put them among the embeddings of the text")
-            if not wrapper.keeps_to_span and len(item) < ids.numel():  # once, since it waits for the device
+            if len(item) < ids.numel() and not (wrapper.keeps_to_span or embedded.is_meta):  # it waits for the device
                 as_text = decoder_inputs(map_tensors(to_model, {**text, "input_ids": ids}))
                 _check_span(wrapper, item.span, given["inputs_embeds"][0], as_text.get("inputs_embeds", rows))
             additions.append(_between_blocks(wrapper, given, extra) if extra else [])
@@ -88,7 +88,7 @@ def features_of(
 def _check_span(wrapper: Wrapper, span: range, embeddings: Tensor, as_text: Tensor) -> None:
     """The tokens before an image's first placeholder and after its last get the embeddings of text."""
     around = slice(span.start), slice(span.stop, None)
-    if not embeddings.is_meta and not all(embeddings[each].equal(as_text.view_as(embeddings)[each]) for each in around):
+    if not all(embeddings[each].equal(as_text.view_as(embeddings)[each]) for each in around):
         raise wrapper.refusal("it changes the embeddings of the tokens around an image too")
     wrapper.keeps_to_span = True
 
