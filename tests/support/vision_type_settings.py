@@ -189,6 +189,7 @@ SETTINGS = {
             config=_tower(image_size=[16, 16], num_position_embeddings=16)
             | {"adapter_config": {"text_hidden_size": 4096}},
             pixels={"overlap_margins": [1, 1], "max_crops": 2},
+            tokens={"image_patch_token": "<im_patch>"},
             ids={"image_patch_id": "<im_patch>"},
         ),
     ),

@@ -1,6 +1,5 @@
 """Replacing the marks in a document's text by what the processor writes, and finding that again among its tokens."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -59,10 +58,10 @@ class Expander:
 
     def expanded(self, text: str, example: Text | Completion | Chat, record: Record) -> Expanded:
         visuals = visuals_of(example)
-        marks = Counter(self.processor.mark(visual.kind) for visual in visuals)
+        marks = "".join(self.processor.mark(visual.kind) for visual in visuals)  # a mark may be several tokens
         given = [message.content for message in example.messages] if isinstance(example, Chat) else []
         for token in self._reserved:
-            if text.count(token) > marks[token] or any(token in content for content in given):
+            if text.count(token) > marks.count(token) or any(token in content for content in given):
                 raise DataError(
                     f"this record's text has {token}, which is the model's token for an image or a video. Remove it. "
                     "The place of an image is a content part, or the mark <image> in a prompt."
