@@ -118,10 +118,12 @@ def _parameter_lines(parameters: Mapping[str, Any], axes: int) -> dict[str, tupl
 
 
 def _stage_lines(plan: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    lines: dict[str, tuple[str, ...]] = {}
+    from hyper_parallel.core.modules import enclosing
+
+    lines, towers = dict[str, tuple[str, ...]](), plan["anatomy"]["towers"]
     for number, stage in enumerate(plan["pipeline"]["cuts"]["stages"]):
         others = (n for n, each in plan["parameters"].items() if not each["unit"] and number in each["stages"])
-        modules = list(dict.fromkeys(".".join(name.split(".")[:-1][:4]) or name for name in others))
+        modules = dict.fromkeys(enclosing(n, towers) or ".".join(n.split(".")[:-1][:4]) or n for n in others)
         blocks = _ranges(list(range(stage["start"], stage["end"]))).strip("{}")
         lines[str(number)] = str(stage["rank"]), blocks, ", ".join(modules)
     return lines
