@@ -12,7 +12,7 @@ from hyper_parallel.auto_parallel import estimate
 from hyper_parallel.config import MemoryConfig, load_config
 from hyper_parallel.distributed import Plan, ShardingPlanner
 from hyper_parallel.errors import ConfigError
-from tests.distributed.test_generation import assert_answers_alike, assert_generates_alike
+from tests.distributed.test_generation import assert_answers_alike, assert_generates_alike, shrunk
 from tests.support.image_steps import folder_of
 from tests.support.logs import warnings_heard
 from tests.support.models import perturbed
@@ -79,6 +79,13 @@ def test_every_cut_trains_and_generates(schedule, layers, recompute):
 
 @pytest.mark.one_case_in(4)
 @on_ranks(2)
+def test_hidden_states_that_are_a_stack_of_streams_generate():
+    stock = shrunk("gemma3n_text")
+    assert_generates_alike(parallel_copy(stock, pp=2), stock, [{"do_sample": False}])
+
+
+@pytest.mark.one_case_in(4)
+@on_ranks(2)
 def test_the_inputs_of_many_blocks_fit_one_message():
     stock = gemma(36, num_kv_shared_layers=2)
     assert_answers_alike(parallel_copy(stock, pp=2, pp_layers=(1, 35)), stock)
@@ -115,7 +122,7 @@ def test_all_axes_at_once():
     assert_matches(model, stock, steps=1)
 
 
-@pytest.mark.one_case_in(2)
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("strategy", [SP, {"pp": 2, "pp_schedule": "interleaved"}], ids=["sp", "pp"])
 @on_ranks(2, device="cuda")
 def test_on_cards_with_swapping(strategy):

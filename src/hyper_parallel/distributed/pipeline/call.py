@@ -30,6 +30,7 @@ class _Seen:
     """What one forward has shown so far."""
 
     wants_cache: bool
+    ids_shape: torch.Size
     hidden: Tensor | None = None
     cache: Cache | None = None
     router_logits: list[Tensor] = field(default_factory=list)
@@ -50,7 +51,8 @@ class PipelinedForward:
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._check(args, kwargs)
         drops_cache = self._stock.training and self._stock.is_gradient_checkpointing
-        seen = _Seen(wants_cache=bool(self._setting("use_cache", kwargs)) and not drops_cache)
+        input_ids = tensors_in((kwargs.get("input_ids"), args, kwargs))[0]
+        seen = _Seen(bool(self._setting("use_cache", kwargs)) and not drops_cache, input_ids.shape)
         with torch.no_grad():
             output = self._run_own_stages(partial(forward, *args, **kwargs | {"return_dict": True}), seen)
             if seen.cache is not None and seen.hidden is not None:
@@ -90,7 +92,9 @@ class PipelinedForward:
 
     def _note_inputs(self, seen: _Seen, _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The model may have made the cache itself. Nothing has been sent yet, so all ranks can still refuse."""
-        seen.hidden = tensors_in((args, kwargs))[0]
+        hidden = tensors_in((args, kwargs))[0]
+        is_stack_of_streams = hidden.ndim > 3 and hidden.shape[1:3] == seen.ids_shape
+        seen.hidden = hidden[0] if is_stack_of_streams and hidden.shape[:2] != seen.ids_shape else hidden
         seen.cache = next((each for each in (*args, *kwargs.values()) if isinstance(each, Cache)), None)
         if seen.cache is not None:
             check_cache(seen.cache, len(self._blocks), {i for each in self._cuts.shared_entries for i in each.readers})
