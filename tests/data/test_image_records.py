@@ -276,6 +276,25 @@ def test_markup_in_a_record_without_images_is_text(prepare):
     assert "Is <image> like <video>?" in prepare.tokenizer.decode(rows[1].input_ids.tolist())
 
 
+def test_marks_whose_images_are_not_read_do_not_pass_in_silence(prepare):
+    record = {"messages": chat("<image>\nWhat?", "A wave.")}
+    with pytest.raises(DataError, match=r"line 1: .*columns: \{images: img\}"):
+        prepare([record | {"img": ["a.png"]}])
+    assert any("<image> as text" in note for note in prepare([record]).notes)
+
+
+def test_an_image_that_truncation_removes_is_reported(prepare):
+    late = {"messages": [*chat("Hi", "Hello."), *chat("<image>What?", "A wave.")], "images": ["b.png"]}
+    assert any("cut before an image" in note for note in prepare([late], seq_len=40).notes)
+    assert not any("cut before an image" in note for note in prepare([late]).notes)
+
+
+def test_an_image_in_a_judged_answer_is_refused_with_its_line(prepare):
+    first, *others = [*chat("Hi", "Hello."), *chat("<image>What?", "A wave.")]
+    with pytest.raises(DataError, match="line 1: this answer has an image"):
+        prepare([{"prompt": [first], "completion": others, "label": True, "images": ["b.png"]}], kind="judged")
+
+
 def test_a_run_that_cannot_read_images_refuses_them(prepare, tmp_path):
     with pytest.raises(DataError, match=r"line 1: this record has an image, but model\.towers=false"):
         prepare([asked()], towers=False)

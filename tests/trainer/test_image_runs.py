@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from tests.support.runs import last_eval_loss, results_of, write_records
-from tests.support.vision import picture, save_vlm, stock_inputs, stock_model
+from tests.support.vision import picture, save_vlm, stock_inputs, stock_model, stock_processor
 from tests.trainer.test_resume import Job
 
 SIZES = [(), ((24, 16),), ((16, 32), (40, 24)), (), ((32, 32),), ((24, 16),)] * 2
@@ -121,6 +121,26 @@ def test_every_objective_trains_as_on_one_rank_and_feels_the_pixels(objective, k
     norms = alone.run(1).column("grad_norm")
     assert split.run(2, f"parallel.{layout}").column("grad_norm") == pytest.approx(norms, rel=1e-4)
     assert other.run(1).column("grad_norm")[0] != pytest.approx(norms[0], rel=1e-4)
+
+
+@pytest.mark.one_case_in(2)
+def test_a_projector_alone_trains_and_resumes_under_a_pipeline(vlm, tmp_path):
+    settings = "model.freeze=[vision_tower,language_model,lm_head]", "train={steps: 2, global_batch: 4}"
+    alone, split = (job_on(vlm("llava"), tmp_path / name, *settings) for name in ("alone", "split"))
+    split.run(2, "parallel.pp=2", stop_after=1).run(2, "parallel.pp=2")
+    assert split.column("grad_norm") == pytest.approx(alone.run(1).column("grad_norm"), rel=1e-4)
+    assert all(bool(each) == ("projector" in name) for name, each in moved(split, vlm("llava")).items())
+
+
+def test_a_projector_in_modules_to_save_is_trained_and_samples_have_the_processors_tokens(vlm, tmp_path):
+    settings = "model.lora={r: 2, modules_to_save: [multi_modal_projector]}", "train={steps: 1, global_batch: 4}"
+    job = job_on(vlm("llava"), tmp_path, *settings, "output={samples: [What], sample_tokens: 6}").run(1)
+    stock = PeftModel.from_pretrained(stock_model(vlm("llava")), tmp_path / "run/model")
+    projector = stock.base_model.model.model.multi_modal_projector
+    assert not projector.modules_to_save.default.linear_1.weight.equal(projector.original_module.linear_1.weight)
+    inputs = stock_inputs(vlm("llava"), [{"role": "user", "content": "What"}], add_generation_prompt=True)
+    tokens = stock.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].size(1) :]
+    assert job.column("samples")[-1][0]["completion"] == stock_processor(vlm("llava")).tokenizer.decode(tokens)
 
 
 def test_what_images_cannot_pass_through_is_refused(vlm, saved_models, tmp_path):

@@ -28,6 +28,8 @@ from hyper_parallel.models.building.tokenizer import new_token_ids
 from hyper_parallel.models.quant.held import formats_of
 from hyper_parallel.models.structure import stock_model, value_head
 
+_NO_IMAGES = "Remove it, or if the data has images further on, set model.towers=true."
+
 
 def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
     """`model` is the one that `config` describes, with its adapters. This raises, or returns what to warn of."""
@@ -51,7 +53,7 @@ def check_settings(config: RunConfig, model: nn.Module) -> list[str]:
     if not any(param.requires_grad for param in model.parameters()):
         raise ConfigError(f"{settings.setting('freeze')} leaves nothing to train. Name fewer parts.")
     if config.optimizer.tower_lr is not None and not _trains_towers(model):
-        way_out = "Set model.freeze=[] to train them, or remove it." if settings.towers is True else "Remove it."
+        way_out = "Set model.freeze=[] to train them, or remove it." if settings.towers is True else _NO_IMAGES
         raise ConfigError(f"{config.optimizer.setting('tower_lr')} has no effect, since no tower is trained. {way_out}")
     if config.output.merge_adapter and not settings.lora:
         raise ConfigError("output.merge_adapter=true has no effect without model.lora. Remove it.")

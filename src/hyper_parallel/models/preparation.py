@@ -51,7 +51,8 @@ def prepared(
             "Leave them out of model.lora.target_modules, or move them to model.lora.modules_to_save."
         ) from None
     for name, param in model.named_parameters(remove_duplicate=False):
-        if _is_within(stock_name(name), frozen):
+        is_asked_for = settings.towers is True and settings.freeze == "auto" and ".modules_to_save." in name
+        if _is_within(stock_name(name), never_run if is_asked_for else frozen):
             param.requires_grad_(False)
     for name in _quantisable(model) & {name for name, _ in model.named_parameters() if stock_name(name) in formats}:
         format = formats[stock_name(name)]

@@ -184,13 +184,7 @@ class Preparation:
         if parts := left_out(stock_model(model)):
             logger.info("Text does not pass through %s: not loaded, and exported as stored.", ", ".join(parts))
         if self.config.model.towers is True:
-            parts = {name: stock_model(model).get_submodule(name) for name in unused_parts(source.stock)}
-            states = {
-                name: "trained" if any(each.requires_grad for each in part.parameters()) else "frozen"
-                for name, part in parts.items()
-                if not isinstance(part, LeftOut)
-            }
-            logger.info("Images pass through %s.", ", ".join(f"{name} ({state})" for name, state in states.items()))
+            self._describe_towers()
         for name, count in Counter(format.name for format in formats_of(model).values()).items():
             logger.info("%d frozen weights are held in %s.", count, name)
         if source.encoded and not formats_of(model):
@@ -201,6 +195,20 @@ class Preparation:
                 len(source.unused),
                 min(source.unused),
             )
+
+    def _describe_towers(self) -> None:
+        stock = stock_model(self.blueprint.model)
+        parts = {name: stock.get_submodule(name) for name in unused_parts(self.blueprint.source.stock)}
+        states = {
+            name: "trained" if any(each.requires_grad for each in part.parameters()) else "frozen"
+            for name, part in parts.items()
+            if not isinstance(part, LeftOut)
+        }
+        logger.info("Images pass through %s.", ", ".join(f"{name} ({state})" for name, state in states.items()))
+        if not self.data.has_media:
+            logger.warning("model.towers=true loads the towers, but the data has no image.")
+        elif self.config.model.init == "random" and "frozen" in states.values():
+            logger.warning("With model.init=random, the frozen towers stay random. To train them, set model.freeze=[].")
 
     def start_folder(self, model: nn.Module, start: Start) -> None:
         """Until this call, the run has changed nothing there."""

@@ -49,6 +49,8 @@ _NOTES = {
     NUMBER: "read with a number as text, such as 4 as '4' and 4.0 as '4.0'",
     "unlabelled": "left with no labelled token",
     "no marks": "given their images at the start of the prompt, having no mark or content part for them",
+    "mark as text": "trained on with <image> as text, having no image. `columns: {{images: NAME}}` names their column",
+    "lost image": "cut before an image, which is not trained on. Raise data.seq_len, or lower data.image_pixels",
     "blank answer": "trained on with an empty answer",
     "endless": "rendered with no end token after an answer, so the model does not learn to stop there",
     "unseen tools": "rendered without the `tools`, which this chat template does not write",
@@ -152,6 +154,9 @@ class Labeller:
             else:
                 end = document.cut_before(seq_len) if action == "truncate" else 0
                 pieces = [document.part(0, end)] if end else []
+                counts["lost image"] += action == "truncate" and sum(len(each.media) for each in pieces) < len(
+                    document.media
+                )
         counts["unlabelled"] += bool(pieces) and not any(piece.labelled_tokens for piece in pieces)
         return pieces
 
@@ -225,7 +230,8 @@ def check_something_is_labelled(name: str, counts: Counter[str], seq_len: int) -
         raise DataError(f"{name} holds no records{', only empty ones' if records else ''}.")
     if counts["overlong with labels"]:
         fate = f"{dropped:,} were dropped" if dropped else f"{truncated:,} were truncated before the answer"
-        reason = f"of {records:,} records, {fate} to fit data.seq_len={seq_len}. Raise data.seq_len."
+        reason = f"of {records:,} records, {fate} to fit data.seq_len={seq_len}. Raise data.seq_len"
+        reason += ", or lower data.image_pixels." if counts["lost image"] else "."
     elif left_out := [f"{counts[each]:,} were {_NOTES[each]}" for each in _LEFT_OUT if counts[each]]:
         reason = f"of {records:,} records, {' and '.join(left_out).format(seq_len=seq_len)}."
         reason += " Raise data.seq_len." * any(counts[each] for each in _TOO_LONG)

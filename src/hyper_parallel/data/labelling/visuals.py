@@ -13,7 +13,8 @@ from hyper_parallel.errors import DataError
 
 AnyExample = TypeVar("AnyExample", bound=Example)
 
-_NOTHING: tuple[Any, ...] = (None, "", {}, [])
+_NOTHING: tuple[Any, ...] = (None, "", {}, [], {"bytes": None, "path": None})
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\s*\Z", re.IGNORECASE)
 
 
 def illustrated(example: AnyExample, fields: Fields, record: Record) -> AnyExample:
@@ -29,9 +30,11 @@ def illustrated(example: AnyExample, fields: Fields, record: Record) -> AnyExamp
         turns = [turn for turn, message in enumerate(chat) if message.role != "assistant"]
         first = next((number for number, turn in enumerate(turns) if chat[turn].role == "user"), 0)
         words = dict(zip(turns, _with_visuals([chat[turn].words for turn in turns], first, fields, keys), strict=True))
+        _check_marks_left(list(words.values()), fields, record)
         return replace(example, messages=[m._replace(words=words[n]) if n in words else m for n, m in enumerate(chat)])
     if isinstance(example, Completion):
         [prompt] = _with_visuals([Passage(example.prompt)], 0, fields, keys)
+        _check_marks_left([prompt], fields, record)
         return replace(example, prompt=prompt.text, between=prompt.between)
     # A corpus often has a picture or a class beside each text, which says nothing about training on the text.
     marks = [f"<{kind}>" for kind, names in COLUMNS.items() if not keys.isdisjoint(names)]
@@ -72,6 +75,20 @@ def _with_visuals(passages: Sequence[Passage], first: int, fields: Fields, keys:
             passages[first] = passages[first]._replace(between=opening + passages[first].between)
         passages = _filled(passages, kind, values, name)
     return passages
+
+
+def _check_marks_left(passages: Sequence[Passage], fields: Fields, record: Record) -> None:
+    """A model that reads images would learn to answer without seeing them."""
+    if fields.reading.marks == "never" or _of_kind(passages, "image") or not any(map(_has_mark_at_an_end, passages)):
+        return
+    for name, value in record.fields.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, str) and _IMAGE_FILE.search(first) and name.strip().lower() not in fields.reading.ignored:
+            raise DataError(
+                f"this record has the mark <image>, and `{name}` names a picture but is not read. Give the source "
+                f"`columns: {{images: {name}}}`, or to train on the text alone, set data.ignore_fields=[{name}]."
+            )
+    fields.reading.events.add("mark as text")
 
 
 def _values(value: Any, name: str) -> list[Any]:

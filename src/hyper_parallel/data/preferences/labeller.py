@@ -62,6 +62,8 @@ class PreferenceLabeller(Labeller):
             self._with_fields(answer, draft, values)
             for answer, draft, values in zip(answers, drafts, drafted.values, strict=True)
         ]
+        if self.schema.records == "judged" and any(map(_has_image_in_answer, answers)):
+            raise DataError("this answer has an image, and may be scored after another prompt. Move it to the prompt.")
         answers = self._fit_together(answers, counts)
         if self.schema.records == "judged":
             counts.update("good" if answer.fields["label"] else "bad" for answer in answers)
@@ -110,6 +112,10 @@ class PreferenceLabeller(Labeller):
 
 def labeller_for(data: DataConfig, encoder: Encoder, columns: Mapping[Any, str], schema: FieldSchema) -> Labeller:
     return (Labeller if schema.records == "text" else PreferenceLabeller)(data, encoder, columns, schema)
+
+
+def _has_image_in_answer(answer: Document) -> bool:
+    return bool(answer.media) and answer.part(0, answer.media[-1].start).labelled_tokens > 0
 
 
 def _prompt_of(draft: Draft | Tokens) -> Draft | None:

@@ -76,7 +76,9 @@ def plan_pipeline(
         behaviour = _behaviour(model, flow.proxy)
     stages_of = _stages_by_name(flow.proxy, needs)
     trained = {ranks[s] for name, param in model.named_parameters() if param.requires_grad for s in stages_of[name]}
-    for idle in set(ranks) - trained if trained else ():
+    # The gradients of towers pass through all stages.
+    trains_towers = any(model.get_parameter(name).requires_grad for name in _for_media(flow.proxy, needs))
+    for idle in set(ranks) - trained if trained and not trains_towers else ():
         raise ConfigError(
             f"With parallel.pp_layers={list(strategy.pp_layers)}, rank {idle} of the pipeline has nothing to train. "
             "Give it a block with a trained parameter."
@@ -164,17 +166,25 @@ def _blanks_but_for(proxy: ProxyModel, kept: set[Tensor]) -> Iterator[None]:
 
 def _stages_by_name(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> dict[str, tuple[int, ...]]:
     """What no stage needs goes to the nearer end. Towers and all else for images are on the first."""
-    stages_of, nearer_end = {}, 0
-    of_text = set((find_language_model(proxy.model) if _is_wrapper(proxy) else proxy.model).parameters())
+    stages_of, nearer_end, for_media = {}, 0, _for_media(proxy, needs)
     for name, param in proxy.model.named_parameters():
         nearer_end = len(needs) - 1 if enclosing(name, proxy.blocks) else nearer_end
         needing = tuple(number for number, needed in enumerate(needs) if param in needed)
-        stages_of[name] = needing or (nearer_end if param in of_text else 0,)
+        stages_of[name] = needing or (0 if name in for_media else nearer_end,)
     return stages_of
 
 
 def _is_wrapper(proxy: ProxyModel) -> bool:
     return proxy.stock.config.get_text_config(decoder=True) is not proxy.stock.config
+
+
+def _for_media(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> set[str]:
+    """The parameters beside a wrapper's language model that text does not need."""
+    config = proxy.stock.config
+    if config.get_text_config(decoder=True) is config:
+        return set()
+    of_text = set(find_language_model(proxy.model).parameters()).union(*needs)
+    return {name for name, param in proxy.model.named_parameters() if param not in of_text}
 
 
 def _behaviour(model: nn.Module, proxy: ProxyModel) -> Behaviour:

@@ -13,7 +13,7 @@ from hyper_parallel.models.structure import configs_of
 from hyper_parallel.models.transformers_private import attention_implementation, set_attention_implementation
 
 _UNCAPPED = "_uncapped"  # stands in for sdpa, which in older releases is given a soft cap and ignores it
-_PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings")  # for other kernels, or other layers
+_PASSED_THROUGH = ("position_ids", "cache_position", "position_embeddings", "labels")  # for other kernels or layers
 
 
 def attention_kernel(stock: Any) -> str:

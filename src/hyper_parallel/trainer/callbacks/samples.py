@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.data import load_processor
 from hyper_parallel.data.labelling.encoder import Draft, Encoder
 from hyper_parallel.data.labelling.messages import said
 from hyper_parallel.errors import ConfigError
@@ -56,10 +57,14 @@ def _tokens_of(text: str, prepared: Preparation) -> list[int]:
     config, blueprint = prepared.config, prepared.blueprint
     if prepared.tokenizer is None:
         raise ConfigError(f"output.samples needs a tokenizer, but none was found in {config.model.path}. Add one.")
-    encoder = Encoder(config.data, prepared.tokenizer, blueprint.text_config.vocab_size)
+    processor = load_processor(config.model, config.data, prepared.tokenizer)
+    encoder = Encoder(
+        config.data, prepared.tokenizer, blueprint.text_config.vocab_size, processor, config.model.towers is True
+    )
     draft = Draft(text, add_bos=True)
     if encoder.template and prepared.data.has_chats:
-        draft = Draft(encoder.template.render([said("user", text)], add_generation_prompt=True))
+        rendered = encoder.template.render([said("user", text)], add_generation_prompt=True)
+        draft = Draft(rendered, add_bos=bool(encoder.expander and encoder.expander.adds_bos))
     tokens = encoder.document(draft, *encoder.tokenize([draft])).tokens.tolist()
     if not tokens:
         raise ConfigError(f"output.samples has {text!r}, which has no token to go on from. Give it some text.")

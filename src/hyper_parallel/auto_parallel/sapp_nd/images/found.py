@@ -78,7 +78,8 @@ def _of_rows(config: RunConfig, rows: Iterable[Row], source: str) -> Images:
     sizes = [[len(media) for _, media in row.media] for row in found]
     if not any(sizes):
         note = f"The towers' weights are counted, but no image, since none was seen in {source}. Set estimate.images."
-        return Images(note=note if config.model.towers is True else None)
+        as_text = f"No image was seen in {source}, so the towers are left out. If there are any, set estimate.images."
+        return Images(note=note if config.model.towers is True else as_text)
     return Images(
         found,
         f"Images are counted as in {len(found):,} rows of {source}: {sum(map(len, sizes)) / len(found):,.1f} a row, "
