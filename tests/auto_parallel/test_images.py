@@ -76,7 +76,9 @@ def test_the_data_gives_what_the_same_stated_number_does(tmp_path):
 def test_text_is_estimated_as_without_data_and_loads_no_processor(tmp_path):
     plain = estimate(config_with(""))
     with mock.patch("hyper_parallel.data.sample.load_processor", side_effect=AssertionError):
-        assert estimate(config_with(chats(tmp_path, 0))) == plain
+        on_text = estimate(config_with(chats(tmp_path, 0)))
+    assert (on_text.stages, on_text.parameters) == (plain.stages, plain.parameters)
+    assert "No image was seen in the data's first records" in on_text.notes[0]
     absent = estimate(config_with(f"data.train={tmp_path / 'absent.jsonl'}"))
     assert (absent.stages, absent.parameters) == (plain.stages, plain.parameters)
     assert "is taken to be text" in absent.notes[0]

@@ -134,7 +134,7 @@ def test_a_projector_alone_trains_and_resumes_under_a_pipeline(vlm, tmp_path):
 
 def test_a_projector_in_modules_to_save_is_trained_and_samples_have_the_processors_tokens(vlm, tmp_path):
     settings = "model.lora={r: 2, modules_to_save: [multi_modal_projector]}", "train={steps: 1, global_batch: 4}"
-    job = job_on(vlm("llava"), tmp_path, *settings, "output={samples: [What], sample_tokens: 6}").run(1)
+    job = job_on(vlm("llava"), tmp_path, *settings, "output.samples=[What]", "output.sample_tokens=6").run(1)
     stock = PeftModel.from_pretrained(stock_model(vlm("llava")), tmp_path / "run/model")
     projector = stock.base_model.model.model.multi_modal_projector
     assert not projector.modules_to_save.default.linear_1.weight.equal(projector.original_module.linear_1.weight)
