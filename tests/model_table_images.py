@@ -31,6 +31,9 @@ NOT_BUILT = {
     "cosmos3_edge": "its processor does not give the mm_token_type_ids that its model demands",
     "deepseek_ocr2": "shrinking does not keep the widths of its two towers equal",
     "diffusion_gemma": "its default config lacks the number of its experts",
+    "fuyu": "its processor fails on the table's tokenizer and images",
+    "kosmos-2.5": "its processor gives every image 4,096 patches, and is not set for small ones",
+    "molmo3": "its processor and its tower are not set to the same number of tokens",
     "emu3": "shrinking does not keep the widths inside its image tokenizer equal",
 }
 _SIZES = [(48, 32), (32, 56), (40, 40)]

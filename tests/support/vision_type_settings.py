@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     ids: dict = {}  # noqa: RUF012
     """Other fields of the config that hold a token's id, with that token."""
     window: int | None = None
-    """A sliding window that holds an image, where the model's mask depends on that."""
+    """The sliding window, where the default has none or an image must fit it."""
     more_tokens: tuple = ()
     mark: str = "{image_token}"
     """What the chat template writes for an image."""
@@ -65,9 +65,7 @@ SETTINGS = {
     **dict.fromkeys(
         ["cohere_compass", "cosmos3_edge", "exaone4_5", "glm46v", "glm4v", "glm5_next", "hy_v4_vl", "lfm3_vl"], _QWEN
     ),
-    **dict.fromkeys(
-        ["hunyuan_vl", "llava_onevision1_5", "paddleocr_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"], _QWEN
-    ),
+    **dict.fromkeys(["llava_onevision1_5", "paddleocr_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"], _QWEN),
     **dict.fromkeys(["qwen3_vl", "qwen4", "qwen4_exp", "qwen4_moe", "ernie4_5_vl_moe", "qwen2_vl"], _QWEN),
     **dict.fromkeys(["cosmos3_omni", "qwen3_vl_moe"], _QWEN._replace(like="qwen3_vl")),
     **dict.fromkeys(["glm4v_moe", "glm_ocr"], _GLM),
@@ -111,7 +109,18 @@ SETTINGS = {
         processor={"num_image_tokens": 16},
         pixels={"min_size": 4, "high_res_size": {"height": 64, "width": 64}},
     ),
-    "dots3_note": _QWEN._replace(tokens={"image_token": "<|imgpad|>"}, pixels={"temporal_patch_size": 1}),
+    "dots3_note": _QWEN._replace(
+        start={
+            "vision_config": {
+                "num_hidden_layers": 2,
+                "num_attention_heads": 4,
+                "mlp_layer_types": ["dense", "sparse"],
+                "per_layer_config": {},
+            }
+        },
+        tokens={"image_token": "<|imgpad|>"},
+        pixels={"temporal_patch_size": 1},
+    ),
     "ernie4_5_vl_moe": _QWEN._replace(config={"text_config": {"rope_parameters": _rope(22, 22, 20)}}),
     "fuyu": Settings(
         config={"patch_size": 4},
@@ -126,7 +135,19 @@ SETTINGS = {
         processor=_CLIP | {"downsample_rate": "1/2"},
     ),
     "granite_docling": _IDEFICS3._replace(config=_tower(scale_factor=2), pixels={"max_patches": 2}),
-    "janus": Settings(config=_tower(projection_dim=4096), processor={"num_image_tokens": 16}, pixels={"min_size": 4}),
+    "janus": Settings(
+        config=_tower(projection_dim=4096)
+        | {
+            "vq_config": {
+                "num_embeddings": 16,
+                "latent_channels": 32,
+                "projection_dim": 32,
+                "image_token_embed_dim": 32,
+            }
+        },
+        processor={"num_image_tokens": 16},
+        pixels={"min_size": 4},
+    ),
     "llava_onevision1_5": _QWEN._replace(pixels={"temporal_patch_size": 1}),
     "ovis2": Settings(
         config={"hidden_size": 4096},
@@ -149,6 +170,7 @@ SETTINGS = {
         Settings(config={"patch_size": 4}, pixels={"scale_resolution": 32, "max_slice_nums": 2}),
     ),
     "minicpm_ocr": Settings(pixels={"scale_resolution": 32, "max_slice_nums": 2}),
+    "hunyuan_vl": _QWEN._replace(config=_tower(max_image_size=64)),
     "fast_vlm": Settings(like="llava"),
     "cohere2_vision": Settings(pixels={"patch_size": 2, "max_patches": 2}),
     "gemma4_unified": Settings(start={"vision_config": {}}, window=72, pixels={"max_soft_tokens": 70}),
@@ -182,6 +204,7 @@ SETTINGS = {
         config=_tower(image_size=112, patch_size=14, max_position_embeddings=64),
         pixels={"size": {"height": 112, "width": 112}, "patch_size": 56},
         tokens={"image_token": "<im_patch>"},
+        window=8,
     ),
     **dict.fromkeys(
         ["molmo2", "molmo3"],
@@ -194,7 +217,7 @@ SETTINGS = {
         ),
     ),
     "nemotron_h_omni": Settings(
-        config=_tower(patch_dim=48, video_patch_dim=96) | _PROJECTOR,
+        config=_tower(patch_dim=48, video_patch_dim=96, max_img_size=64) | _PROJECTOR,
         pixels={"min_num_patches": 16, "max_num_patches": 64},
     ),
     "deepseek_ocr2": Settings(start={"text_config": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}}),
@@ -208,7 +231,5 @@ SETTINGS = {
         like="qwen2_5_vl", processor_class="Qwen3OmniMoeProcessor", ids=_VISION_START
     ),
     "kosmos-2": Settings(processor_class="Kosmos2Processor"),
-    "kosmos-2.5": Settings(
-        processor_class="Kosmos2_5Processor", pixels={"patch_size": {"height": 16, "width": 16}, "max_patches": 16}
-    ),
+    "kosmos-2.5": Settings(processor_class="Kosmos2_5Processor"),
 }
