@@ -203,8 +203,6 @@ def outcome_on(ranks, function, **arguments):
         return run_on_ranks(ranks, function, **arguments)[0]
     except pytest.fail.Exception as failure:
         last = str(failure).strip().splitlines()[-1]
-        if os.environ.get("DEBUG_TABLE") and REFUSED not in last:
-            print(str(failure)[-2200:])
         return (REFUSED, cause) if (cause := last.partition(f"RuntimeError: {REFUSED}: ")[2]) else (FAILS, last)
 
 
@@ -284,9 +282,10 @@ def page(results):
         "",
         *table(["family", "published with", "works under", "refused", "rows"], families(results)),
         "",
-        "A *wrapper* holds the language model beside towers for images or sound, and is trained on text. *MTP* is",
+        "A *wrapper* holds the language model beside towers for images or sound. *MTP* is",
         "extra layers that predict several tokens, which are not trained. A way *works* if it matches in all the",
-        "family's rows below, which give the reason for each refusal.",
+        "family's rows below, which give the reason for each refusal. They train on text; see also",
+        "[the rows with images](#with-images).",
         "",
         "## Every type",
         "",
@@ -311,7 +310,8 @@ def page(results):
         "",
         f"Each of transformers' {len(images)} image-text-to-text types, from its default config and with its own",
         "processor class, set for small images. It trains with its towers, on packed chats of up to two images.",
-        "*Matches* includes the towers' gradients. `python -m tests.model_table :images` writes these rows.",
+        "*Matches* includes the towers' gradients; `sp` and `codegen` are not tried.",
+        "`python -m tests.model_table :images` writes these rows.",
         "",
         "They ran without torchvision, on the processors' PIL back ends. Those marked † ran with torchvision's",
         "transforms. Where it is not installed, `make models` leaves the rows that need it as they are.",

@@ -61,17 +61,18 @@ _INTERNVL = Settings(
 )
 _GLM = _QWEN._replace(like="glm4v")
 
+_LIKE_QWEN = (
+    "exaone4_5 glm46v glm4v glm5_next hy_v4_vl lfm3_vl qwen2_5_vl qwen3_5 "
+    "qwen3_5_moe qwen3_vl qwen4 qwen4_exp qwen4_moe"
+)
+
 SETTINGS = {
-    **dict.fromkeys(
-        ["cohere_compass", "cosmos3_edge", "exaone4_5", "glm46v", "glm4v", "glm5_next", "hy_v4_vl", "lfm3_vl"], _QWEN
-    ),
-    **dict.fromkeys(["llava_onevision1_5", "paddleocr_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"], _QWEN),
-    **dict.fromkeys(["qwen3_vl", "qwen4", "qwen4_exp", "qwen4_moe", "ernie4_5_vl_moe", "qwen2_vl"], _QWEN),
+    **dict.fromkeys(_LIKE_QWEN.split(), _QWEN),
     **dict.fromkeys(["cosmos3_omni", "qwen3_vl_moe"], _QWEN._replace(like="qwen3_vl")),
     **dict.fromkeys(["glm4v_moe", "glm_ocr"], _GLM),
     "glmga": _QWEN._replace(processor_class="Glm46VProcessor"),
     **dict.fromkeys(["llava", "vipllava", "video_llava"], Settings(processor=_CLIP)),
-    **dict.fromkeys(["llava_next", "llava_next_video", "granite4_vision"], _ANY_RESOLUTION),
+    **dict.fromkeys(["llava_next", "llava_next_video"], _ANY_RESOLUTION),
     "llava_onevision": _ANY_RESOLUTION._replace(
         processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"}
     ),
@@ -80,7 +81,7 @@ SETTINGS = {
     "lighton_ocr": _PIXTRAL._replace(tokens={}),
     **dict.fromkeys(["idefics3", "smolvlm"], _IDEFICS3),
     **dict.fromkeys(["internvl", "qianfan_ocr"], _INTERNVL),
-    **dict.fromkeys(["deepseek_vl", "janus"], Settings(processor={"num_image_tokens": 16}, pixels={"min_size": 4})),
+    "deepseek_vl": Settings(processor={"num_image_tokens": 16}, pixels={"min_size": 4}),
     "idefics2": Settings(
         config={"perceiver_config": {"resampler_n_latents": 4}},
         processor={"image_seq_len": 4},
