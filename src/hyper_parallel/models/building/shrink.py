@@ -192,7 +192,7 @@ def _join_parts(parts: dict[str, PreTrainedConfig], small: dict[str, PreTrainedC
                 setattr(small[name], field, _first(vars(small[other]), _HIDDEN))
 
 
-def _widths_of_parts(wrapper: Fields, parts: Fields, small: Fields) -> Fields:
+def _widths_of_parts(wrapper: Fields, parts: dict[str, PreTrainedConfig], small: dict[str, PreTrainedConfig]) -> Fields:
     """A wrapper may repeat a part's width, or that of four of its patches side by side."""
     widths = {
         times * _first(vars(parts[name]), _HIDDEN): times * _first(vars(small[name]), _HIDDEN)
