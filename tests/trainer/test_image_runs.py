@@ -134,13 +134,14 @@ def test_a_projector_alone_trains_and_resumes_under_a_pipeline(vlm, tmp_path):
 
 def test_a_projector_in_modules_to_save_is_trained_and_samples_have_the_processors_tokens(vlm, tmp_path):
     settings = "model.lora={r: 2, modules_to_save: [multi_modal_projector]}", "train={steps: 1, global_batch: 4}"
-    job = job_on(vlm("llava"), tmp_path, *settings, "output.samples=[What]", "output.sample_tokens=6").run(1)
+    job_on(vlm("llava"), tmp_path, *settings, "output.samples=[What]", "output.sample_tokens=6").run(1)
     stock = PeftModel.from_pretrained(stock_model(vlm("llava")), tmp_path / "run/model")
     projector = stock.base_model.model.model.multi_modal_projector
     assert not projector.modules_to_save.default.linear_1.weight.equal(projector.original_module.linear_1.weight)
     inputs = stock_inputs(vlm("llava"), [{"role": "user", "content": "What"}], add_generation_prompt=True)
     tokens = stock.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].size(1) :]
-    assert job.column("samples")[-1][0]["completion"] == stock_processor(vlm("llava")).tokenizer.decode(tokens)
+    sample = json.loads((tmp_path / "run/samples.jsonl").read_text().splitlines()[-1])
+    assert sample["completion"] == stock_processor(vlm("llava")).tokenizer.decode(tokens)
 
 
 def test_what_images_cannot_pass_through_is_refused(vlm, saved_models, tmp_path):

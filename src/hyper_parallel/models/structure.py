@@ -82,7 +82,9 @@ class LeftOut(nn.Module):
         vars(self).update(left_out=name, part=part.to("meta"))
 
     def forward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise DataError(f"This model is trained on text, so its {self.left_out} is not loaded. Set model.towers=true.")
+        raise DataError(
+            f"The model's {self.left_out} is not loaded. Give it only tokens, or for images set model.towers=true."
+        )
 
     def __getattr__(self, name: str) -> Any:
         if "part" not in vars(self) or name.startswith("_"):
