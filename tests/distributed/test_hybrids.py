@@ -8,6 +8,7 @@ from hyper_parallel.config import MemoryConfig
 from hyper_parallel.distributed.apply import probe_on_ranks
 from hyper_parallel.models.mixers.stacks import Stacks
 from hyper_parallel.models.packing import why_prompts_repeat
+from tests.codegen.test_generated_training import generated_copy
 from tests.distributed.test_compile import compiled, graphs_compiled_by
 from tests.distributed.test_generation import shrunk
 from tests.support.models import document, micro_batch, uneven_rows, with_long_memory
@@ -31,7 +32,7 @@ def test_hybrids_match_on_packed_rows(family, strategy):
 
 
 @pytest.mark.one_case_in(4)
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid", "lfm2_moe"])
 @pytest.mark.parametrize(
     "strategy",
     [{"cp": 4, "cp_mode": "ring"}, {"cp": 2, "tp": 2, "sp": True, "ep": 2}, {"cp": 2, "pp": 2, "pp_schedule": "zbv"}],
@@ -41,6 +42,16 @@ def test_hybrids_match_on_packed_rows(family, strategy):
 def test_cp_on_hybrids_combines_with_the_other_axes(family, strategy):
     stock = with_long_memory(shrunk(family))
     assert_step_matches(parallel_copy(stock, MemoryConfig(recompute="full"), **strategy), stock, ROWS)
+
+
+@pytest.mark.one_case_in(3)
+@pytest.mark.parametrize("family", ["lfm2", "bamba"])
+@pytest.mark.parametrize("axis", ["cp", "pp", "dp_shard"])
+@on_ranks(4)
+def test_generated_code_with_sp_keeps_documents_apart(family, axis, tmp_path):
+    stock = with_long_memory(shrunk(family))
+    model = generated_copy(tmp_path, stock, f"parallel={{tp: 2, sp: true, {axis}: 2}}")
+    assert_step_matches(model, stock, ROWS)
 
 
 @on_ranks(1)

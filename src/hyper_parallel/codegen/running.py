@@ -106,6 +106,9 @@ class Bundle:
         design = Design.of(config, planned, config.parallel.fewest_ranks, self._meta.replacements, is_stand_in)
         self._refuse_other(design.signature, ignored=(PLACEMENTS,) if is_stand_in else ())
         plan, own_digest = design.plan, self.file_digest
+        if plan.strategy.sp and plan.strategy.cp == 1 and plan.recurrent_mixers:
+            # Its mixers all-gather their tokens in their own forward, which then cannot run on each document.
+            plan = _with_behaviour(plan, attends_by_document=False, why_not_by_document="its mixers gather for sp")
         if self.is_edited:
             plan = _without_shortcuts(plan)
             logger.warning("%s was edited, and runs as it stands. `hyper-parallel verify` checks it.", self._path)
@@ -135,7 +138,10 @@ class Bundle:
 
 def _without_shortcuts(plan: Plan) -> Plan:
     """A pipeline cannot probe the edited model. So its own attention runs, on documents apart, and its own logits."""
+    return _with_behaviour(plan, transform=None, attends_by_document=False, separates_documents=False)
+
+
+def _with_behaviour(plan: Plan, **changes: Any) -> Plan:
     if plan.pipeline is None:
         return plan
-    behaviour = replace(plan.pipeline.traits, transform=None, attends_by_document=False, separates_documents=False)
-    return plan.model_copy(update={"pipeline": replace(plan.pipeline, traits=behaviour)})
+    return plan.model_copy(update={"pipeline": replace(plan.pipeline, traits=replace(plan.pipeline.traits, **changes))})

@@ -261,11 +261,22 @@ class Plan(PlanData):
     def recurrent_mixers(self) -> list[str]:
         """The modules other than attention in which tokens meet. They run on each document of a packed or split row."""
         fused = {owner for owner, region in self.regions if self.fuses_token_split(owner, region)}
-        mixers = ((name, mixer) for name, block in self.anatomy.blocks.items() for mixer in block.mixers or ())
-        names = (f"{name}.{mixer.name}" for name, mixer in mixers if mixer.name and mixer.kind != "attention")
-        return [name for name in names if name not in fused]
+        return [name for name in self._mixers_but_attention() if name not in fused]
+
+    def needs_whole_call(self, name: str) -> bool:
+        """Whether `cp` all-gathers around this module, so that the transfers of `sp` must stay outside it."""
+        return self.strategy.cp > 1 and name in self._mixers_but_attention()
 
     def fuses_token_split(self, owner: str, region: Region) -> bool:
         """Whether the transfers of sequence parallelism are also this region's own."""
         ends_at_exit = region.ends_at_exit or region.kind == "experts"
-        return owner in self.whole_sequence and region.entries == ("",) and ends_at_exit
+        return (
+            owner in self.whole_sequence
+            and region.entries == ("",)
+            and ends_at_exit
+            and not self.needs_whole_call(owner)
+        )
+
+    def _mixers_but_attention(self) -> list[str]:
+        mixers = ((name, mixer) for name, block in self.anatomy.blocks.items() for mixer in block.mixers or ())
+        return [f"{name}.{mixer.name}" for name, mixer in mixers if mixer.name and mixer.kind != "attention"]

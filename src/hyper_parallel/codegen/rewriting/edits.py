@@ -179,7 +179,8 @@ class _Finder:
             each.name.rpartition(".")[0] for each in self._plan.experts if each.shared and not each.shared.runs_first
         }
         is_layer = as_projection(module) or is_norm(module) or is_fused_experts(stacked_experts(module))
-        return None if is_layer or name in parents else self._class_with_forward(module)
+        is_outside = is_layer or name in parents or self._plan.needs_whole_call(name)
+        return None if is_outside else self._class_with_forward(module)
 
     def _class_with_forward(self, module: nn.Module) -> str | None:
         holder = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))

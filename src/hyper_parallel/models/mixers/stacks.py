@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in, with_first_tensor
 from hyper_parallel.core.wrap import Forward
+from hyper_parallel.errors import ModelError
 from hyper_parallel.platform import get_platform
 
 Mix = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
@@ -41,8 +42,8 @@ class Stacks:
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shape = self._wanted.shape
-        if not has_tokens_first((args, kwargs), shape):  # the checks of packing and of cp then find the leak
-            return forward(*args, **kwargs)
+        if not has_tokens_first((args, kwargs), shape):
+            raise ModelError("A recurrence or a convolution is given its tokens in another shape than the row's.")
         (stacks, order, sources), results = self._indices(tensors_in((args, kwargs))[0].device), []
         arguments = args, kwargs | dict.fromkeys(kwargs.keys() & {"attention_mask"})
         by_token = [each for each in tensors_in(arguments) if each.shape[:2] == shape]
