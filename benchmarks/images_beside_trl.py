@@ -26,7 +26,6 @@ TEMPLATE = (
 )
 TRL_WAYS = {
     "defaults": ("8 in a forward, checkpointing: its defaults", 8, True),
-    "padded": ("8 in a forward", 8, False),
     "single": ("1 in a forward", 1, False),
 }
 STEP = 8  # records on each rank
