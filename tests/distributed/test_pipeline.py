@@ -279,7 +279,7 @@ def test_what_a_stage_cannot_do_is_refused_on_every_rank():
     model = parallel_copy(stock, pp=2)
     with pytest.raises(DataError, match="outside the 67 tokens"):
         forward_backward(model, [batch | {"labels": batch["input_ids"] + 100}])
-    with pytest.raises(DataError, match="only text, and a micro-batch has inputs_embeds"):
+    with pytest.raises(DataError, match="only text and images, and a micro-batch has inputs_embeds"):
         forward_backward(model, [batch | {"inputs_embeds": torch.zeros(1, 9, 24)}])
     with pytest.raises(ConfigError, match="zbv splits the backward pass"):
         parallelize(copy.deepcopy(stock), Strategy(pp=2, pp_schedule="zbv"), compile=True)

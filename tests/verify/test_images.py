@@ -17,7 +17,7 @@ from hyper_parallel.errors import ModelError, RunError
 from hyper_parallel.models.media import layout, merging
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import preflight, trial
-from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.images import TrialImages
 from hyper_parallel.verify.rows import split, synthetic_rows
 from tests.support import vision
 from tests.support.ranks import on_ranks
@@ -143,7 +143,7 @@ def test_a_model_that_changes_the_tokens_around_an_image_is_refused(tmp_path):
 
 def test_made_up_images_are_in_prompts_and_spare_the_second_rank(saved):
     config = config_of(saved("qwen3_vl"), WHOLE)
-    images = Images(load_processor(config.model, config.data, load_tokenizer(config.model, config.data)))
+    images = TrialImages(load_processor(config.model, config.data, load_tokenizer(config.model, config.data)))
     plain = synthetic_rows(3, 40, np.arange(3, 200), records="pairs")
     rows = images.added_to([*plain, plain[0]], "pairs", data_ranks=3)
     assert [[len(each.media) for each in split(row)] for row in rows[:3]] == [[1, 1, 2, 2], [0] * 4, [0, 0, 2, 2]]

@@ -123,7 +123,7 @@ class LanguageModel:
 
     def with_layout(self, batch: Batch, is_split: bool) -> Batch:
         """With what its images change of positions and attention. `is_split` is for `cp` and pipelines."""
-        if any(map(are_pixels, batch.extras.values())) and self._wrapper:
+        if self._wrapper and "inputs_embeds" not in batch.extras and any(map(are_pixels, batch.extras.values())):
             if batch.media:
                 raise DataError("A micro-batch has both media and pixels of its own. Give its images in one way.")
             if is_split:

@@ -29,7 +29,7 @@ class _MadeUp(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Images:
+class TrialImages:
     processor: MediaProcessor
     moved: Mapping[int, int] | None = None
     """For a shrunk model: the new ids of its config's tokens."""

@@ -33,7 +33,7 @@ from hyper_parallel.models.building.shrink import Keep, shrink_config, without_d
 from hyper_parallel.models.preparation import lora_for
 from hyper_parallel.models.structure import find_blocks, ordinary_tokens
 from hyper_parallel.objectives import CrossEntropy, Objective
-from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.images import TrialImages
 from hyper_parallel.verify.rows import with_endings
 from hyper_parallel.verify.stock import save_perturbed
 
@@ -65,7 +65,7 @@ class TrialModels:
     """By their arguments of `forward_backward`."""
     has_random_weights: bool = False
     is_shrunk: bool = False
-    images: Images | None = None
+    images: TrialImages | None = None
 
     @classmethod
     def of(
@@ -145,7 +145,7 @@ class TrialModels:
         trial = replace(
             self, config=config.with_values(changes), model_config=without_dropout(small), others=others, is_shrunk=True
         )
-        return replace(trial, images=self.images and Images(self.images.processor, moved, trial.tokens.tolist()))
+        return replace(trial, images=self.images and TrialImages(self.images.processor, moved, trial.tokens.tolist()))
 
     def _without_files(self, vocabulary: int) -> dict[str, Any]:
         """Settings that give a model of the same structure, with no tokenizer and no adapter to read."""

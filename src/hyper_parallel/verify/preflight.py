@@ -38,7 +38,7 @@ from hyper_parallel.objectives.distill import divergence_of
 from hyper_parallel.objectives.stand_in import stand_in_for
 from hyper_parallel.platform import get_platform
 from hyper_parallel.verify import machine
-from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.images import TrialImages
 from hyper_parallel.verify.rows import SHORT_ROW, dealt_rows, synthetic_rows, with_made_up_fields
 from hyper_parallel.verify.stock import load_stock, save_perturbed
 from hyper_parallel.verify.trial import Trial
@@ -118,11 +118,11 @@ def check_before_training(config: RunConfig, model: nn.Module, objective: Object
     )
 
 
-def _images_of(config: RunConfig) -> Images | None:
+def _images_of(config: RunConfig) -> TrialImages | None:
     if config.model.towers is not True:
         return None
     processor = load_processor(config.model, config.data, load_tokenizer(config.model, config.data))
-    return Images(processor) if processor else None
+    return TrialImages(processor) if processor else None
 
 
 def _way_to_shrink(trial: Trial) -> tuple[Keep, str | None]:

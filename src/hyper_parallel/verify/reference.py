@@ -23,7 +23,7 @@ from hyper_parallel.models.mixers.position_tables import Spans, is_position_tabl
 from hyper_parallel.models.structure import value_head
 from hyper_parallel.objectives import CrossEntropy, Objective, Outputs
 from hyper_parallel.objectives.distill import divergence_of
-from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.images import TrialImages
 from hyper_parallel.verify.rows import batch_of, places_by_document, relabelled, split, tokens_at
 
 MISMATCHED = "totals/mismatched"
@@ -55,7 +55,7 @@ def stock_step(
     objective: Objective,
     reference: Any = None,
     teacher: Any = None,
-    images: Images | None = None,
+    images: TrialImages | None = None,
 ) -> dict[str, float]:
     """Give `stock` the gradients of a step, each document on its own. Returns the `loss` and the objective's metrics.
 
@@ -100,7 +100,7 @@ class _Models(NamedTuple):
     policy: Any
     reference: Any
     teacher: Any
-    images: Images | None
+    images: TrialImages | None
 
     def inputs(self, row: Row, stock: Any) -> dict[str, Tensor]:
         if not row.media:

@@ -54,7 +54,7 @@ from hyper_parallel.verify.as_trained import chosen_by_train
 from hyper_parallel.verify.comparison import TOLERANCE, Allowance, StepOutcome, compare
 from hyper_parallel.verify.fewer_ranks import with_fewer_data_ranks
 from hyper_parallel.verify.gathering import gathered, whole_gradients
-from hyper_parallel.verify.images import Images
+from hyper_parallel.verify.images import TrialImages
 from hyper_parallel.verify.models import OtherModel, TrialModels, vocabulary_of
 from hyper_parallel.verify.reference import (
     MISMATCHED,
@@ -118,7 +118,7 @@ def _verify(of_run: RunConfig, on_these_ranks: RunConfig, shrink: bool) -> Verdi
     bundle = Bundle(config, has_fewer_data_ranks=shrink) if config.model.generated else None
     trial = replace(Trial.of(config, model_config, bundle, objective), tries_compiling="train.compile" in chosen)
     if processor and config.model.towers is True:
-        trial = replace(trial, images=Images(processor))
+        trial = replace(trial, images=TrialImages(processor))
     if data and not shrink:
         trial.check_length(data.longest_row)
     trial = trial.shrunk() if shrink else trial
