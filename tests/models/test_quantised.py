@@ -207,7 +207,15 @@ def test_generated_code_runs_on_quantised_weights(family, overrides, published, 
     [
         ("llama_nf4", ["model.quantize=fp8"]),
         ("gpt_oss", [EXPERTS, "parallel.ep=2", "train.precision=bf16-mixed"]),
-        ("mistral3", ["model.quantize=nf4", "model.add_tokens=<a>", "train.precision=bf16-mixed"]),
+        (
+            "mistral3",
+            [
+                "model.overrides.tie_word_embeddings=false",
+                "model.quantize=nf4",
+                "model.add_tokens=<a>",
+                "train.precision=bf16-mixed",
+            ],
+        ),
     ],
 )
 @pytest.mark.cuda(cards=2)
