@@ -136,10 +136,9 @@ def _stored_adapter(model: nn.Module, adapter: str, source: WeightSource) -> dic
 
 def _check_towers(config: RunConfig, model: nn.Module, source: WeightSource) -> None:
     """A wrapper may have been saved without them, which is enough for text."""
-    settings, parts = config.model, unused_parts(source.stock)
-    if settings.towers is not True:
+    if (settings := config.model).towers is not True:
         return
-    if not parts:
+    if not (parts := unused_parts(source.stock)):
         raise ConfigError(
             f"This run has images, and {type(source.stock).__name__} has no tower for them. Use a vision-language "
             "model. For a reward model, transformers must have a ...ForSequenceClassification with the towers."

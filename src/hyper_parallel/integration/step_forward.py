@@ -29,7 +29,7 @@ from hyper_parallel.integration.rows import read_rows
 from hyper_parallel.models.context import ForwardContext
 from hyper_parallel.models.language_model import STOCK_LOGITS
 from hyper_parallel.models.mixers.attention import attention_kernel
-from hyper_parallel.models.structure import find_language_model, stock_model, value_head
+from hyper_parallel.models.structure import find_language_model, is_composite, stock_model, value_head
 from hyper_parallel.objectives import CrossEntropy, Outputs
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def may_leave_out_logits(model: nn.Module) -> bool:
     config, adapters = stock.config, getattr(model, "peft_config", {}).values()
     return (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == type(stock).__name__
-        and config.get_text_config(decoder=True) is config
+        and not is_composite(config)
         and all(each.__module__.startswith("transformers.") for each in (stock.forward, stock.loss_function))
         and not any(adapter.is_prompt_learning for adapter in adapters)
     )

@@ -24,6 +24,11 @@ def stock_model(model: nn.Module) -> Any:
     raise ModelError(f"{type(model).__name__} is not a transformers model. Use fully_shard for other modules.")
 
 
+def is_composite(config: Any) -> bool:
+    """Whether it has more parts than a language model's."""
+    return config.get_text_config(decoder=True) is not config
+
+
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The text decoder's repeated blocks, by name and in order.
 
@@ -64,7 +69,7 @@ def outside_towers(model: nn.Module) -> list[nn.Module]:
     if _TOWERS not in vars(model):
         config, towers = stock_model(model).config, find_towers(model)
         blocks = set(find_blocks(model).values())
-        is_wrapper = config.get_text_config(decoder=True) is not config
+        is_wrapper = is_composite(config)
         vars(model)[_TOWERS] = {
             each
             for tower in towers.values()

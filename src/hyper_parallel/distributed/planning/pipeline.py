@@ -29,6 +29,7 @@ from hyper_parallel.models.analysis import (
     ProxyModel,
     configs_of,
     find_language_model,
+    is_composite,
     is_same,
     keeping_no_tensors,
     recorded,
@@ -175,13 +176,13 @@ def _stages_by_name(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> dict[str
 
 
 def _is_wrapper(proxy: ProxyModel) -> bool:
-    return proxy.stock.config.get_text_config(decoder=True) is not proxy.stock.config
+    return is_composite(proxy.stock.config)
 
 
 def _for_media(proxy: ProxyModel, needs: Sequence[set[Tensor]]) -> set[str]:
     """The parameters beside a wrapper's language model that text does not need."""
     config = proxy.stock.config
-    if config.get_text_config(decoder=True) is config:
+    if not is_composite(config):
         return set()
     of_text = set(find_language_model(proxy.model).parameters()).union(*needs)
     return {name for name, param in proxy.model.named_parameters() if param not in of_text}

@@ -18,4 +18,11 @@ from hyper_parallel.models.analysis.proxy import (
     refuse_if_unrunnable,
 )
 from hyper_parallel.models.building.lora import refuse_shared_adapters, stock_name
-from hyper_parallel.models.structure import configs_of, find_blocks, find_language_model, is_norm, stock_model
+from hyper_parallel.models.structure import (
+    configs_of,
+    find_blocks,
+    find_language_model,
+    is_composite,
+    is_norm,
+    stock_model,
+)

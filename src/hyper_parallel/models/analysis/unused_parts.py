@@ -8,7 +8,7 @@ from hyper_parallel.core.modules import joined
 from hyper_parallel.models.analysis.dataflow import TRACED_TOKENS
 from hyper_parallel.models.analysis.proxy import ProxyModel, isolated, keeping_no_tensors, recorded
 from hyper_parallel.models.forward import run_model
-from hyper_parallel.models.structure import find_language_model
+from hyper_parallel.models.structure import find_language_model, is_composite
 
 _KNOWN = "_hyper_parallel_unused_parts"
 _measured: dict[Any, tuple[str, ...]] = {}
@@ -16,7 +16,7 @@ _measured: dict[Any, tuple[str, ...]] = {}
 
 def unused_parts(stock: Any) -> tuple[str, ...]:
     """By name. There are none if the model cannot be run without its weights."""
-    if stock.config.get_text_config(decoder=True) is stock.config:
+    if not is_composite(stock.config):
         return ()
     if _KNOWN in vars(stock):
         return vars(stock)[_KNOWN]

@@ -30,7 +30,7 @@ from hyper_parallel.models.building.config_checks import check_dropout, check_li
 from hyper_parallel.models.building.hub import snapshot_of
 from hyper_parallel.models.building.stored_config import fetch_model_config, read_model_config, readable_config
 from hyper_parallel.models.building.tokenizer import new_token_ids
-from hyper_parallel.models.structure import value_head
+from hyper_parallel.models.structure import is_composite, value_head
 from hyper_parallel.models.transformers_private import keep_in_fp32, must_stay_fp32
 
 _TIE = "tie_word_embeddings"
@@ -146,9 +146,7 @@ def class_and_config(config: PreTrainedConfig, settings: ModelConfig, needs: Col
 
 
 def has_towers(settings: ModelConfig) -> bool:
-    """Whether its config has more parts than a language model."""
-    config = load_model_config(settings)
-    return config.get_text_config(decoder=True) is not config
+    return is_composite(load_model_config(settings))
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:

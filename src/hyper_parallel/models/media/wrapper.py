@@ -11,7 +11,7 @@ from hyper_parallel.core.modules import enclosing, joined, standing_in
 from hyper_parallel.errors import ModelError
 from hyper_parallel.models.analysis.anatomy import Anatomy
 from hyper_parallel.models.mixers.attention import attention_functions
-from hyper_parallel.models.structure import outside_towers, vocabulary_tables
+from hyper_parallel.models.structure import is_composite, outside_towers, vocabulary_tables
 
 DecoderInputs = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Wrapper:
     @classmethod
     def of(cls, model: nn.Module, anatomy: Anatomy) -> Self | None:
         config = anatomy.stock_in(model).config
-        is_wrapper = config.get_text_config(decoder=True) is not config and anatomy.language_model != anatomy.stock
+        is_wrapper = is_composite(config) and anatomy.language_model != anatomy.stock
         return cls(model, anatomy) if is_wrapper else None
 
     @property
