@@ -289,6 +289,12 @@ def test_a_position_of_the_first_release_counts_the_records_that_it_kept(prepare
     assert "2 records have an empty answer or are marked" in caplog.text
 
 
+def test_a_stream_does_not_feel_how_its_tokenizer_is_used_meanwhile(prepare, tokenizer, texts):
+    data = prepare([{"text": "abcdef"}] * 5, streaming=True)
+    tokenizer("abcdef", truncation=True, max_length=2)
+    assert texts(next(data.steps(1)).rows) == ["<s>abcdef</s>"]
+
+
 def test_a_stream_that_resumes_in_other_rows_says_so(prepare, tokenizer, caplog):
     def resume(template, position):
         caplog.clear()

@@ -1,6 +1,7 @@
 """Turning examples into labelled tokens."""
 
 import bisect
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -74,6 +75,8 @@ class Encoder:
         # Called directly, it spares the lists that transformers makes of every field of every encoding.
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None:
+            if data.streaming:  # it is used on a thread, while the owner's own calls may turn truncation on
+                self._backend = copy.deepcopy(self._backend)
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.encode_special_tokens = getattr(tokenizer, "split_special_tokens", False)
