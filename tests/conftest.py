@@ -9,7 +9,7 @@ import pytest
 from hyper_parallel.launch.collector import without_collector
 from tests.support.collector import forget_survivors
 
-pytest_plugins = ["pytester", "tests.simulator.plugin", "tests.support.sampling"]
+pytest_plugins = ["pytester", "tests.simulator.plugin", "tests.support.old_libraries", "tests.support.sampling"]
 
 # Set before any library reads them. Ranks inherit them.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")

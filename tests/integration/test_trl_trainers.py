@@ -1,6 +1,7 @@
 """TRL's real trainers on our engine, against themselves in one process."""
 
 import pytest
+import torch
 import torch.distributed as dist
 import trl
 from datasets import Dataset
@@ -66,8 +67,10 @@ def train(folder, model, kind, strategy=None, lora=False, resume=None, **changes
     names = "use_cpu max_steps per_device_train_batch_size gradient_accumulation_steps"
     names += " learning_rate adam_epsilon max_grad_norm logging_steps disable_tqdm report_to dataloader_pin_memory"
     settings = {name: getattr(usual, name) for name in names.split()} | {"bf16": False, "save_steps": 2} | changes
-    settings["per_device_eval_batch_size"] = 1  # TRL's eval_loss is a mean of the batches' means
+    # TRL's own eval_loss is a mean over each rank's batches, and the one that older releases inherit over global ones.
+    settings["per_device_eval_batch_size"] = 1 if "prediction_step" in vars(trl.SFTTrainer) else 2 // data_ranks
     records = Dataset.load_from_disk(f"{model}/{kind}")  # its ranks need one folder for their cache
+    torch.manual_seed(0)  # older releases draw the adapters before they seed
     trainer = getattr(ours if is_rank() else trl, f"{kind}Trainer")(
         model,
         args=config(str(folder), **settings),

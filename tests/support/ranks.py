@@ -76,6 +76,10 @@ def run_on_ranks(size, function, *, device="cpu", **arguments):
     return results
 
 
+class _Skipped(str):
+    """A rank's reason."""
+
+
 class _Pool:
     def __init__(self, size, device):
         self._folder = tempfile.TemporaryDirectory()
@@ -103,6 +107,8 @@ class _Pool:
                     error, results[waiting[pipe]] = pipe.recv()
                 except EOFError:
                     error = "the process died"
+                if isinstance(error, _Skipped):
+                    pytest.skip(error)
                 if error:
                     pytest.fail(f"rank {waiting[pipe]}: {error}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
@@ -148,6 +154,8 @@ def _serve(rank, size, device, store, pipe, environment):
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)
             pipe.send((None, function(**arguments)))
+        except pytest.skip.Exception as skipped:
+            pipe.send((_Skipped(skipped.msg), None))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
         faulthandler.cancel_dump_traceback_later()

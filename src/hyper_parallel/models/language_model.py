@@ -28,6 +28,7 @@ from hyper_parallel.models.media.layout import are_pixels, with_extras_as_media,
 from hyper_parallel.models.media.merging import Merging
 from hyper_parallel.models.media.wrapper import Wrapper
 from hyper_parallel.models.mixers.attention import attention_kernel
+from hyper_parallel.models.old_releases import refuse_leaking_scan
 from hyper_parallel.models.packing import Packing
 from hyper_parallel.models.structure import stock_model, value_head
 from hyper_parallel.platform import get_platform
@@ -91,6 +92,7 @@ class LanguageModel:
         """The first call runs the model on a few tokens, so all ranks make it together, once there are weights."""
         if hasattr(self, "behaviour"):
             return self.behaviour
+        refuse_leaking_scan(self._stock, self._platform.device_type)
         if self._bounds_check:
             self._bounds_check.give_bounds_where_kept(self._platform, dist.group.WORLD)
         with self._while_probing():

@@ -81,6 +81,17 @@ def collecting_no_outputs() -> Iterator[None]:
         _active_collector.compiling, _active_collector.global_var = before
 
 
+def has_scan_kernels(decoder: nn.Module) -> bool:
+    """For releases before 5.15, whose Mamba-2 mixers note that in their module."""
+    return bool(getattr(sys.modules[type(decoder).__module__], "is_fast_path_available", False))
+
+
+def forget_longest_row(table: Any) -> None:
+    """Before 5.13, dynamic rope noted its longest row under a name that it never read, and so stayed scaled."""
+    if vars(table).pop("None_max_seq_len_cached", None) is not None:
+        table.inv_freq = table.original_inv_freq.to(table.inv_freq.device)
+
+
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation
 

@@ -94,6 +94,7 @@ def build_on_meta(
     """The model that gives what an objective `needs`, with the types that `from_pretrained(dtype=dtype)` gives it."""
     check_dropout(config, settings.setting("path"))
     auto_class, to_build = class_and_config(config, settings, needs)
+    to_build.dtype = dtype  # in older releases, a classifier's decoder takes this one
     failure = (
         f"{settings.setting('path')} cannot be built as a {'reward' if 'values' in needs else 'causal language'} model"
     )

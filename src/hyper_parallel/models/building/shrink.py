@@ -81,7 +81,9 @@ _REQUIRED: dict[str, Callable[[Any], Any]] = {
 # Some default configs have none of a kind of layer that their published models have. By a field that shows which kind.
 _LEFT_OUT_LAYERS: dict[str, Callable[[Any], Fields]] = {
     "conv_L_cache": lambda config: _alternating(config, "conv") if _lacks(config, "conv") else {},
-    "mamba_d_conv": lambda config: _alternating(config, "linear_attention") if _lacks(config, "full_attention") else {},
+    "mamba_d_conv": lambda config: (
+        _alternating(config, config.layer_types[0]) if _lacks(config, "full_attention") else {}
+    ),
     "attn_layer_indices": lambda config: {"attn_layer_indices": config.attn_layer_indices or [1]},
     "enable_moe_block": lambda config: {
         "enable_moe_block": True,

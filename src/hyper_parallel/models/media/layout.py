@@ -16,6 +16,7 @@ from hyper_parallel.core.attention.masks import MaskFunction, first_keys, keys_a
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.errors import DataError
 from hyper_parallel.models.media.wrapper import DecoderInputs, Wrapper
+from hyper_parallel.models.old_releases import refuse_images_beside_layer_embeddings
 
 _OF_ALL_TEXT = ("input_ids", "attention_mask", "position_ids")
 
@@ -51,6 +52,7 @@ def are_pixels(value: Any) -> bool:
 
 def _laid_out(wrapper: Wrapper, batch: Batch, documents: Callable[[Asked], Iterator[Document]]) -> Batch:
     assert batch.media is not None
+    refuse_images_beside_layer_embeddings(wrapper.stock)
     shifts, ahead, others = (dict[str, Tensor]() for _ in range(3))
 
     def write(found: dict[str, Tensor], places: Tensor, values: Mapping[str, Tensor]) -> None:

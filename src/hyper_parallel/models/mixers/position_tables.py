@@ -20,6 +20,7 @@ from hyper_parallel.batch import Batch
 from hyper_parallel.core.nested import map_tensors, tensors_in
 from hyper_parallel.core.wrap import Order, wrap
 from hyper_parallel.models.structure import find_blocks, outside_towers
+from hyper_parallel.models.transformers_private import forget_longest_row
 from hyper_parallel.platform import get_platform
 
 _ATTRIBUTE = "_hyper_parallel_position_tables"
@@ -126,6 +127,7 @@ class _Table:
             return forward(*args, **kwargs)
 
         def tables_of(given: Tensor, is_exact: bool = False) -> Any:
+            forget_longest_row(self.module)
             call.arguments[_POSITIONS] = given
             arguments = call.args, call.kwargs
             own_args, own_kwargs = map_tensors(_in_fp32, arguments) if is_exact else arguments
