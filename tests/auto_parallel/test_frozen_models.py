@@ -26,10 +26,7 @@ def llama(settings, devices=8, **options):
     return estimate(load_config(None, [LLAMA, *settings.split()]), devices, **options)
 
 
-MISSED = {"reward, pp": pytest.mark.xfail(strict=True, reason="the last stage's estimate is 3.6% (160 KiB) too low")}
-
-
-@pytest.mark.parametrize("case", [pytest.param(each, marks=MISSED.get(each, ())) for each in OBJECTIVE_CASES])
+@pytest.mark.parametrize("case", OBJECTIVE_CASES)
 @pytest.mark.one_case_in(26)
 def test_each_stage_peaks_where_the_live_tensors_of_real_ranks_do(case):
     ratios = estimated_over_live(*OBJECTIVE_CASES[case])

@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchmarks.known_runs import model_folder
 from hyper_parallel.auto_parallel import estimate, longest_row, search
+from hyper_parallel.cli import main
 from hyper_parallel.errors import ConfigError
 from tests.auto_parallel.test_search import config_of
 
@@ -35,6 +37,19 @@ def test_the_longest_row_stays_on_the_card():
 def test_what_the_config_shows_is_refused(command, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         command(graphed(*settings), 2, "h100")
+
+
+def test_a_balanced_router_is_refused_with_the_config():
+    with pytest.raises(ConfigError, match="router_bias_rate counts"):
+        graphed("optimizer.router_bias_rate=0.001")
+
+
+def test_a_run_that_nothing_makes_fit_is_told_so_beside_what_the_graph_rules_out(capfd):
+    settings = f"model.path={model_folder('llama-3.1-8b')}", "train.cuda_graphs=true", "memory.budget_gib=1"
+    main(["estimate", *settings, "data.seq_len=512", "--device=h100"])
+    said = " ".join(capfd.readouterr().out.split())
+    assert "No small change makes it fit" in said
+    assert "rules out swapping" in said
 
 
 def test_search_leaves_out_tp_under_dropout():

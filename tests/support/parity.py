@@ -48,8 +48,17 @@ def assert_same_gradients(model, stock):
             assert param.grad is not None, f"{name} has no gradient"
             gradient = expected[name].grad
             if gradient.norm() <= TOLERANCE * noise:  # the stock one is all noise, so the exact zero is the oracle
-                gradient = torch.zeros_like(gradient)
-            assert_near(param.grad, gradient, f"gradient of {name}", noise, layout_of(param))
+                error = _whole_norm(param.grad, layout_of(param))  # noise falls unevenly on the ranks' few values
+                assert error <= TOLERANCE * noise, f"gradient of {name}: {error:.3g} in place of zero"
+            else:
+                assert_near(param.grad, gradient, f"gradient of {name}", noise, layout_of(param))
+
+
+def _whole_norm(tensor, layout):
+    square = local_of(tensor).detach().double().square().sum()
+    for group in layout.split_over:
+        dist.all_reduce(square, group=group)
+    return square.sqrt().item()
 
 
 def assert_same_weights(model, stock):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.auto_parallel.local_device import built_in_name, describe_local
-from hyper_parallel.auto_parallel.run_length import TrainingData, tokens_of_run
+from hyper_parallel.auto_parallel.run_length import TrainingData, rows_and_tokens
 from hyper_parallel.auto_parallel.sapp_nd.advice import advise, advise_host, advise_lora
 from hyper_parallel.auto_parallel.sapp_nd.estimator import Estimator, chosen_values, in_short
 from hyper_parallel.auto_parallel.sapp_nd.images.found import images_of
@@ -44,8 +44,9 @@ class Forecast(NamedTuple):
 
     def compiling_pays(self, config: RunConfig, data: TrainingData) -> bool:
         """By the whole run, so that a resume decides as the start did."""
-        train = config.train
-        total = tokens_of_run(config, int(train.global_batch), config.data.seq_len, data)
+        train, (rows, tokens) = config.train, rows_and_tokens(data)
+        mean_row = tokens / rows if rows else config.data.seq_len
+        total = train.steps * int(train.global_batch) * mean_row if train.steps else train.epochs * tokens
         if train.max_minutes and self.step_s:
             total = min(total, train.max_minutes * 60 / self.step_s)
         cost_s = _COMPILING_S * config.parallel.pp  # stages compile one after another, while the others wait

@@ -18,11 +18,10 @@ class TrainingData(Protocol):
         """Each source's rows, which have a length and `tokens`."""
 
 
-def tokens_of_run(config: RunConfig, global_batch: int, full_row: int, data: TrainingData | None) -> float:
-    """0 if that is unknown. Without cached data, each row is taken to have `full_row` tokens."""
-    train, sources = config.train, data.training.values() if data else ()
-    rows, tokens = sum(map(len, sources)), sum(source.tokens for source in sources)
-    return train.steps * global_batch * (tokens / rows if rows else full_row) if train.steps else train.epochs * tokens
+def rows_and_tokens(data: TrainingData | None) -> tuple[int, int]:
+    """Of one epoch, or zeros without cached data."""
+    sources = data.training.values() if data else ()
+    return sum(map(len, sources)), sum(source.tokens for source in sources)
 
 
 def read_data(config: RunConfig) -> PreparedData:

@@ -85,9 +85,10 @@ def _with_advice(config: "RunConfig", devices: int, device: "Device", engine: st
     ]
     if host_gib := advise_host(estimator, estimate.placement):
         lines.append(f"It would fit with {host_gib:,} GiB on each host. If yours have that, say so with --host-memory.")
+    lines = lines or ["No small change makes it fit. Try `hyper-parallel search`, or --longest-row."]
     lines += [GRAPH_KEEPS_ALL_ON_CARD] * (config.train.cuda_graphs is True)
     more = {key: each and asdict(each) for key, each in ways.items()} | {"with_host_gib": host_gib}
-    return estimate, more, lines or ["No small change makes it fit. Try `hyper-parallel search`, or --longest-row."]
+    return estimate, more, lines
 
 
 def _improvements(estimator: "Estimator", estimate: "Estimate") -> list[str]:

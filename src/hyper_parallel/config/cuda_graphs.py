@@ -7,6 +7,7 @@ from hyper_parallel.config.parallel import Strategy
 from hyper_parallel.errors import ConfigError
 
 GRAPH_KEEPS_ALL_ON_CARD = "A CUDA graph rules out swapping and offloading. train.cuda_graphs=auto allows them."
+BIAS_COUNTS_TOKENS = "optimizer.router_bias_rate counts each step's real tokens"
 
 
 def why_no_graph(strategy: Strategy, memory: MemoryConfig) -> str | None:

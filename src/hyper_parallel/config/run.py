@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hyper_parallel.config.classes import is_class_name
-from hyper_parallel.config.cuda_graphs import graph_refusal, why_no_graph
+from hyper_parallel.config.cuda_graphs import BIAS_COUNTS_TOKENS, graph_refusal, why_no_graph
 from hyper_parallel.config.data import DataConfig
 from hyper_parallel.config.memory import MemoryConfig
 from hyper_parallel.config.model import ModelConfig
@@ -271,6 +271,8 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _refuse_graph_of_changing_steps(self) -> Self:
         cause = why_no_graph(self.parallel, self.memory)
+        if self.optimizer.router_bias_rate:
+            cause = BIAS_COUNTS_TOKENS
         if self.objective.name != "sft":
             cause = f"the shapes of objective.name={self.objective.name} follow each step's documents"
         if self.train.cuda_graphs is True and cause:

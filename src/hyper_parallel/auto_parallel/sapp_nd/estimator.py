@@ -20,7 +20,7 @@ from hyper_parallel.auto_parallel.sapp_nd.pricing import Model, Pricing
 from hyper_parallel.auto_parallel.sapp_nd.result import Estimate, frozen_costs, stage_memory
 from hyper_parallel.auto_parallel.sapp_nd.terms import GIB, MemType
 from hyper_parallel.config import RunConfig
-from hyper_parallel.config.cuda_graphs import first_cause, graph_refusal
+from hyper_parallel.config.cuda_graphs import graph_refusal
 from hyper_parallel.distributed.step.fixed import why_plan_is_not_fixed
 from hyper_parallel.errors import ConfigError, one_of
 from hyper_parallel.frozen_settings import frozen_needs
@@ -107,13 +107,9 @@ class Estimator:
         self.model.engine(job).check_arithmetic()
         check_fp8(truncated.model, config.train.precision == "fp8", job.strategy.fp8_gather)
         if config.train.cuda_graphs is True:
-            is_packed = config.data.packing
-            causes = {
-                "no kernel reads the bounds of packed rows in fp32": is_packed and config.train.precision == "fp32",
-                "optimizer.router_bias_rate counts each step's real tokens": config.optimizer.router_bias_rate,
-            }
-            plan = truncated.plan(job.strategy)
-            if cause := first_cause(causes) or why_plan_is_not_fixed(truncated.model, plan, is_packed):
+            if config.data.packing and config.train.precision == "fp32":
+                raise graph_refusal("no kernel reads the bounds of packed rows in fp32")
+            if cause := why_plan_is_not_fixed(truncated.model, truncated.plan(job.strategy), config.data.packing):
                 raise graph_refusal(cause)
 
     def state_bytes(self, placement: Placement, rank: int) -> dict[MemType, int]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from hyper_parallel.auto_parallel.run_length import TrainingData
+from hyper_parallel.auto_parallel.run_length import TrainingData, rows_and_tokens
 from hyper_parallel.auto_parallel.sapp_nd.placement import Placement
 from hyper_parallel.auto_parallel.sapp_nd.pricing import Pricing
 
@@ -12,8 +12,7 @@ _LEAST_ROW = 16  # on a rank; fewer tokens take no less time
 
 def run_hours(placement: Placement, data: TrainingData | None) -> float | None:
     """If the number of steps is known. With `data`, a step is priced at its mean row, and else at full ones."""
-    job, sources = placement.job, data.training.values() if data else ()
-    rows, tokens = sum(map(len, sources)), sum(source.tokens for source in sources)
+    job, (rows, tokens) = placement.job, rows_and_tokens(data)
     if not (steps := job.config.train.steps or job.config.train.epochs * rows / job.global_batch):
         return None
     if rows:

@@ -100,7 +100,9 @@ class Walk:
         staying = self._staying(layers[::-1])
         reached, fetched = 0, int(staying is not None)
         is_sending = self._engine.holds_sent_gradient and action.stage > 0 and action.micro_batch > 0
-        boundaries = self._boundary_bytes * ((action.stage != self._last_stage) + is_sending)
+        boundaries = self._boundary_bytes * (
+            (action.stage != self._last_stage) + is_sending + self._is_receiving(action)
+        )
         gradients = {Term.PIPELINE_BUFFERS: boundaries + self._side_bytes_around(action.stage)}
         allocations.hold(layers[0].name, gradients)
         for layer, following in zip_longest(layers, layers[1:]):
@@ -127,6 +129,11 @@ class Walk:
         holder.end_backward(is_last)
         allocations.hold(layers[0].name, gradients, -1)
         self._hold_around(action.stage, -self._times)
+
+    def _is_receiving(self, action: Action) -> bool:
+        """Whether the input of a later forward arrives meanwhile."""
+        later = self._actions[self._actions.index(action) :]
+        return self._engine.receives_ahead and any(each.kind is Kind.FORWARD and each.stage > 0 for each in later)
 
     def _weights(self, action: Action) -> None:
         for layer in (layer for layer in reversed(self._stages[action.stage]) if layer.is_block):

@@ -56,8 +56,11 @@ def find_claim(modules: Sequence[nn.Module], inner_sites: Sequence[Site], ignore
 
 def _left_to_torch(root: nn.Module, ours: Collection[nn.Module]) -> set[nn.Module]:
     """The modules whose gradients torch's `replicate()` or its own `fully_shard` reduces."""
-    sharded = {each for each in root.modules() if isinstance(each, fsdp.FSDPModule)}
-    return {each for each in root.modules() if is_under_ddp(each) or (each in sharded and each not in ours)}
+    return {
+        each
+        for each in root.modules()
+        if is_under_ddp(each) or (isinstance(each, fsdp.FSDPModule) and each not in ours)
+    }
 
 
 def make_unit(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.config import RunConfig
-from hyper_parallel.config.cuda_graphs import graph_refusal
+from hyper_parallel.config.cuda_graphs import BIAS_COUNTS_TOKENS, graph_refusal
 from hyper_parallel.core.optimizer.base import Optimizer
 from hyper_parallel.distributed import plan_of
 from hyper_parallel.distributed.step.fixed import why_not_fixed
@@ -51,7 +51,7 @@ def _why_not(config: RunConfig, objective: Objective) -> str | None:
     if type(objective) is not CrossEntropy:
         return f"the shapes of {type(objective).__name__} follow each step's documents, and only sft's are fixed"
     if config.optimizer.router_bias_rate:
-        return "optimizer.router_bias_rate counts each step's real tokens"
+        return BIAS_COUNTS_TOKENS
     return None
 
 

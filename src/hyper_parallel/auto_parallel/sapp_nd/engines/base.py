@@ -37,6 +37,7 @@ class Engine:
     """Whether a stage gathers its result from the `sp` ranks, and holds it until backward."""
     holds_sent_gradient: ClassVar[bool] = False
     """Whether a stage lets go of the gradient that it sent last only when its reader is known to have it."""
+    receives_ahead: ClassVar[bool] = False
 
     narrows: ClassVar[tuple[str, ...]] = ()
     """Which it has of `train.precision=fp8`, `parallel.fp8_gather=true` and `parallel.bf16_reduce=true`."""

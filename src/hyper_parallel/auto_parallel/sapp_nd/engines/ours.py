@@ -30,7 +30,7 @@ Key = tuple[str, bool]
 class HyperParallel(Engine):
     name = "hyper_parallel"
     narrows = ("train.precision=fp8", "parallel.fp8_gather=true", "parallel.bf16_reduce=true")
-    holds_sent_gradient = True
+    holds_sent_gradient = receives_ahead = True
     defaults: ClassVar[dict[str, Any]] = {}
     hooks = 30
     gradient_passes = 2  # for the norm, and in the update
