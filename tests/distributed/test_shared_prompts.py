@@ -33,6 +33,7 @@ from hyper_parallel.objectives.base import batch_for
 from hyper_parallel.platform import get_platform
 from tests.distributed.test_attention import context_groups, dense_attention
 from tests.distributed.test_compile import compiled, graphs_compiled_by
+from tests.distributed.test_objectives import LAYOUTS
 from tests.distributed.test_row_length import MODELS as BY_LENGTH
 from tests.kernels.test_falling_back import in_bf16
 from tests.support.activations import swapping_small_tensors
@@ -42,15 +43,6 @@ from tests.support.models import FAMILIES, document, micro_batch, stock_losses, 
 from tests.support.parity import assert_near, assert_rounded_alike, assert_same_gradients
 from tests.support.ranks import on_ranks
 from tests.support.steps import parallel_copy
-
-LAYOUTS = {
-    "dp": {},
-    "tp+sp": {"tp": 2, "sp": True},
-    "ulysses": {"cp": 2, "cp_mode": "ulysses"},
-    "ring": {"cp": 2, "cp_mode": "ring"},
-    "ep": {"ep": 2},
-    **{name: {"pp": 2, "pp_schedule": name} for name in ("gpipe", "1f1b", "interleaved", "zbv")},
-}
 
 
 def pair(prompt, chosen, rejected, seed=0, alike=0):

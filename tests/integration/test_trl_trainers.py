@@ -14,6 +14,7 @@ from hyper_parallel.integration import trl as ours
 from tests.objectives.trl_oracle import tokenizer_for
 from tests.support.data import chat
 from tests.support.models import perturbed, tiny_config
+from tests.support.old_libraries import is_before
 from tests.support.ranks import run_on_ranks
 from tests.support.trainers import (
     Recorder,
@@ -68,7 +69,7 @@ def train(folder, model, kind, strategy=None, lora=False, resume=None, **changes
     names += " learning_rate adam_epsilon max_grad_norm logging_steps disable_tqdm report_to dataloader_pin_memory"
     settings = {name: getattr(usual, name) for name in names.split()} | {"bf16": False, "save_steps": 2} | changes
     # TRL's own eval_loss is a mean over each rank's batches, and the one that older releases inherit over global ones.
-    settings["per_device_eval_batch_size"] = 1 if "prediction_step" in vars(trl.SFTTrainer) else 2 // data_ranks
+    settings["per_device_eval_batch_size"] = 2 // data_ranks if is_before("trl", "1.0") else 1
     records = Dataset.load_from_disk(f"{model}/{kind}")  # its ranks need one folder for their cache
     torch.manual_seed(0)  # older releases draw the adapters before they seed
     trainer = getattr(ours if is_rank() else trl, f"{kind}Trainer")(
