@@ -89,6 +89,15 @@ def test_a_hook_averages_over_replicas():
     assert_trains_alike(model, stock, loss_of)
 
 
+@on_ranks(2)
+def test_a_hook_that_wipes_the_marks_loses_no_gradient():
+    stock = Stack()
+    stock.unused = torch.nn.Parameter(torch.ones(3))
+    model, stock = sharded_and_stock(stock)
+    model.set_all_reduce_hook(lambda flat: flat.masked_fill_(flat >= 0.99, 0))
+    assert_trains_alike(model, stock, lambda *arguments: loss_of(*arguments) / 100)
+
+
 @pytest.mark.cuda(cards=2)
 @on_ranks(2, device="cuda")
 def test_a_hook_and_an_optimizer_may_have_streams_of_their_own():

@@ -2,12 +2,15 @@
 
 import copy
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
@@ -15,14 +18,19 @@ from hyper_parallel import (
     ColwiseParallel,
     ContextParallel,
     PipelineStage,
+    Replicate,
+    RowwiseParallel,
     Schedule1F1B,
     ScheduleInterleaved1F1B,
+    SequenceParallel,
+    Shard,
     SkipDTensorDispatch,
+    clip_grad_norm_,
     fully_shard,
     parallelize_module,
 )
-from hyper_parallel.errors import ConfigError
-from tests.support.parity import assert_near, assert_same_gradients, assert_trains_alike
+from hyper_parallel.errors import ConfigError, DataError
+from tests.support.parity import assert_near, assert_same_gradients, assert_same_weights, assert_trains_alike
 from tests.support.ranks import on_ranks, run_on_ranks
 from tests.support.toys import Block, Stack, loss_of, mesh_of, sharded_and_stock
 
@@ -93,6 +101,16 @@ def test_context_parallel_refuses_what_it_cannot_split():
         attention(three_heads, key=three_heads, value=three_heads)
 
 
+@on_ranks(2)
+def test_context_parallel_refuses_an_output_in_another_layout():
+    class TokensFirst(nn.Module):
+        def forward(self, *operands):
+            return functional.scaled_dot_product_attention(*operands).transpose(1, 2)
+
+    with pytest.raises(ConfigError, match=r"laid out like its query.*\(1, 12, 2, 8\)"):
+        ContextParallel(seq_dim=2, head_dim=1).apply(TokensFirst(), mesh_of(2))(*torch.ones(3, 1, 4, 6, 8))
+
+
 class Loss(nn.Module):
     def forward(self, rows):
         return rows.square().sum()
@@ -127,10 +145,47 @@ def test_interleaved_stages_take_either_spelling(spelling):
         assert_same_gradients(part, stock[index])
 
 
+@on_ranks(2)
+def test_a_pipeline_clips_by_the_norm_of_all_stages_and_refuses_other_shapes():
+    torch.manual_seed(0)
+    stock, rows, rank = nn.Sequential(Block(), nn.Sequential(Block(), Loss())), torch.randn(4, 6, 7), dist.get_rank()
+    schedule = Schedule1F1B(PipelineStage(own := copy.deepcopy(stock[rank]), rank, 2), 2)
+    schedule.run(*[rows] * (rank == 0))
+    stock(rows).backward()
+    assert_near(clip_grad_norm_(own.parameters(), 0.1), nn.utils.clip_grad_norm_(stock.parameters(), 0.1))
+    assert_same_gradients(own, stock[rank])
+    for other, said in [(rows[:, :3], "keep the shapes"), (rows[:2], "keep the shapes"), (rows[:3], "3 rows do not")]:
+        if rank == 0:
+            with torch.no_grad(), pytest.raises(DataError, match=said):
+                schedule.run(other)
+
+
+@pytest.mark.parametrize("clips", [True, False])
+@on_ranks(2)
+def test_gradients_that_styles_place_otherwise_are_clipped_and_applied_as_in_one_process(clips):
+    torch.manual_seed(0)
+    stock, ids = nn.Sequential(nn.Embedding(14, 8), nn.LayerNorm(8), nn.Linear(8, 6)), torch.randint(14, (2, 4))
+    plan = {
+        "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1": SequenceParallel(),
+        "2": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+    }
+    model = parallelize_module(copy.deepcopy(stock), mesh_of(2), plan)
+    for each in (model, stock):
+        each(ids).square().sum().backward()
+    assert any(param.grad.placements != param.placements for param in model.parameters())
+    if clips:
+        assert_near(clip_grad_norm_(model.parameters(), 0.1), nn.utils.clip_grad_norm_(stock.parameters(), 0.1))
+    with SkipDTensorDispatch():
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.optim.SGD(stock.parameters(), lr=0.1).step()
+    assert_same_weights(model, stock)
+
+
 class OnShards(torch.optim.AdamW):
-    def step(self):
+    def step(self, closure=None):
         with SkipDTensorDispatch():
-            super().step()
+            super().step(closure)
 
 
 @pytest.mark.parametrize("how", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
@@ -138,6 +193,31 @@ class OnShards(torch.optim.AdamW):
 def test_an_optimizer_steps_on_local_shards(how):
     model, stock = sharded_and_stock()
     assert_trains_alike(model, stock, loss_of, optimizer=lambda params: OnShards(params, lr=0.01, eps=1e-3, **how))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "OnShards"])
+@on_ranks(2)
+def test_state_that_was_made_on_local_shards_goes_through_torchs_checkpoint(name, tmp_path):
+    def optimizer_of(model):
+        own = {"momentum": 0.9} if name == "SGD" else {"eps": 1e-3}
+        return getattr(torch.optim, name, OnShards)(model.parameters(), lr=0.01, weight_decay=0.1, **own)
+
+    def step(model, optimizer, number):
+        loss_of(model, number).backward()
+        with nullcontext() if name == "OnShards" else SkipDTensorDispatch():
+            optimizer.step()
+        optimizer.zero_grad()
+
+    (model, _), (resumed, _) = sharded_and_stock(), sharded_and_stock()
+    optimizer, fresh = optimizer_of(model), optimizer_of(resumed)
+    step(model, optimizer, 0)
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    dcp.load(state := get_optimizer_state_dict(resumed, fresh), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(resumed, fresh, state)
+    resumed.load_state_dict(model.state_dict())
+    step(model, optimizer, 1)
+    step(resumed, fresh, 1)
+    assert_same_weights(resumed, model)
 
 
 @on_ranks(2)

@@ -97,6 +97,12 @@ def set_local(dtensor: Any, local: Tensor) -> None:
     dtensor._local_tensor = local
 
 
+def with_spec_of(dtensor: Any, local: Tensor) -> Tensor:
+    """`local` as the shard of a tensor that is placed like `dtensor`."""
+    whole = dtensor._spec.tensor_meta
+    return DTensor.from_local(local, dtensor.device_mesh, dtensor.placements, shape=whole.shape, stride=whole.stride)
+
+
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters by name. Writing here skips the checks and hooks of `setattr`."""
     return module._parameters

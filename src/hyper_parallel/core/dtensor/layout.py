@@ -143,6 +143,13 @@ def is_sharded_by_us(param: Tensor) -> bool:
     return isinstance(param, DTensor) and hasattr(param, _LAYOUT_ATTRIBUTE)
 
 
+def placed_gradient(param: Tensor) -> Tensor | None:
+    """torch's styles leave some gradients as a partial sum, or whole. Those are placed like their parameter first."""
+    if isinstance(param, DTensor) and isinstance(param.grad, DTensor) and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return param.grad
+
+
 def layout_of(tensor: Tensor, axes: Sequence[int] | None = None) -> Layout:
     """The layout of a parameter, and so of its gradient and optimizer state. A plain tensor is whole.
 

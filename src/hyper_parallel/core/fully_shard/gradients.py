@@ -1,6 +1,7 @@
 """From the gradients of unsharded weights to the averaged gradients of shards: the reduce-scatter."""
 
 import math
+import operator
 from collections.abc import Callable, Generator, Sequence
 
 import torch
@@ -87,10 +88,12 @@ class Gradients:
 
         if divisor != 1:  # a mark that is still to be read could round to zero
             (flat if all(used) else flat[: bucket.marks_offset]).div_(divisor)
-        if hook is not None:
-            hook(flat)
         if not all(used):  # only then need the host wait for the other ranks' marks
             used = bucket.marks_in(flat).bool().tolist()
+        if hook is not None:
+            hook(flat)
+            if not all(used):  # it may have added the gradients of other replicas
+                used = list(map(operator.or_, used, bucket.marks_in(flat).bool().tolist()))
         if flat.dtype != bucket.dtype:
             flat = transport.pool.empty(bucket.flat_numel, bucket.dtype).copy_(flat)
         if self._host_pool is not None:

@@ -4,14 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.linalg import vector_norm
 
 from hyper_parallel.core.communication.collectives import reduce_over
-from hyper_parallel.core.dtensor.layout import layout_of
+from hyper_parallel.core.dtensor.layout import layout_of, placed_gradient
 from hyper_parallel.core.fully_shard.api import hsdp_sync_stream
 from hyper_parallel.core.torch_private import local_of, norm_each, scale_each
 from hyper_parallel.errors import ConfigError, RunError
@@ -19,6 +20,9 @@ from hyper_parallel.platform import get_platform
 
 _RUN_LENGTH = 1024
 _EPSILON = 1e-6  # torch's
+
+pipelines_by_hand: WeakKeyDictionary[nn.Module, ProcessGroup] = WeakKeyDictionary()
+"""The modules that a script has made stages of, whose parameters have no `Staging`."""
 
 
 @torch.no_grad()
@@ -32,8 +36,11 @@ def clip_grad_norm_(
     """
     hsdp_sync_stream()
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    gradients = {param: local_of(param.grad) for param in parameters if param.grad is not None}
+    gradients = {param: local_of(each) for param in parameters if (each := placed_gradient(param)) is not None}
     pipelines = {staging.pipeline: None for param in parameters if (staging := layout_of(param).staging)}
+    for stage, pipeline in pipelines_by_hand.items():
+        if not set(stage.parameters()).isdisjoint(parameters):
+            pipelines[pipeline] = None
     norm = _norm(gradients, float(norm_type), tuple(pipelines))
     if error_if_nonfinite and not norm.isfinite():
         raise RunError(f"The gradients have norm {norm.item()}, so they cannot be clipped.")

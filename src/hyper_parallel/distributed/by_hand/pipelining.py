@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup, pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.core.communication.collectives import all_ranks
 from hyper_parallel.core.nested import tensors_in
-from hyper_parallel.errors import ConfigError
+from hyper_parallel.core.optimizer.clip import pipelines_by_hand
+from hyper_parallel.errors import ConfigError, DataError
 from hyper_parallel.platform import get_platform
+
+_OF_THE_STEP = ("target", "losses", "return_outputs", "loss_kwargs")
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -33,22 +37,40 @@ class PipelineStage(pipelining.PipelineStage):
         device = get_platform(device.type).device if device.index is None else device
         kwargs["group"] = group if mesh is None or group is not None else mesh.get_group()
         super().__init__(submodule, stage_index, stages, device, *args, **kwargs)
+        pipelines_by_hand[submodule] = self.group or all_ranks()[0]
 
 
 class _WithRun:
     """With a `loss_fn`, this is torch's schedule. Without one, the last stage returns the loss itself."""
 
-    step: Callable[..., Any]
     eval: Callable[..., Any]
+    _first_shapes: list[tuple[int, ...]] | None = None
 
     def _start(
         self, stages: Any, counts: tuple[int | None, int | None], loss_fn: Any, args: Any, kwargs: dict[str, Any]
     ) -> None:
         self.micro_batch_num = _one_of(micro_batch_num=counts[0], n_microbatches=counts[1])
         self._is_loss_returned = loss_fn is None
+        self._cuts_rows = not (args or kwargs.get("args_chunk_spec") or kwargs.get("kwargs_chunk_spec"))
         if loss_fn is None:
             loss_fn, kwargs = _returned_loss, {"scale_grads": False} | kwargs
         super().__init__(stages, self.micro_batch_num, loss_fn, *args, **kwargs)  # type: ignore[call-arg]
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's stages receive into buffers of the first micro-batch's shape, and do not notice another."""
+        by_name = {name: each for name, each in kwargs.items() if name not in _OF_THE_STEP}
+        shapes = [tuple(each.shape) for each in tensors_in(args or sorted(by_name.items())) if each.ndim]
+        if self._cuts_rows and (uneven := [shape[0] for shape in shapes if shape[0] % self.micro_batch_num]):
+            raise DataError(
+                f"{uneven[0]} rows do not make {self.micro_batch_num} micro-batches of one size. Pad or drop the rest."
+            )
+        self._first_shapes = self._first_shapes or shapes
+        if shapes != self._first_shapes:
+            raise DataError(
+                f"These stages keep the shapes of their first batch, {self._first_shapes}, and this one has {shapes}. "
+                "Pad it, or make other stages and another schedule of the same modules."
+            )
+        return super().step(*args, **kwargs)  # type: ignore[misc]
 
     def run(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         """One step, whose gradients are summed over the micro-batches. The last stage's rank gets their losses.

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, parallel
 
-from hyper_parallel.core.nested import arguments_of, with_arguments, with_first_tensor
+from hyper_parallel.core.nested import arguments_of, tensors_in, with_arguments, with_first_tensor
 from hyper_parallel.core.torch_private import OwnStyle
 from hyper_parallel.core.wrap import Forward, Order, wrap
 from hyper_parallel.distributed.context_parallel.ulysses import repeated_to_divide, trade
@@ -80,6 +80,11 @@ class ContextParallel(OwnStyle):
         traded = {at: trade(repeated_to_divide(each, heads, group), heads, tokens, group) for at, each in found.items()}
         new_args, new_kwargs = with_arguments(traded, args, kwargs)
         output = forward(*new_args, **new_kwargs)
+        if (shape := tensors_in(output)[0].shape)[tokens : tokens + 1] != (query.size(tokens) * group.size(),):
+            raise ConfigError(
+                f"ContextParallel needs attention's output laid out like its query, with the tokens at seq_dim="
+                f"{self.seq_dim}, and got the shape {tuple(shape)}. Transpose it outside that module."
+            )
         return with_first_tensor(partial(trade, split_dim=tokens, joined_dim=heads, group=group), output)
 
     def _checked_query(self, found: list[Any], ranks: int) -> Tensor:
