@@ -134,7 +134,7 @@ def test_a_wrapped_model_matches_without_its_towers(family, axis, tmp_path):
 @pytest.mark.one_case_in(16)
 def test_compiled_blocks_match_and_share_their_graphs(family, axis, tmp_path):
     counts = []
-    for blocks in (1, 3):
+    for blocks in (3, 5) if axis == "sp" else (1, 3):  # under sp, only the first and the last do more
         stock, overrides = tiny_model(family, num_hidden_layers=blocks), ["train.compile=true", "memory.recompute=full"]
         with graphs_compiled_by() as graphs:
             model = generated_copy(tmp_path / str(blocks), stock, f"parallel={STRATEGIES[axis]}", *overrides)
