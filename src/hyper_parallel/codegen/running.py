@@ -60,6 +60,8 @@ class Generated:
         for name, module in model.named_modules():
             if any(map(self.file.defines, type(module).__mro__)):
                 vars(module).update({axis: each for axis, each in ranks.items() if each and not hasattr(module, axis)})
+                if plan.strategy.sp:  # a block's class may also serve inside another block
+                    vars(module).update({FIRST_OF_STAGE: False, LAST_OF_STAGE: False})
             if name in self.variants:
                 vars(module)["variant"] = self.variants[name]
         for stage in peers.stages if plan.strategy.sp else ():
