@@ -13,6 +13,7 @@ from hyper_parallel.models.structure import left_out
 from hyper_parallel.verify.trial import verify
 from tests.distributed.test_images import LAYOUTS, assert_step_matches, rows_of
 from tests.support.image_steps import folder_of
+from tests.support.models import with_long_memory
 from tests.support.ranks import on_ranks
 from tests.support.steps import blueprint_of
 from tests.support.vision import stock_model
@@ -47,7 +48,7 @@ def test_a_bundle_made_for_text_trains_on_images(family, layout, tmp_path):
     stock = stock_model(folder_of(family))
     for name in left_out(model):  # for sound
         stock.set_submodule(name, nn.Identity())
-    assert_step_matches(model, stock, rows_of(family))
+    assert_step_matches(with_long_memory(model), with_long_memory(stock), rows_of(family))
 
 
 @pytest.mark.parametrize(("family", "layout", "shrink"), [("qwen3_vl", "sp", True), ("gemma3", "ring", False)])

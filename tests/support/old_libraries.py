@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
+SHARES_BY_NUMBER = "shares Gemma 4's keys by the layer's number"
 # The library, a release that is known to do, a pattern for the tests' ids, and what an older release does.
 NEEDS = [
     ("trl", "1.0", "test_beside_trl|test_preferences_against_trl", "has other losses, so it is no oracle"),
@@ -18,11 +19,14 @@ NEEDS = [
         "image.*(gemma[34]|be_honoured|feels_the_pixels)",
         "lets an image see past the tiny sliding window",
     ),
-    ("transformers", "5.8", r"estimated.*gemma4|only_what_later_blocks_read", "shares keys by the layer's number"),
+    ("transformers", "5.26", "wrapped_model_matches.*gemma4.*-sp", "reads the pad token's embedding directly"),
+    ("transformers", "5.8", "estimated.*gemma4|what_later_blocks_read|what_crosses_each_cut", SHARES_BY_NUMBER),
+    ("transformers", "5.8", r"test_side_inputs.*(split_tensors.*True|\[sp\]|all_axes)", SHARES_BY_NUMBER),
     ("transformers", "5.27", "image.*smolvlm", "needs torchvision for that processor"),
     ("transformers", "5.27", "kimi_linear|[zZ]aya", "lacks that model"),
     ("transformers", "5.27", "(ring|ulysses|cp).*glm_moe_dsa", "is refused under cp"),
-    ("transformers", "5.27", "follows_a_routers_near_ties", "has a balance loss that is refused under cp"),
+    ("transformers", "5.27", "a_routers_near_ties|error_of_a_tenth.*mixtral-cp", "has a balance loss that cp refuses"),
+    ("torch", "2.13", "compiled_under_each_axis.*llama-strategy0", "cuts a block's graph under fp8 with sp"),
     ("peft", "0.18.2", "adapters_that_transformers_has_added", "is refused by transformers"),
     ("peft", "0.22", r"test_adapter_names.*w1", "does not follow the old names of fused experts"),
     ("peft", "0.22", "an_input_that_nobody_reads_is_named", "names token_type_ids in its own forward"),

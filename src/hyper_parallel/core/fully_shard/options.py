@@ -76,7 +76,7 @@ class ShardOptions:
     def post_forward_size(self) -> int | None:
         """The size of the smaller group that keeps the weights between forward and backward, if there is one."""
         size = self.reshard_after_forward
-        return None if size is None or isinstance(size, bool) or size in (1, self.mesh.size(-1)) else size
+        return None if size is None or isinstance(size, bool) or size in (1, self.mesh.shape[-1]) else size
 
     def reshards_after_forward(self, is_root: bool) -> bool:
         choice = self.reshard_after_forward
@@ -91,7 +91,7 @@ class ShardOptions:
             )
 
     def _check_reshard_after_forward(self) -> None:
-        choice, ranks = self.reshard_after_forward, self.mesh.size(-1)
+        choice, ranks = self.reshard_after_forward, self.mesh.shape[-1]
         if choice is None:
             return
         if not isinstance(choice, bool) and (not isinstance(choice, int) or choice < 1 or ranks % choice):

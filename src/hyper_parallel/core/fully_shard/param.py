@@ -60,7 +60,7 @@ class ShardedParam:
         self._distribution = Distribution(name, param, axes) if is_distributed else None
         last: Placement = Replicate() if dim is None else Shard(dim)
         placements = (*[Replicate()] * (mesh.ndim - 1), last)
-        self.cut = Cut(held.shape, dim or 0, 1 if dim is None else mesh.size(-1))
+        self.cut = Cut(held.shape, dim or 0, 1 if dim is None else mesh.shape[-1])
         self.rank = 0 if dim is None else mesh.get_local_rank(mesh.ndim - 1)
 
         shard = self.cut.shard_of(held, self.rank)

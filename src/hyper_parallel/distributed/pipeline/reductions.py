@@ -50,7 +50,7 @@ class Reductions:
         is_last = backward.micro_batch == self._last_micro_batch
         for unit in self._units[backward.stage]:
             mesh, zero = unit.options.mesh, unit.options.zero_stage
-            unit.requires_gradient_sync = is_last or (zero is not OptimizerLevel.SHARD_OPT and mesh.size(-1) > 1)
+            unit.requires_gradient_sync = is_last or (zero is not OptimizerLevel.SHARD_OPT and mesh.shape[-1] > 1)
             unit.requires_all_reduce = is_last or mesh.ndim == 1
         yield
         for unit in self._units[backward.stage]:
