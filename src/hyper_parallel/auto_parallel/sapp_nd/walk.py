@@ -37,6 +37,7 @@ class Walk:
         self._engine, self._ends, self._side_bytes, self._stages = engine, ends, side_bytes, stages
         schedule = job.schedule(job.walked_micro_batches)
         self._actions, self._last_stage = schedule.actions[rank], len(schedule.stage_ranks) - 1
+        self._source_of, self._timeline = schedule.source_of, schedule.timeline()
         self._last_micro_batch = job.walked_micro_batches * job.pieces - 1
         self._postpones = job.strategy.pp_schedule == "zbv"
         self._pages = self._pooled_pages = 0.0
@@ -131,9 +132,10 @@ class Walk:
         self._hold_around(action.stage, -self._times)
 
     def _is_receiving(self, action: Action) -> bool:
-        """Whether the input of a later forward arrives meanwhile."""
-        later = self._actions[self._actions.index(action) :]
-        return self._engine.receives_ahead and any(each.kind is Kind.FORWARD and each.stage > 0 for each in later)
+        """Whether another rank has sent the input of a later forward by the end of `action`."""
+        later = (each for each in self._actions[self._actions.index(action) :] if each.kind is Kind.FORWARD)
+        sources = (each for each in map(self._source_of, later) if each and each.stage not in self._stages)
+        return self._engine.receives_ahead and any(self._timeline[s][1] <= self._timeline[action][1] for s in sources)
 
     def _weights(self, action: Action) -> None:
         for layer in (layer for layer in reversed(self._stages[action.stage]) if layer.is_block):
