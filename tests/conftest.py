@@ -14,6 +14,7 @@ pytest_plugins = ["pytester", "tests.simulator.plugin", "tests.support.old_libra
 # Set before any library reads them. Ranks inherit them.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or the compiler first builds and runs trial programs
+os.environ.setdefault("TORCH_WARM_POOL", "0")  # or each rank that compiles keeps an idle process for Triton, of 300 MB
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is made
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
