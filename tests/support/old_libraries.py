@@ -24,6 +24,7 @@ NEEDS = [
     ("transformers", "5.8", r"test_side_inputs.*(split_tensors.*True|\[sp\]|all_axes)", SHARES_BY_NUMBER),
     ("transformers", "5.27", "image.*smolvlm", "needs torchvision for that processor"),
     ("transformers", "5.27", "kimi_linear|[zZ]aya", "lacks that model"),
+    ("transformers", "5.27", "also_serves_inside_another_block", "has a Zamba that is refused under tp"),
     ("transformers", "5.27", "(ring|ulysses|cp).*glm_moe_dsa", "is refused under cp"),
     ("transformers", "5.27", "a_routers_near_ties|error_of_a_tenth.*mixtral-cp", "has a balance loss that cp refuses"),
     ("torch", "2.13", "compiled_under_each_axis.*llama-strategy0", "cuts a block's graph under fp8 with sp"),
