@@ -81,7 +81,6 @@ def test_families_match_on_each_axis(family, axis, tmp_path):
 @on_ranks(2)
 @pytest.mark.one_case_in(2)
 def test_a_blocks_class_that_also_serves_inside_another_block_does_not_split_tokens_there(tmp_path):
-    torch.manual_seed(0)
     stock = AutoModelForCausalLM.from_config(shrunk("zamba"))
     verdict = verified(tmp_path, *write_bundle(tmp_path, stock, f"parallel={STRATEGIES['sp']}"))
     assert dist.get_rank() or verdict["ok"]

@@ -37,7 +37,7 @@ class Walk:
         self._engine, self._ends, self._side_bytes, self._stages = engine, ends, side_bytes, stages
         schedule = job.schedule(job.walked_micro_batches)
         self._actions, self._last_stage = schedule.actions[rank], len(schedule.stage_ranks) - 1
-        self._source_of, self._timeline = schedule.source_of, schedule.timeline()
+        self._source_of, self._timeline = schedule.source_of, schedule.ideal_timeline
         self._last_micro_batch = job.walked_micro_batches * job.pieces - 1
         self._postpones = job.strategy.pp_schedule == "zbv"
         self._pages = self._pooled_pages = 0.0

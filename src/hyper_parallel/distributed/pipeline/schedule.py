@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 
@@ -61,13 +61,18 @@ class Schedule:
                 raise ValueError(f"The ranks wait for each other, at {[own[-1] for own in left if own]}.")
         return times
 
+    @cached_property
+    def ideal_timeline(self) -> dict[Action, tuple[float, float]]:
+        """Kept, since a search walks one schedule for many strategies and ranks."""
+        return self.timeline()
+
     def receipts(self, rank: int) -> dict[Action, list[Action]]:
         """For each of `rank`'s actions, the other ranks' actions whose results it can start to receive before it.
 
         A send keeps its device busy until it is received, and an action may wait for its whole device, as the
         allocator does when memory is short. Receiving this early, no such wait lasts for ever.
         """
-        times = self.timeline()
+        times = self.ideal_timeline
         sources = (self.source_of(action) for action in self.actions[rank])
         left = sorted((s for s in sources if s and self.stage_ranks[s.stage] != rank), key=lambda s: -times[s][1])
         receipts: dict[Action, list[Action]] = {action: [] for action in self.actions[rank]}
